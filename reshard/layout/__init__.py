@@ -1,0 +1,1 @@
+"""Geometry with no I/O: where rows lie, how tables stack, what TPU slices are called."""

@@ -1,0 +1,151 @@
+"""The contents of layouts files: text, JSON or binary, in full or in the short form."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from google.protobuf import json_format, text_format
+from google.protobuf.message import DecodeError
+
+from reshard.errors import RefusedError
+from reshard.layout import messages
+from reshard.layout.table import TableLayout, build_stack, find_fault
+from reshard.layout.topology import Topology, parse_slice
+from reshard.protos.layouts_pb2 import Layout, Layouts
+from reshard.units import parse_count
+
+VERSION = 1
+ANY_EMBEDDING = ""
+
+_STRING = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
+_COMMENT = re.compile(rf"({_STRING})|(?:#|//)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_TYPED_NUMBER = re.compile(rf"({_STRING})|(?<![\w.])(\d+(?:_\d+)+|\d+(?:\.\d+)?[kKmMbB])(?![\w.])")
+_GROUPED_DIGITS = re.compile(rf"({_STRING})|(?<![\w.])(0\d+)")
+_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
+_VERSION = re.compile(r'(?:# sparsecore-reshard layouts, version|\bversion"?\s*:)\s*(\d{1,9})')
+
+
+def format_layouts(embeddings: Mapping[str, Sequence[TableLayout]], kind: str = "text") -> bytes:
+    """A layouts file of `kind` text, json or binary. TensorFlow's own message can parse one that
+    describes a single embedding."""
+    message = Layouts()
+    for embedding, layouts in embeddings.items():
+        for layout in sorted(layouts, key=lambda layout: layout.name):
+            message.tables.append(messages.to_message(layout))
+            message.tables[-1].embedding = embedding if len(embeddings) > 1 else ANY_EMBEDDING
+    if kind == "binary":
+        return message.SerializeToString()
+    if kind == "json":
+        return (
+            json_format.MessageToJson(message, preserving_proto_field_name=True) + "\n"
+        ).encode()
+    text = text_format.MessageToString(message, as_utf8=True, use_short_repeated_primitives=True)
+    return f"# sparsecore-reshard layouts, version {VERSION}\n{text}".encode()
+
+
+def parse_layouts(data: bytes, origin: str) -> dict[str, list[TableLayout]]:
+    """The layouts of each embedding; ANY_EMBEDDING holds those that name none."""
+    try:
+        message = _parse_message(data)
+        _require_known_version(message.version)
+        if not message.tables:
+            raise ValueError("it describes no table")
+        by_embedding: dict[str, list[Layout]] = {}
+        for table in message.tables:
+            by_embedding.setdefault(table.embedding, []).append(table)
+        topology = _default_topology(message)
+        return {name: _complete(tables, topology) for name, tables in by_embedding.items()}
+    except (ValueError, RefusedError, text_format.Error, json_format.Error) as error:
+        cause = " ".join(str(error).split())[:400].rstrip(".")
+        raise RefusedError(f"{origin} is not a usable layouts file: {cause}.") from error
+
+
+def _require_known_version(version: int) -> None:
+    if version > VERSION:
+        raise ValueError(f"it has version {version}; upgrade sparsecore-reshard to read it")
+
+
+def _parse_message(data: bytes) -> Layouts:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if not wide and re.search(rb"[\x00-\x08\x0e-\x19]", data):
+        try:
+            return Layouts.FromString(data)
+        except DecodeError as error:
+            raise ValueError("it is neither text nor a binary layouts message") from error
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not UTF-8; save it as UTF-8") from error
+    text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+    if version := _VERSION.search(text):
+        _require_known_version(int(version[1]))
+    text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    text = _TRAILING_COMMA.sub(lambda match: match[1] or "", text)
+    text = _TYPED_NUMBER.sub(lambda match: match[1] or str(parse_count(match[2], "Number")), text)
+    for match in _GROUPED_DIGITS.finditer(text):
+        # The text format would read it as octal, and [1,000] as two numbers.
+        if match[2]:
+            raise ValueError(f"{match[2]} starts with a zero; write 1000 or 1_000")
+    if text.lstrip().startswith("{"):
+        return json_format.Parse(text, Layouts())
+    return text_format.Parse(text, Layouts())
+
+
+def _default_topology(message: Layouts) -> Topology | None:
+    counted = message.devices or message.cores_per_device
+    if message.topology and counted:
+        raise ValueError("give topology, or devices with cores_per_device, but not both")
+    if message.topology:
+        return parse_slice(message.topology)
+    return Topology(message.devices, message.cores_per_device) if counted else None
+
+
+def _complete(tables: list[Layout], topology: Topology | None) -> list[TableLayout]:
+    stacks: dict[str, list[Layout]] = {}
+    for table in tables:
+        if not table.table_name or len(table.unsharded_shape) != 2:
+            raise ValueError("each table needs a table_name and an unsharded_shape: [rows, width]")
+        if min(table.unsharded_shape) < 0:
+            raise ValueError(f"table {table.table_name!r} has a negative shape")
+        table.stacked_table_name = table.stacked_table_name or table.table_name
+        if topology and not (table.num_sparse_cores or table.num_partitions):
+            table.num_sparse_cores, table.num_partitions = topology.cores, topology.devices
+        if not table.num_sparse_cores:
+            raise ValueError('it needs a topology, such as: topology: "v5p-8"')
+        stacks.setdefault(table.stacked_table_name, []).append(table)
+    layouts = [layout for stack in stacks.values() for layout in _complete_stack(stack)]
+    if fault := find_fault(layouts):
+        raise ValueError(fault)
+    return layouts
+
+
+def _complete_stack(tables: list[Layout]) -> list[TableLayout]:
+    if all(t.unsharded_padded_shape and t.total_rows_per_sparse_core_shard for t in tables):
+        return [messages.from_message(table) for table in tables]
+    stack = tables[0].stacked_table_name
+    by_name = {table.table_name: table for table in tables}
+    if len(by_name) < len(tables):
+        raise ValueError(f"stack {stack!r} has a table twice")
+    if len({messages.topology_of(table) for table in tables}) > 1:
+        raise ValueError(f"the tables of stack {stack!r} disagree on its topology")
+    # A name that TensorFlow made up gives the order away, however the tables were listed.
+    order = sorted(by_name) if stack == "_".join(sorted(by_name)) else list(by_name)
+    if any(table.sparse_core_shard_row_offset for table in tables):
+        order.sort(key=lambda name: by_name[name].sparse_core_shard_row_offset)
+    shapes = {n: (by_name[n].unsharded_shape[0], by_name[n].unsharded_shape[1]) for n in order}
+    rotated = any(table.sparse_core_shard_rotation for table in tables)
+    layouts = []
+    for derived in build_stack(stack, shapes, messages.topology_of(tables[0])):
+        merged, typed = messages.to_message(derived), by_name[derived.name]
+        merged.ClearField("unsharded_shape")
+        if typed.unsharded_padded_shape:
+            merged.ClearField("unsharded_padded_shape")
+        merged.MergeFrom(typed)
+        layout = messages.from_message(merged)
+        layouts.append(
+            replace(layout, rotation=typed.sparse_core_shard_rotation) if rotated else layout
+        )
+    return layouts

@@ -1,0 +1,176 @@
+"""A checkpoint as a reader describes it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from reshard import limits
+from reshard.errors import DamagedError, RefusedError, listing, suggestion
+from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.table import Shape, TableLayout
+from reshard.model.tensor import FLOAT_DTYPES, Tensor
+from reshard.storage.base import FileInfo
+
+DEFAULT_EMBEDDING = "embedding"
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    embedding: str
+    """The path of the object that owns the table."""
+    layout: TableLayout
+    tensors: Mapping[str, Tensor]
+    """The stack that holds it (PARAMETERS), and the stack of each slot."""
+    plain: bool = False
+    """A tensor that is a table only because `--table` says so."""
+    row_index: Tensor | None = None
+    """Where present, id i is stored as row `row_index[i]`."""
+    foreign_state: Mapping[str, Tensor] = field(default_factory=dict)
+    """Optimizer state with no counterpart among slots, by a phrase that describes it."""
+
+    def __post_init__(self) -> None:
+        for tensor in self.tensors.values():
+            if tensor.shape != self.layout.stack_shape:
+                raise DamagedError(
+                    f"The layout of table {self.name!r} contradicts tensor {tensor.key!r}: it "
+                    f"calls for shape {self.layout.stack_shape}, but {tensor.shape} is stored."
+                )
+            if tensor.dtype not in FLOAT_DTYPES:
+                raise RefusedError(
+                    f"Table {self.name!r} cannot be read: tensor {tensor.key!r} holds "
+                    f"{tensor.dtype}, and a table holds floating-point numbers."
+                )
+
+    @classmethod
+    def from_tensor(cls, name: str, tensor: Tensor) -> Table:
+        """The table that `--table NAME=KEY` makes."""
+        if len(tensor.shape) != 2:
+            raise RefusedError(
+                f"--table {name}: tensor {tensor.key!r} has shape {tensor.shape}, "
+                "and a table has two dimensions."
+            )
+        layout = TableLayout.unsharded(name, (tensor.shape[0], tensor.shape[1]))
+        return cls(DEFAULT_EMBEDDING, layout, {PARAMETERS: tensor}, plain=True)
+
+    @property
+    def name(self) -> str:
+        return self.layout.name
+
+    @property
+    def shape(self) -> Shape:
+        rows, width = self.layout.shape
+        return self.row_index.shape[0] if self.row_index else rows, width
+
+    @property
+    def slots(self) -> list[str]:
+        return sorted(set(self.tensors) - {PARAMETERS})
+
+    @property
+    def all_tensors(self) -> list[Tensor]:
+        index = [self.row_index] if self.row_index else []
+        return [*self.tensors.values(), *self.foreign_state.values(), *index]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    tables: Mapping[str, str] = field(default_factory=dict)
+    """`--table`: the key of each plain tensor that is a table, by table name."""
+    tables_optional: bool = False
+    """Whether a key of `tables` may be absent."""
+    layouts: Mapping[str, Sequence[TableLayout]] = field(default_factory=dict)
+    """`--source-layouts`, by embedding. "" stands for any embedding."""
+
+    def find_tables(self, tensors: Mapping[str, Tensor], suffix: str = "") -> dict[str, Tensor]:
+        """The tensor of each `--table`. A key may leave `suffix` out."""
+        found = {}
+        for name, key in self.tables.items():
+            if tensor := tensors.get(key) or tensors.get(key + suffix):
+                found[name] = tensor
+            elif not self.tables_optional:
+                matrices = [k.removesuffix(suffix) for k, t in tensors.items() if len(t.shape) == 2]
+                raise RefusedError(
+                    f"--table {name}: there is no tensor {key!r}. {suggestion(key, matrices)}"
+                )
+        return found
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Checkpoint:
+    """A format subclasses this to keep what its writer needs to carry the rest over."""
+
+    format: str
+    path: str
+    tables: Sequence[Table]
+    others: Mapping[str, Tensor]
+    """Every tensor that is neither part of a table nor the format's own bookkeeping."""
+    files: Mapping[str, FileInfo]
+    """Every file of the checkpoint, by path."""
+    bookkeeping: Sequence[Tensor] = ()
+    """Stored tensors that describe the others. They are checked, but never compared."""
+    notes: Sequence[str] = ()
+    obstacles: Sequence[str] = ()
+    """Why some tables cannot be read. `inspect` warns; whatever needs the tables refuses."""
+
+    def __post_init__(self) -> None:
+        limits.require(len(self.tables), limits.TABLES, f"Tables in {self.path}")
+
+    @property
+    def all_tensors(self) -> list[Tensor]:
+        in_tables = [tensor for table in self.tables for tensor in table.all_tensors]
+        return list(dict.fromkeys([*in_tables, *self.others.values(), *self.bookkeeping]))
+
+    def require_readable(self) -> None:
+        if self.obstacles:
+            raise RefusedError("\n".join(self.obstacles))
+
+    def layouts(self) -> dict[str, list[TableLayout]]:
+        by_embedding: dict[str, list[TableLayout]] = {}
+        for table in self.tables:
+            by_embedding.setdefault(table.embedding, []).append(table.layout)
+        return by_embedding
+
+
+class Named(Protocol):
+    @property
+    def embedding(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+
+T = TypeVar("T", bound=Named)
+
+
+class Names(Generic[T]):
+    """Tables as users name them: bare, or `PATH:table` where two embeddings have the name."""
+
+    def __init__(self, tables: Iterable[T]) -> None:
+        self._by_path: dict[str, T] = {}
+        for table in tables:
+            if self._by_path.setdefault(f"{table.embedding}:{table.name}", table) is not table:
+                raise RefusedError(
+                    f"Two tables of {table.embedding!r} would be named {table.name!r}."
+                )
+        self._uses = Counter(table.name for table in self._by_path.values())
+        self.by_label = {self.label(table): table for table in self._by_path.values()}
+
+    def label(self, table: Named) -> str:
+        return table.name if self._uses[table.name] < 2 else f"{table.embedding}:{table.name}"
+
+    def get(self, label: str) -> T | None:
+        return self.by_label.get(label) or self._by_path.get(label)
+
+    def find(self, label: str, flag: str) -> T:
+        if table := self.get(label):
+            return table
+        if self._uses[label]:
+            choices = [full for full, table in self.by_label.items() if table.name == label]
+            raise RefusedError(
+                f"{flag}: several embeddings have a table {label!r}. Say {listing(choices)}."
+            )
+        raise RefusedError(
+            f"{flag}: there is no table {label!r}. {suggestion(label, self.by_label)}"
+        )

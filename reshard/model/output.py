@@ -1,0 +1,184 @@
+"""A checkpoint as a writer describes it: files made of parts, and a way to publish them."""
+
+from __future__ import annotations
+
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.target import Matrix, Remarks, Stack
+from reshard.model.tensor import Algorithm, Extent
+from reshard.units import MIB, ceil_div
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Rows [start, stop) of a matrix, in C order. The parts of a matrix cover it exactly once."""
+
+    matrix: Matrix
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return (self.stop - self.start) * self.matrix.row_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """Stored bytes as they are (decoded, if they are Packed). Their checksum is checked."""
+
+    extent: Extent
+
+    @property
+    def size(self) -> int:
+        return self.extent.size
+
+
+@dataclass(frozen=True, slots=True)
+class Trailer:
+    """Bytes that depend on the checksums of earlier Rows and Copy parts of the same file."""
+
+    size: int
+    render: Callable[[Mapping[int, int]], bytes]
+    """Picklable. Takes those checksums by the index of the part."""
+
+
+Part = bytes | Rows | Copy | Trailer
+
+
+def size_of(part: Part) -> int:
+    return len(part) if isinstance(part, bytes) else part.size
+
+
+@dataclass(frozen=True, eq=False)
+class OutputFile:
+    """Where files are streamed, a sharded matrix must be cut as `deal_by_core` cuts it: no part
+    spans two cores, and files come in sets, one file per core, with the same rows of each."""
+
+    path: str
+    parts: Sequence[Part]
+    algorithm: Algorithm | None = None
+    """The checksum to compute over each Rows and Copy part."""
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Where each part starts, and last the size of the file."""
+        offsets = [0]
+        for part in self.parts:
+            offsets.append(offsets[-1] + size_of(part))
+        return offsets
+
+    @property
+    def size(self) -> int:
+        return self.offsets[-1]
+
+
+Checksums = Callable[[OutputFile, int], int]
+"""The checksum of a file's part, by its index."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteRequest:
+    destination: str
+    """Absolute, with no trailing slash."""
+    names_folder: bool
+    """Whether it was typed with a trailing slash, or is an existing folder."""
+    stacks: Sequence[Stack]
+    source: Checkpoint
+    base: Checkpoint | None
+    """A checkpoint of the writer's format, of which all but `replaced` must come through: the
+    source, or that of `--into`. None when only the tables cross to another format."""
+    replaced: Sequence[Table]
+    """The tables of `base` that give way to `stacks`. They always make up whole stacks."""
+    streaming: bool
+    """Whether files must be written front to back, as on an object store."""
+    remarks: Remarks
+    key: str | None = None
+    step: int | None = None
+    set_latest: bool = False
+
+    @property
+    def into(self) -> bool:
+        """If so, each table has the embedding, name and layout of one in `replaced`."""
+        return self.base is not None and self.base is not self.source
+
+
+class Output(ABC):
+    """Making one only reads. Until `commit`, nothing at `path` looks like a new checkpoint."""
+
+    path: str
+    """What a user passes to open the result."""
+    files: Sequence[OutputFile]
+    """The engine writes these, durably, before `commit`."""
+    marker: str
+    """The file whose presence makes `path` a checkpoint."""
+    replaces: Sequence[str]
+    """The files and folders now at the destination that a run would overwrite or delete."""
+    table_keys: Mapping[str, str] = {}
+    """The `--table` flags needed to read the result, if it does not describe itself."""
+
+    @property
+    def work(self) -> str:
+        return work_folder(self.path)
+
+    def prepare(self) -> None:  # noqa: B027
+        """Refuses, before the long work, if `commit` could not replace what is there."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Removes what unfinished runs left outside `work`. Never touches a whole checkpoint."""
+
+    @abstractmethod
+    def commit(self, checksums: Checksums) -> None:
+        """Writes the metadata and publishes in one atomic step. May be repeated after a crash."""
+
+    def tidy(self) -> None:  # noqa: B027
+        """Whatever follows publishing. May be repeated."""
+
+
+def work_folder(path: str) -> str:
+    """Holds the lock, the journal and scratch files. Hidden, so that no framework lists it."""
+    folder, name = posixpath.split(path)
+    return posixpath.join(folder, f".{name}.reshard")
+
+
+_STREAM_BYTES = 256 * MIB
+_MOST_BANDS = 1024
+
+
+def deal_by_core(matrices: Iterable[Matrix], whole: bool = False) -> Iterator[list[Rows]]:
+    """The parts of files that can be streamed: few, but small enough to spread and to redo.
+
+    With `whole`, the rows of a core are never cut.
+    """
+    by_cores: dict[int, list[Matrix]] = {}
+    for matrix in matrices:
+        by_cores.setdefault(matrix.cores, []).append(matrix)
+    for cores, group in by_cores.items():
+        sets: list[list[Rows]] = [[]]
+        filled = 0
+        for band in (band for matrix in group for band in _bands(matrix, whole)):
+            if sets[-1] and filled + band.size > _STREAM_BYTES:
+                sets.append([])
+                filled = 0
+            sets[-1].append(band)
+            filled += band.size
+        for bands in sets:
+            for core in range(cores):
+                yield [_on_core(band, core) for band in bands]
+
+
+def _bands(matrix: Matrix, whole: bool) -> list[Rows]:
+    depth = matrix.shape[0] // matrix.cores
+    wanted = ceil_div(depth * matrix.row_bytes, _STREAM_BYTES)
+    count = 1 if whole else max(1, min(wanted, depth, _MOST_BANDS // matrix.cores))
+    return [Rows(matrix, depth * i // count, depth * (i + 1) // count) for i in range(count)]
+
+
+def _on_core(band: Rows, core: int) -> Rows:
+    shift = core * (band.matrix.shape[0] // band.matrix.cores)
+    return Rows(band.matrix, band.start + shift, band.stop + shift)

@@ -1,0 +1,141 @@
+"""The tables that are to be written, and the stacks that will hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.table import Shape, TableLayout
+from reshard.layout.topology import Topology
+from reshard.model.checkpoint import Table
+from reshard.model.tensor import Tensor, numpy_dtype
+
+
+@dataclass(frozen=True)
+class Initializer:
+    """How new rows are filled. Each cell depends only on these fields and its own position."""
+
+    kind: Literal["constant", "normal", "truncated_normal", "row"]
+    value: float = 0.0
+    """The constant, or the standard deviation."""
+    seed: int = 0
+    row: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What goes into the table itself, or into one of its slots."""
+
+    source: Tensor | None
+    dtype: str
+    new_rows: Initializer
+    padding: float = 0.0
+    floor: float = 0.0
+    """What a zero becomes."""
+
+
+@dataclass(frozen=True, eq=False)
+class EditedTable:
+    """A logical table after the edits. Row i is the source's `row_map[i]`, or else its row i, for
+    i below `kept_rows`. Later rows, and those mapped from -1, are new."""
+
+    embedding: str
+    name: str
+    shape: Shape
+    source: Table | None
+    kept_rows: int
+    contents: Mapping[str, Contents]
+    row_map: Tensor | None = None
+
+    @property
+    def slots(self) -> list[str]:
+        return sorted(set(self.contents) - {PARAMETERS})
+
+
+@dataclass(frozen=True)
+class StackingHints:
+    """The flags that correct a prediction, for one embedding, with its tables' target names."""
+
+    no_stacking: bool = False
+    stacks: Sequence[Sequence[str]] = ()
+    batch_size: int | None = None
+    first_table: str | None = None
+    tf_version: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Tables that share their stored matrices. An unsharded table is a stack of its own."""
+
+    embedding: str
+    members: Sequence[tuple[EditedTable, TableLayout]]
+    """In the order in which they lie."""
+
+    @property
+    def layouts(self) -> list[TableLayout]:
+        return [layout for _, layout in self.members]
+
+    @property
+    def name(self) -> str:
+        return self.members[0][1].stack
+
+    @property
+    def topology(self) -> Topology | None:
+        return self.members[0][1].topology
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        """PARAMETERS first, then each slot."""
+        table, layout = self.members[0]
+        return [
+            Matrix(
+                self.embedding,
+                self.name,
+                slot,
+                table.contents[slot].dtype,
+                layout.stack_shape,
+                layout.topology,
+            )
+            for slot in (PARAMETERS, *table.slots)
+        ]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One stored 2-D array of the target: a stack, or a slot of it."""
+
+    embedding: str
+    stack: str
+    slot: str
+    dtype: str
+    shape: Shape
+    topology: Topology | None
+
+    @property
+    def cores(self) -> int:
+        return self.topology.cores if self.topology else 1
+
+    @property
+    def itemsize(self) -> int:
+        return numpy_dtype(self.dtype).itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        return self.shape[1] * self.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0] * self.row_bytes
+
+
+@dataclass
+class Remarks:
+    """What the report must tell, collected along the way."""
+
+    changes: list[str] = field(default_factory=list)
+    """Every drop, addition and changed value."""
+    assumptions: list[str] = field(default_factory=list)
+    """Each names the flag that settles it."""
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,136 @@
+"""Byte ranges in, streams out, on local files and object stores. A path is a string or a URL."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterable
+
+from reshard import limits
+from reshard.errors import DamagedError, RefusedError
+from reshard.storage.base import FileInfo, Store
+from reshard.storage.local import LocalStore
+
+PathLike = str | os.PathLike[str]
+
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
+
+
+def is_remote(path: str) -> bool:
+    return _URL.match(path) is not None
+
+
+def store_for(path: str) -> Store:
+    url = _URL.match(path)
+    return _store(url[1] if url else "")
+
+
+@functools.cache
+def _store(scheme: str) -> Store:
+    if not scheme:
+        return LocalStore()
+    from reshard.storage.remote import RemoteStore
+
+    return RemoteStore(scheme)
+
+
+def normalize(path: PathLike) -> str:
+    """An absolute path or a URL, with no trailing slash."""
+    text = os.fspath(path).removeprefix("file://")
+    if not text or "\0" in text:
+        raise RefusedError(f"{text!r} is not a path.")
+    if is_remote(text):
+        return text.rstrip("/")
+    text = os.path.expanduser(text)
+    # After a symbolic link, ".." does not undo the name before it.
+    folder, name = os.path.split(text.rstrip("/") or "/")
+    if ".." in text.split("/"):
+        folder = os.path.realpath(folder)
+    return os.path.abspath(os.path.join(folder, name))
+
+
+def canonical(path: str) -> str:
+    """One spelling for all the paths to a file."""
+    if is_remote(path):
+        return re.sub("^gcs:", "gs:", re.sub("^s3a:", "s3:", path))
+    return os.path.realpath(path)
+
+
+def inside(folder: str, relative: str) -> str:
+    """The path of a file that a manifest names, which may not lead out of its folder."""
+    parts = relative.replace("\\", "/").split("/")
+    if not parts[0] or ".." in parts or "\0" in relative or is_remote(relative):
+        raise DamagedError(f"{folder} names the file {relative!r}, which is outside it.")
+    return f"{folder}/{relative}"
+
+
+def stat(path: str) -> FileInfo | None:
+    """None unless `path` is a file."""
+    return store_for(path).stat(path)
+
+
+def stat_all(paths: Iterable[str]) -> dict[str, FileInfo | None]:
+    """On an object store, lists a folder rather than asking for many files in it one by one."""
+    by_folder: dict[str, list[str]] = {}
+    for path in paths:
+        by_folder.setdefault(path.rpartition("/")[0], []).append(path)
+    found: dict[str, FileInfo | None] = {}
+    for folder, group in by_folder.items():
+        if is_remote(folder) and len(group) > 2:
+            listed = children(folder)
+            found |= {path: listed.get(path.rpartition("/")[2]) for path in group}
+        else:
+            found |= {path: stat(path) for path in group}
+    return found
+
+
+def is_folder(path: str) -> bool:
+    return store_for(path).is_folder(path)
+
+
+def children(folder: str) -> dict[str, FileInfo | None]:
+    """A folder's files by name, and its subfolders with None. Empty if there is no such folder."""
+    return store_for(folder).children(folder)
+
+
+def walk(folder: str) -> dict[str, FileInfo]:
+    """Every file below a folder, by relative path."""
+    found: dict[str, FileInfo] = {}
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        limits.require(prefix.count("/"), limits.NESTING, f"Nested folders in {folder}")
+        for name, info in children(f"{folder}/{prefix}".rstrip("/")).items():
+            if info:
+                found[prefix + name] = info
+            else:
+                pending.append(f"{prefix}{name}/")
+    return dict(sorted(found.items()))
+
+
+def read_range(path: str, offset: int, size: int) -> bytes:
+    """Reads metadata that is part of a file."""
+    limits.require(size, limits.METADATA_BYTES, f"Bytes of metadata in {path}")
+    buffer = bytearray(size)
+    with store_for(path).reader() as reader:
+        reader.read([(path, offset, memoryview(buffer))])
+    return bytes(buffer)
+
+
+def read_file(path: str) -> bytes:
+    """Reads a whole file of metadata."""
+    info = stat(path)
+    if info is None:
+        raise DamagedError(f"{path} is missing. Copy the checkpoint again, with all its files.")
+    return read_range(path, 0, info.size)
+
+
+def put(path: str, data: bytes) -> None:
+    """Writes a small file atomically and durably, creating its folders."""
+    store_for(path).put(path, data)
+
+
+def remove(path: str) -> None:
+    """Removes a file or a whole folder, if it is there."""
+    store_for(path).remove(path)

@@ -1,0 +1,92 @@
+"""What every kind of storage offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from reshard.errors import DamagedError, StorageError
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    size: int
+    version: str
+    """Changes whenever the contents do."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    """An object that is written front to back."""
+
+    size: int
+    part_bytes: int
+
+    @property
+    def buffer_bytes(self) -> int:
+        return min(self.size, self.part_bytes)
+
+
+class Handles(ABC):
+    """Open files, for one thread. Leaving the `with` block on an error abandons them."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.close(failed=error_type is not None)
+
+    @abstractmethod
+    def close(self, failed: bool = False) -> None: ...
+
+
+class RangeReader(Handles):
+    @abstractmethod
+    def read(self, ranges: Sequence[tuple[str, int, memoryview]]) -> None:
+        """Fills each buffer from its path and offset."""
+
+
+class RangeWriter(Handles):
+    @abstractmethod
+    def write(self, path: str, offset: int, data: memoryview) -> None:
+        """On an object store, each write must begin where the last one to `path` ended."""
+
+
+class Store(ABC):
+    @abstractmethod
+    def stat(self, path: str) -> FileInfo | None: ...
+
+    @abstractmethod
+    def is_folder(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def children(self, folder: str) -> dict[str, FileInfo | None]: ...
+
+    @abstractmethod
+    def put(self, path: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def remove(self, path: str) -> None: ...
+
+    @abstractmethod
+    def move(self, path: str, new_path: str) -> None:
+        """Afterwards `new_path` is the old file or the new one, whole, whatever happens."""
+
+    @abstractmethod
+    def reader(self) -> RangeReader: ...
+
+    @abstractmethod
+    def writer(self, uploads: Mapping[str, Upload]) -> RangeWriter:
+        """`uploads` has every object that will be streamed, by path."""
+
+
+def truncated(path: str, needed: int) -> DamagedError:
+    return DamagedError(
+        f"{path} is truncated: it should reach byte {needed:,}. Copy the checkpoint again."
+    )
+
+
+class PassingFault(StorageError):
+    """A failure that another try may get past."""

@@ -1,0 +1,184 @@
+"""Local and mounted file systems."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import resource
+import shutil
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+
+from reshard.errors import StorageError
+from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Store, Upload, truncated
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+# macOS refuses a single transfer of 2 GiB or more.
+_LARGEST_TRANSFER = 1 << 30
+
+
+def failure(action: str, path: str, error: OSError) -> StorageError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    advice = " Free some space, then run again with --resume." if full else ""
+    return StorageError(f"Cannot {action} {path}: {error.strerror or error}.{advice}")
+
+
+@contextlib.contextmanager
+def reporting(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise failure(action, path, error) from error
+
+
+class LocalStore(Store):
+    def stat(self, path: str) -> FileInfo | None:
+        with reporting("read", path), contextlib.suppress(*_ABSENT):
+            status = os.stat(path)
+            if stat.S_ISREG(status.st_mode):
+                return FileInfo(status.st_size, str(status.st_mtime_ns))
+        return None
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def children(self, folder: str) -> dict[str, FileInfo | None]:
+        found = {}
+        with reporting("list", folder), contextlib.suppress(*_ABSENT):
+            for name in sorted(os.listdir(folder)):
+                path = os.path.join(folder, name)
+                if os.path.isdir(path) or os.path.isfile(path):
+                    found[name] = self.stat(path)
+        return found
+
+    def put(self, path: str, data: bytes) -> None:
+        folder, name = os.path.split(path)
+        draft = os.path.join(folder, f".{name[:100]}.{os.getpid()}.draft")
+        make_folders(folder)
+        try:
+            with reporting("write", path), open(draft, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            self.move(draft, path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+            raise
+
+    def remove(self, path: str) -> None:
+        with reporting("remove", path), contextlib.suppress(*_ABSENT):
+            if os.path.isdir(path) and not os.path.islink(path):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)
+
+    def move(self, path: str, new_path: str) -> None:
+        with reporting("write", new_path):
+            os.replace(path, new_path)
+        sync(os.path.dirname(new_path))
+
+    def reader(self) -> RangeReader:
+        return _Reader(os.O_RDONLY)
+
+    def writer(self, uploads: Mapping[str, Upload]) -> RangeWriter:
+        return _Writer(os.O_WRONLY)
+
+
+def identity(path: str) -> tuple[int, int] | None:
+    """The same for every name of one file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def make_folders(folder: str) -> None:
+    """Creates a folder and its parents so that they outlast a power cut."""
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder)
+        make_folders(parent)
+        with reporting("create the folder", folder):
+            os.makedirs(folder, exist_ok=True)
+        sync(parent)
+
+
+def create(path: str, size: int) -> None:
+    """Makes a new file of its final size, for tasks to fill in any order."""
+    make_folders(os.path.dirname(path))
+    with reporting("create", path):
+        # Never truncate what is there: it may be a link to someone else's data.
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        with open(path, "xb") as file:
+            file.truncate(size)
+
+
+def sync(path: str) -> None:
+    """Makes a file's bytes, or a folder's names, durable."""
+    with reporting("write", path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some mounted file systems cannot sync a folder.
+            if not (os.path.isdir(path) and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+                raise
+        finally:
+            os.close(descriptor)
+
+
+class _Descriptors:
+    """Keeps a few files open: a checkpoint may have more than a process may hold."""
+
+    def __init__(self, flags: int) -> None:
+        self._flags = flags
+        self._open: dict[str, int] = {}
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most = 64 if allowed < 0 else max(1, min(64, allowed // 64))
+
+    def descriptor(self, path: str) -> int:
+        if path not in self._open:
+            if len(self._open) >= self._most:
+                os.close(self._open.pop(next(iter(self._open))))
+            self._open[path] = os.open(path, self._flags)
+        return self._open[path]
+
+    def close(self, failed: bool = False) -> None:
+        while self._open:
+            path, descriptor = self._open.popitem()
+            with reporting("close", path):
+                os.close(descriptor)
+
+
+class _Reader(_Descriptors, RangeReader):
+    def read(self, ranges: Sequence[tuple[str, int, memoryview]]) -> None:
+        for path, offset, buffer in ranges:
+            try:
+                while buffer:
+                    count = _read_at(self.descriptor(path), buffer[:_LARGEST_TRANSFER], offset)
+                    if not count:
+                        raise truncated(path, offset + len(buffer))
+                    buffer, offset = buffer[count:], offset + count
+            except OSError as error:
+                raise failure("read", path, error) from error
+
+
+def _read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [buffer], offset)
+    data = os.pread(descriptor, len(buffer), offset)
+    buffer[: len(data)] = data
+    return len(data)
+
+
+class _Writer(_Descriptors, RangeWriter):
+    def write(self, path: str, offset: int, data: memoryview) -> None:
+        try:
+            while data:
+                count = os.pwrite(self.descriptor(path), data[:_LARGEST_TRANSFER], offset)
+                data, offset = data[count:], offset + count
+        except OSError as error:
+            raise failure("write", path, error) from error
