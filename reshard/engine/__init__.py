@@ -1,0 +1,1 @@
+"""Runs plans: the row mover, checksums, executors and the journal."""

@@ -1,0 +1,79 @@
+"""Digests that tell whether a journal belongs to this source and this plan.
+
+They are part of the journal's format: describe a step differently, and old journals stop matching.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+
+from reshard.layout.table import TableLayout
+from reshard.model.tensor import Extent, Memory, Tensor
+from reshard.plan.work import Move, Plan, Put, Step, Sweep
+from reshard.storage.base import FileInfo
+
+
+def of_sources(files: Mapping[str, FileInfo]) -> str:
+    return _digest(sorted((path, info.size, info.version) for path, info in files.items()))
+
+
+def of_plan(plan: Plan) -> str:
+    digest, describer = hashlib.sha256(), _Describer()
+    for phase in plan.phases:
+        digest.update(repr([(file.path, file.offsets) for file in phase.files]).encode())
+        for task in phase.tasks:
+            digest.update(repr([describer.step(step) for step in task.steps]).encode())
+    return digest.hexdigest()
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+class _Describer:
+    def __init__(self) -> None:
+        self._known: dict[Move | Tensor, str] = {}
+
+    def step(self, step: Step) -> object:
+        if isinstance(step, Sweep):
+            where = (step.stride, step.residues, step.start, step.stop, step.cores, step.checks)
+            return self._move(step.move), where
+        if isinstance(step, Put):
+            return _extent(step.target), _digest(step.data) if isinstance(step.data, bytes) else ""
+        return _extent(step.source), step.start, step.stop, _extent(step.target), step.checks
+
+    def _move(self, move: Move) -> str:
+        if move not in self._known:
+            contents, fresh = move.contents, move.contents.new_rows
+            self._known[move] = _digest(
+                [
+                    (move.shape, move.kept_rows, move.checks, contents.padding, contents.floor),
+                    (fresh.kind, fresh.value, fresh.seed, fresh.row),
+                    [_layout(layout) for layout in (move.source_layout, move.target_layout)],
+                    [self._tensor(t) for t in (contents.source, move.target, *move.lookups) if t],
+                ]
+            )
+        return self._known[move]
+
+    def _tensor(self, tensor: Tensor) -> str:
+        if tensor not in self._known:
+            chunks = [
+                (c.start, c.shape, c.skip, c.strides, _extent(c.extent)) for c in tensor.chunks
+            ]
+            self._known[tensor] = _digest((tensor.dtype, tensor.shape, chunks))
+        return self._known[tensor]
+
+
+def _layout(layout: TableLayout | None) -> object:
+    if layout is None:
+        return None
+    return layout.cores, layout.padded_shape, layout.stack_shape, layout.offset, layout.rotation
+
+
+def _extent(extent: Extent | None) -> object:
+    if extent is None:
+        return None
+    if isinstance(extent.file, Memory):
+        return hashlib.sha256(extent.file.bytes.data).hexdigest()
+    return extent.address, extent.size, extent.checksum and extent.checksum.value

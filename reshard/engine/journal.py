@@ -1,0 +1,92 @@
+"""The record of finished tasks, from which an interrupted conversion resumes.
+
+A folder of JSON files, each written atomically: `run.json` says what the run is, and every other
+file lists tasks whose bytes were durable before it was written.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from reshard import storage
+from reshard.engine.tasks import Outcome
+from reshard.errors import RefusedError
+
+VERSION = 1
+_HEADER = "run.json"
+_START_OVER = "Run without --resume to start over."
+
+TaskId = tuple[int, int]
+"""Phase, and position in it."""
+
+
+class Journal:
+    def __init__(self, work: str) -> None:
+        self._folder = f"{work}/journal"
+        self._count = 0
+
+    def exists(self) -> bool:
+        return storage.stat(f"{self._folder}/{_HEADER}") is not None
+
+    def begin(self, source: str, plan: str) -> None:
+        self._put(_HEADER, {"source": source, "plan": plan})
+
+    def clear(self) -> None:
+        storage.remove(f"{self._folder}/{_HEADER}")
+        storage.remove(self._folder)
+
+    def record(self, outcomes: Iterable[tuple[TaskId, Outcome]]) -> None:
+        tasks = [[*task, outcome.read, outcome.written] for task, outcome in outcomes]
+        self._put(f"tasks-{self._count}.json", {"tasks": tasks})
+        self._count += 1
+
+    def mark_publishing(self) -> None:
+        self._put("publishing.json", {})
+
+    def was_publishing(self) -> bool:
+        return storage.stat(f"{self._folder}/publishing.json") is not None
+
+    def load(self, source: str, plan: str) -> dict[TaskId, Outcome]:
+        """The finished tasks. Refuses a journal of another source or another plan."""
+        header = self._get(_HEADER)
+        if header is None:
+            raise RefusedError(f"Cannot resume: {self._folder} is damaged. {_START_OVER}")
+        if header["source"] != source:
+            raise RefusedError(
+                f"Cannot resume: the source has changed since the interrupted run. {_START_OVER}"
+            )
+        if header["plan"] != plan:
+            raise RefusedError(
+                "Cannot resume: the plan has changed. Give the interrupted run's flags again. "
+                + _START_OVER
+            )
+        done = {}
+        for name in storage.children(self._folder):
+            if name.startswith("tasks-") and (number := name[6:-5]).isdigit():
+                self._count = max(self._count, int(number) + 1)
+                # The tasks of a damaged file are simply done again.
+                for phase, position, read, written in (self._get(name) or {}).get("tasks", ()):
+                    done[phase, position] = Outcome(read, written)
+        return done
+
+    def _put(self, name: str, body: dict[str, Any]) -> None:
+        record = {"version": VERSION, "sha256": _digest(body), "body": body}
+        storage.put(f"{self._folder}/{name}", json.dumps(record).encode())
+
+    def _get(self, name: str) -> dict[str, Any] | None:
+        try:
+            record = json.loads(storage.read_file(f"{self._folder}/{name}"))
+            if record["version"] > VERSION:
+                raise RefusedError(
+                    f"Cannot resume: a newer sparsecore-reshard wrote {self._folder}. {_START_OVER}"
+                )
+            return dict(record["body"]) if record["sha256"] == _digest(record["body"]) else None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return None
+
+
+def _digest(body: object) -> str:
+    return hashlib.sha256(json.dumps(body).encode()).hexdigest()

@@ -1,0 +1,160 @@
+"""Takes a conversion from an empty or interrupted destination to a published checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+
+from reshard import storage
+from reshard.engine import fingerprint
+from reshard.engine.journal import Journal, TaskId
+from reshard.engine.run import Resources, Run
+from reshard.engine.tasks import Outcome
+from reshard.errors import DamagedError, RefusedError, StorageError
+from reshard.model.output import Output
+from reshard.plan.parts import part_extent
+from reshard.plan.work import Plan
+from reshard.storage import local
+from reshard.storage.base import FileInfo
+from reshard.storage.lock import lock
+from reshard.units import format_size
+
+
+def scratch_folder(output: Output) -> str:
+    return f"{output.work}/scratch"
+
+
+def require_distinct(output: Output, sources: Iterable[str]) -> None:
+    """Refuses a destination that is, or holds, any file that is being read."""
+    doomed = {storage.canonical(path) for path in (*output.replaces, output.marker, output.work)}
+    identities = {local.identity(path) for path in doomed if not storage.is_remote(path)} - {None}
+    for source in sources:
+        path = storage.canonical(source)
+        # Identities see through hard links, bind mounts and file systems that ignore case.
+        same = not storage.is_remote(path) and local.identity(path) in identities
+        parents = {path[:at] for at, char in enumerate(path) if char == "/"}
+        if same or not doomed.isdisjoint(parents | {path}):
+            raise RefusedError(
+                f"Writing {output.path} would change {source}, which is being read. "
+                "Choose another destination."
+            )
+
+
+def require_free(output: Output, overwrite: bool, resume: bool) -> None:
+    """Refuses to replace anything but the leftovers of our own runs without `overwrite`."""
+    whole = storage.stat(output.marker) is not None
+    if overwrite or not output.replaces or (whole and resume):
+        return
+    if whole or not Journal(output.work).exists():
+        raise _exists(output)
+
+
+def _exists(output: Output) -> RefusedError:
+    return RefusedError(f"{output.path} already exists. --overwrite replaces it.")
+
+
+def write_checkpoint(
+    plan: Plan,
+    output: Output,
+    sources: Mapping[str, FileInfo],
+    resources: Resources,
+    *,
+    overwrite: bool,
+    resume: bool,
+    marker_before: FileInfo | None,
+    is_finished: Callable[[], bool],
+) -> int:
+    """Returns the bytes that an earlier run had already moved.
+
+    `marker_before` is the marker as it was when `output` was made. `is_finished` tells whether
+    the destination already holds just this result.
+    """
+    journal = Journal(output.work)
+    with lock(output.work) as held:
+        if storage.stat(output.marker) != marker_before:
+            raise RefusedError(f"Another run has just written {output.path}. Nothing was changed.")
+        if marker_before and resume:
+            unknown = not overwrite and not journal.exists()
+            if (unknown or journal.was_publishing()) and is_finished():
+                _finish(output, journal)
+                return plan.nbytes
+            if not overwrite:
+                raise _exists(output)
+        done = _start(plan, output, sources, journal, resume)
+        run = Run(plan, resources, journal, done)
+        try:
+            run.execute()
+            _require_unchanged(sources)
+        except (DamagedError, RefusedError):
+            # Resuming would only fail again.
+            with contextlib.suppress(StorageError):
+                _clear(output, journal)
+            raise
+        held.confirm()
+        journal.mark_publishing()
+        output.commit(lambda file, index: run.written.total(part_extent(file, index)))
+        _finish(output, journal)
+        return run.bytes_reused
+
+
+def _start(
+    plan: Plan, output: Output, sources: Mapping[str, FileInfo], journal: Journal, resume: bool
+) -> dict[TaskId, Outcome]:
+    digests = fingerprint.of_sources(sources), fingerprint.of_plan(plan)
+    output.prepare()
+    if resume and journal.exists() and (done := _still_there(plan, journal.load(*digests))):
+        return done
+    _clear(output, journal)
+    files = [file for phase in plan.phases for file in phase.files]
+    if not storage.is_remote(output.path):
+        _require_room(output.work, sum(file.size for file in files))
+    journal.begin(*digests)
+    for file in files:
+        if not storage.is_remote(file.path):
+            local.create(file.path, file.size)
+    return {}
+
+
+def _still_there(plan: Plan, done: dict[TaskId, Outcome]) -> dict[TaskId, Outcome]:
+    """The finished tasks, or none if someone has touched their files since."""
+    paths = {
+        path for phase, position in done for path in plan.phases[phase].tasks[position].uploads
+    }
+    files = [file for phase in plan.phases for file in phase.files]
+    files = [file for file in files if file.path in paths or not storage.is_remote(file.path)]
+    found = storage.stat_all(file.path for file in files)
+    intact = all((info := found[file.path]) and info.size == file.size for file in files)
+    return done if intact else {}
+
+
+def _require_room(folder: str, needed: int) -> None:
+    with local.reporting("read", folder):
+        usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < needed:
+        raise StorageError(
+            f"Writing needs {format_size(needed)}, but the disk of {folder} has "
+            f"{format_size(usage.free)} free."
+        )
+
+
+def _require_unchanged(sources: Mapping[str, FileInfo]) -> None:
+    for path, info in storage.stat_all(sources).items():
+        if info != sources[path]:
+            raise DamagedError(f"{path} changed while it was being read. Nothing was published.")
+
+
+def _clear(output: Output, journal: Journal) -> None:
+    output.discard()
+    _empty(output.work, journal)
+
+
+def _finish(output: Output, journal: Journal) -> None:
+    output.tidy()
+    _empty(output.work, journal)
+
+
+def _empty(work: str, journal: Journal) -> None:
+    for name in storage.children(work).keys() - {"lock", "journal"}:
+        storage.remove(f"{work}/{name}")
+    journal.clear()

@@ -1,0 +1,86 @@
+"""Runs one task, wherever it has been sent."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from reshard import storage
+from reshard.engine.checksums import Ledger, Share
+from reshard.engine.mover import Mover
+from reshard.engine.reader import Reader
+from reshard.engine.writer import Writer
+from reshard.plan.work import Put, Sweep, Task, Transfer
+from reshard.storage.base import PassingFault
+from reshard.storage.retry import retrying
+from reshard.units import MIB
+
+_LOCAL_BLOCK_BYTES = MIB
+_REMOTE_BLOCK_BYTES = 32 * MIB
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All that returns from a task."""
+
+    read: list[Share]
+    written: list[Share]
+
+
+def scratch_bytes(budget: int) -> int:
+    """The part of a worker's budget that its reader may use on the side."""
+    return min(budget // 16, 8 * MIB)
+
+
+def tile_budget(task: Task, budget: int) -> int:
+    return budget - task.upload_bytes - 2 * scratch_bytes(budget)
+
+
+def run_task(task: Task, budget: int) -> Outcome:
+    """Uses about `budget` bytes. If an upload fails, its objects start again from the front."""
+    return retrying(lambda: _attempt(task, budget), PassingFault)
+
+
+def _attempt(task: Task, budget: int) -> Outcome:
+    with Reader(scratch_bytes(budget)) as reader, Writer(task.uploads) as writer:
+        mover = Mover(reader, writer, tile_budget(task, budget))
+        for step in task.steps:
+            if isinstance(step, Sweep):
+                mover.run(step)
+            elif isinstance(step, Transfer):
+                mover.release()
+                _transfer(step, reader, writer, tile_budget(task, budget))
+            else:
+                put(step, writer, None)
+        return Outcome(reader.tally.settle().shares(), writer.tally.settle().shares())
+
+
+def put(step: Put, writer: Writer, written: Ledger | None) -> None:
+    """`written` has the checksums that a trailer needs, unless `writer` wrote the whole file."""
+    data = step.data
+    if not isinstance(data, bytes):
+        data = data((written or writer.tally.settle()).totals(step.parts))
+    if len(data) != step.target.size:
+        raise AssertionError(f"{len(data)} bytes for a part of {step.target.size}")
+    if data:
+        writer.write(step.target, 0, memoryview(data))
+
+
+def _transfer(step: Transfer, reader: Reader, writer: Writer, budget: int) -> None:
+    source = step.source
+    framed = source.checksum.framed if source.checksum and step.checks else None
+    wanted = _REMOTE_BLOCK_BYTES if storage.is_remote(source.file_name) else _LOCAL_BLOCK_BYTES
+
+    def copied() -> Iterator[memoryview]:
+        offset, size = step.start, min(wanted, budget // 2)
+        for block in reader.blocks(source, step.start, step.stop, size, step.checks and not framed):
+            if step.target:
+                writer.write(step.target, offset, block)
+            offset += len(block)
+            yield block
+
+    blocks = copied()
+    if framed:
+        reader.tally.settle().merge([(*source.address, framed(blocks), source.size)])
+    deque(blocks, maxlen=0)

@@ -1,0 +1,183 @@
+"""Fits our tables to the layouts, or to the checkpoint, of the job that will restore them."""
+
+from __future__ import annotations
+
+import difflib
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from reshard.errors import RefusedError, listing
+from reshard.layout import optimizers
+from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.table import TableLayout, by_stack, find_fault
+from reshard.model.checkpoint import Checkpoint, Named, Names, Table
+from reshard.model.target import EditedTable, Remarks, Stack
+from reshard.plan.edits import Arrival, Edits, unchanged, with_slots
+
+Placed = tuple[EditedTable, TableLayout]
+
+
+@dataclass(frozen=True, eq=False)
+class _Wanted:
+    embedding: str
+    layout: TableLayout
+
+    @property
+    def name(self) -> str:
+        return self.layout.name
+
+
+def pair_up(ours: Iterable[Named], theirs: Iterable[Named]) -> dict[int, int]:
+    """Positions of the same tables: by embedding and name, or else by a name used only once."""
+    left, right = list(ours), list(theirs)
+    by_path = {(table.embedding, table.name): j for j, table in enumerate(right)}
+    keys = ((i, (table.embedding, table.name)) for i, table in enumerate(left))
+    pairs = {i: by_path[key] for i, key in keys if key in by_path}
+    taken = set(pairs.values())
+    spare_left = _only_ones((i, table) for i, table in enumerate(left) if i not in pairs)
+    spare_right = _only_ones((j, table) for j, table in enumerate(right) if j not in taken)
+    return pairs | {i: spare_right[name] for name, i in spare_left.items() if name in spare_right}
+
+
+def _only_ones(tables: Iterable[tuple[int, Named]]) -> dict[str, int]:
+    positions: dict[str, list[int]] = {}
+    for position, table in tables:
+        positions.setdefault(table.name, []).append(position)
+    return {name: found[0] for name, found in positions.items() if len(found) == 1}
+
+
+def fit_layouts(
+    tables: Sequence[EditedTable], layouts: Mapping[str, Sequence[TableLayout]], origin: str
+) -> list[Placed]:
+    """`--layouts` and `--like`: their tables must be just ours."""
+    ours = {table.embedding for table in tables}
+    if len(layouts) > 1 and ours <= layouts.keys():
+        layouts = {path: group for path, group in layouts.items() if path in ours}
+    wanted = [_Wanted(path, layout) for path, group in layouts.items() for layout in group]
+    pairs = pair_up(tables, wanted)
+    _refuse_differences(_differences(tables, wanted, pairs, spare_is_fine=False), origin)
+    return [(tables[i], wanted[j].layout) for i, j in pairs.items()]
+
+
+def fit_into(
+    tables: Sequence[EditedTable],
+    host: Checkpoint,
+    edits: Edits,
+    arrival: Arrival,
+    remarks: Remarks,
+) -> tuple[list[Placed], list[Table]]:
+    """`--into`: our tables as the host stores them, and the host's tables that they replace."""
+    wanted = [_Wanted(table.embedding, table.layout) for table in host.tables]
+    pairs = pair_up(tables, wanted)
+    differences = _differences(tables, wanted, pairs, spare_is_fine=True)
+    placed: dict[Table, EditedTable] = {}
+    for i, j in pairs.items():
+        theirs = host.tables[j]
+        differences += _content_differences(tables[i], theirs)
+        ours = with_slots(tables[i], theirs.slots, edits, arrival, remarks)
+        contents = {s: replace(ours.contents[s], dtype=t.dtype) for s, t in theirs.tensors.items()}
+        placed[theirs] = replace(ours, embedding=theirs.embedding, contents=contents)
+    _refuse_differences(differences, host.path)
+    touched = {table.embedding for table in placed}
+    for table in host.tables:
+        if table not in placed:
+            remarks.changes.append(f"Table {table.name!r} keeps its values from {host.path}.")
+            # A sharded embedding is written as a whole; elsewhere, what stays is simply copied.
+            if table.embedding in touched and not (table.plain or table.foreign_state):
+                placed[table] = unchanged(table, arrival.initial_value)
+    return [(ours, theirs.layout) for theirs, ours in placed.items()], list(placed)
+
+
+def _content_differences(ours: EditedTable, theirs: Table) -> list[str]:
+    found = []
+    spare = [slot for slot in ours.slots if slot not in theirs.slots]
+    mine, target = optimizers.identify(ours.slots), optimizers.identify(theirs.slots)
+    misread = (
+        target and ours.slots and set(ours.slots) != optimizers.shared_slots(ours.slots, target)
+    )
+    if spare or misread:
+        flag = f"--optimizer {target}" if target and theirs.slots else "--drop-slots"
+        found.append(
+            f"table {ours.name!r} has the slots of {mine or listing(ours.slots)}, and theirs has "
+            f"{listing(theirs.slots) or 'none'}: {flag}"
+        )
+    for slot in ours.contents.keys() & theirs.tensors.keys():
+        dtype, wanted = ours.contents[slot].dtype, theirs.tensors[slot].dtype
+        if dtype != wanted and not (wanted == "float32" and dtype.endswith("16")):
+            flag = f"--dtype {wanted}" if slot == PARAMETERS else "--drop-slots"
+            found.append(f"{slot} of table {ours.name!r} are {dtype}, not {wanted}: {flag}")
+    return found
+
+
+def _differences(
+    tables: Sequence[EditedTable],
+    wanted: Sequence[_Wanted],
+    pairs: Mapping[int, int],
+    spare_is_fine: bool,
+) -> list[str]:
+    found = []
+    taken = set(pairs.values())
+    spare = {w.name: w.layout.shape for j, w in enumerate(wanted) if j not in taken}
+    names = Names(tables)
+    for i, table in enumerate(tables):
+        label = names.label(table)
+        old = label.removesuffix(table.name) + table.source.name if table.source else label
+        if i not in pairs:
+            alike = [name for name, shape in spare.items() if shape[1] == table.shape[1]]
+            alike = [name for name in alike if spare[name] == table.shape] or alike
+            nearest = difflib.get_close_matches(table.name, alike[:100], n=1, cutoff=0)
+            rename = "".join(f", or --rename {shlex.quote(f'{old}={new}')}" for new in nearest)
+            found.append(f"table {label!r} is not there: --drop {shlex.quote(old)}{rename}")
+            continue
+        rows, width = wanted[pairs[i]].layout.shape
+        if width != table.shape[1]:
+            found.append(
+                f"table {label!r} is {table.shape[1]} wide, not {width}; only starting afresh "
+                f"changes that: --drop {shlex.quote(old)} --add {shlex.quote(label)}={rows}x{width}"
+            )
+        elif rows != table.shape[0]:
+            found.append(
+                f"table {label!r} has {table.shape[0]:,} rows, not {rows:,}: "
+                f"--resize {shlex.quote(old)}={rows}"
+            )
+    for name, (rows, width) in () if spare_is_fine else spare.items():
+        found.append(f"table {name!r} is only there: --add {shlex.quote(name)}={rows}x{width}")
+    return found
+
+
+def _refuse_differences(differences: Sequence[str], origin: str) -> None:
+    if differences:
+        lines = "".join(f"\n  {difference}" for difference in differences)
+        raise RefusedError(f"The tables differ from those of {origin}:{lines}")
+
+
+def make_stacks(placed: Iterable[Placed]) -> list[Stack]:
+    by_embedding: dict[str, list[Placed]] = {}
+    for table, layout in placed:
+        by_embedding.setdefault(table.embedding, []).append((table, layout))
+    stacks = []
+    for embedding, members in by_embedding.items():
+        layouts = [layout for _, layout in members]
+        if fault := find_fault(layouts):
+            raise RefusedError(
+                f"The target's layouts do not hold together: {fault}. "
+                "If two stacks would get one name, --rename one of their tables."
+            )
+        tables = {layout.name: table for table, layout in members}
+        for _, group in sorted(by_stack(layouts).items()):
+            stacks.append(Stack(embedding, [(tables[layout.name], layout) for layout in group]))
+            _require_alike(stacks[-1])
+    return stacks
+
+
+def _require_alike(stack: Stack) -> None:
+    first = stack.members[0][0]
+    for table, _ in stack.members[1:]:
+        kinds = [{slot: c.dtype for slot, c in t.contents.items()} for t in (first, table)]
+        if kinds[0] != kinds[1]:
+            raise RefusedError(
+                f"Tables {first.name!r} and {table.name!r} cannot share stack {stack.name!r}: "
+                f"one holds {kinds[0]} and the other {kinds[1]}. --optimizer gives them the same "
+                "slots."
+            )

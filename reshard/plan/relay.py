@@ -1,0 +1,97 @@
+"""Extra passes through scratch files, for sources that one pass would read badly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from reshard.layout.table import TableLayout
+from reshard.layout.topology import Topology
+from reshard.model.output import Copy, OutputFile, deal_by_core
+from reshard.model.target import Contents, Matrix
+from reshard.model.tensor import Extent, Packed, Tensor
+from reshard.plan.parts import matrix_tensors, part_extent
+from reshard.plan.streaming import SMALL_MOVE_BYTES
+from reshard.plan.work import Move, Moves
+from reshard.units import ceil_div
+
+_MOST_REREADS = 2
+_MOST_REMOTE_LANES = 64
+
+
+def unpack(
+    tensors: Iterable[Tensor], scratch: str
+) -> tuple[list[OutputFile], dict[Tensor, Tensor]]:
+    """Files that each packed extent is decoded into, once, and the tensors as those hold them."""
+    files: dict[tuple[str, int], OutputFile] = {}
+
+    def raw(extent: Extent) -> Extent:
+        if not isinstance(extent.file, Packed):
+            return extent
+        file = OutputFile(f"{scratch}/unpacked-{len(files)}", [Copy(extent)], "crc32c")
+        return part_extent(files.setdefault(extent.address, file), 0)
+
+    unpacked = {
+        tensor: replace(
+            tensor, chunks=tuple(replace(c, extent=raw(c.extent)) for c in tensor.chunks)
+        )
+        for tensor in dict.fromkeys(tensors)
+        if tensor.packed
+    }
+    return list(files.values()), unpacked
+
+
+def detour(
+    moves: Moves, classes: Mapping[Matrix, int], prefix: str
+) -> tuple[Moves, list[OutputFile], Moves]:
+    """Sends awkward moves through a layout in between.
+
+    Returns the moves into that layout, its files, and what is left to do after them.
+    """
+    stops: dict[Move, tuple[Matrix, TableLayout]] = {}
+    for matrix, group in moves.items():
+        for move in group:
+            if cores := _cores_between(move, classes.get(matrix, matrix.cores), matrix in classes):
+                stops[move] = _stop(move, str(len(stops)), cores)
+    dealt = deal_by_core(matrix for matrix, _ in stops.values())
+    files = [OutputFile(f"{prefix}-{i}", parts, "crc32c") for i, parts in enumerate(dealt)]
+    tensors = matrix_tensors(files)
+    earlier, later = {}, {}
+    for move, (matrix, layout) in stops.items():
+        as_stored = Contents(move.contents.source, matrix.dtype, move.contents.new_rows)
+        earlier[matrix] = [
+            replace(
+                move,
+                shape=layout.shape,
+                contents=as_stored,
+                target=tensors[matrix],
+                target_layout=layout,
+            )
+        ]
+        relayed = replace(move.contents, source=tensors[matrix])
+        later[move] = replace(move, contents=relayed, source_layout=layout)
+    return earlier, files, {m: [later.get(x, x) for x in group] for m, group in moves.items()}
+
+
+def _cores_between(move: Move, classes: int, streamed: bool) -> int | None:
+    source, tensor = move.in_order, move.contents.source
+    if not (source and tensor and move.kept_rows * tensor.row_bytes > SMALL_MOVE_BYTES):
+        return None
+    shared = move.widest_stride(classes)
+    if streamed and classes // shared > _MOST_REREADS and classes < move.target_layout.cores:
+        return classes
+    lanes = source.cores // shared
+    if lanes > _MOST_REMOTE_LANES and tensor.remote:
+        # Two gathers from few cores each make far fewer requests than one from many.
+        factor = next(f for f in range(math.isqrt(lanes), 0, -1) if not lanes % f)
+        return shared * factor if factor > 1 else None
+    return None
+
+
+def _stop(move: Move, name: str, cores: int) -> tuple[Matrix, TableLayout]:
+    assert move.contents.source
+    shape, depth = (move.kept_rows, move.shape[1]), ceil_div(move.kept_rows, cores)
+    topology, padded = Topology(cores, 1), (depth * cores, shape[1])
+    matrix = Matrix("", name, "", move.contents.source.dtype, padded, topology)
+    return matrix, TableLayout(name, name, topology, shape, padded, depth)

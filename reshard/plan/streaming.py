@@ -1,0 +1,124 @@
+"""Tasks for object stores, where one task must write each object whole, front to back.
+
+A task writes the files of every core in one class (equal modulo the number of classes) side by
+side, since those cores draw on the same source cores. Each open file costs one upload buffer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+from reshard.errors import RefusedError
+from reshard.model.output import Copy, OutputFile, Rows
+from reshard.model.target import Matrix
+from reshard.plan.parts import Checker, part_extent, put_step
+from reshard.plan.work import Move, Moves, Step, Sweep, Task
+from reshard.storage.base import Upload
+from reshard.units import MIB, ceil_div, format_size, round_up
+
+# S3 takes at most 10,000 parts, each of at least 5 MiB. Cloud Storage wants multiples of 256 KiB.
+_SMALLEST_PART = 5 * MIB
+_LARGEST_PART = 64 * MIB
+_MOST_PARTS = 10_000
+_MOST_OPEN_FILES = 256
+_UPLOAD_SHARE = 5 / 8
+SMALL_MOVE_BYTES = 4 * MIB
+"""Reading a table this small several times costs less than any way around it."""
+
+
+def tasks(moves: Moves, files: Sequence[OutputFile], checker: Checker, memory: int) -> list[Task]:
+    found = []
+    for by_core in _file_sets(files):
+        classes = _classes(moves, by_core, memory)
+        for first in range(classes):
+            cores = range(first, len(by_core), classes)
+            uploads = {by_core[c].path: _upload(by_core[c], len(cores), memory) for c in cores}
+            found.append(Task(list(_steps(moves, by_core, cores, checker)), uploads))
+    return found
+
+
+def core_classes(moves: Moves, files: Sequence[OutputFile], memory: int) -> dict[Matrix, int]:
+    """In how many separate tasks, at most, the cores of each matrix are written."""
+    found: dict[Matrix, int] = {}
+    for by_core in _file_sets(files):
+        classes = _classes(moves, by_core, memory)
+        for part in _rows(by_core[0]):
+            found[part.matrix] = max(classes, found.get(part.matrix, 1))
+    return found
+
+
+def _rows(file: OutputFile) -> list[Rows]:
+    return [part for part in file.parts if isinstance(part, Rows) and part.size]
+
+
+def _file_sets(files: Sequence[OutputFile]) -> list[list[OutputFile]]:
+    """Files that hold the same rows of different cores, each set in the order of its cores."""
+    sets: dict[Hashable, dict[int, OutputFile]] = {}
+    for file in files:
+        places = [(p, *divmod(p.start, p.matrix.shape[0] // p.matrix.cores)) for p in _rows(file)]
+        bands = tuple((part.matrix, depth, part.size) for part, _, depth in places)
+        sets.setdefault(bands or file.path, {})[places[0][1] if places else 0] = file
+    return [[by_core[core] for core in range(len(by_core))] for by_core in sets.values()]
+
+
+def _upload(file: OutputFile, side_by_side: int, memory: int) -> Upload:
+    affordable = min(memory // 8 // side_by_side, _LARGEST_PART)
+    needed = max(_SMALLEST_PART, ceil_div(file.size, _MOST_PARTS))
+    return Upload(file.size, round_up(max(affordable, needed), MIB))
+
+
+def _classes(moves: Moves, by_core: Sequence[OutputFile], memory: int) -> int:
+    """As many classes as read each byte once, or more if the buffers would not fit."""
+    cores, largest = len(by_core), max(by_core, key=lambda file: file.size)
+    buffer = _upload(largest, cores, memory).buffer_bytes
+    fitting = min(int(memory * _UPLOAD_SHARE) // max(1, buffer), _MOST_OPEN_FILES)
+    if not fitting:
+        raise RefusedError(
+            f"Uploading {largest.path} needs --memory of {format_size(buffer / _UPLOAD_SHARE)}, "
+            f"but it is {format_size(memory)}."
+        )
+    group = [move for part in _rows(by_core[0]) for move in moves[part.matrix]]
+    large = [move for move in group if move.nbytes > SMALL_MOVE_BYTES]
+    free = math.gcd(cores, *(move.widest_stride(cores) for move in large or group))
+    return next(n for n in range(free, cores + 1, free) if not cores % n and cores // n <= fitting)
+
+
+def _steps(
+    moves: Moves, by_core: Sequence[OutputFile], cores: range, checker: Checker
+) -> Iterator[Step]:
+    others = [_between_rows(by_core[core], checker) for core in cores]
+    for band in _rows(by_core[0]):
+        for steps in others:
+            yield from next(steps)
+        yield from filter(None, (_sweep(move, band, cores) for move in moves[band.matrix]))
+    for steps in others:
+        yield from next(steps)
+
+
+def _between_rows(file: OutputFile, checker: Checker) -> Iterator[list[Step]]:
+    """The steps that come before each Rows part, and then those after the last."""
+    steps: list[Step] = []
+    for index, part in enumerate(file.parts):
+        if isinstance(part, Copy):
+            steps += checker.copy(part.extent, part_extent(file, index))
+        elif not isinstance(part, Rows):
+            steps.append(put_step(file, index, part))
+        elif part.size:
+            yield steps
+            steps = []
+    yield steps
+
+
+def _sweep(move: Move, band: Rows, cores: range) -> Sweep | None:
+    layout = move.target_layout
+    top = max(band.start - layout.offset, 0)
+    bottom = min(band.stop - layout.offset, layout.rows_per_core)
+    if top >= bottom:
+        return None
+    stride = move.widest_stride(cores.step)
+    lanes, residue = layout.cores // stride, (cores.start - layout.rotation) % stride
+    last = bottom == layout.rows_per_core
+    stop = ceil_div(move.swept_rows, stride) if last else bottom * lanes
+    residues = range(residue, residue + 1)
+    return Sweep(move, stride, residues, top * lanes, stop, cores, checks=cores.start < stride)
