@@ -1,0 +1,40 @@
+"""Moves TPU SparseCore embedding tables between layouts and frameworks. Imports no framework."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from reshard.errors import DamagedError, RefusedError, ReshardError, StorageError
+
+if TYPE_CHECKING:
+    from reshard.api.conversion import convert
+    from reshard.api.verification import verify
+    from reshard.api.views import open
+
+__all__ = [
+    "DamagedError",
+    "RefusedError",
+    "ReshardError",
+    "StorageError",
+    "convert",
+    "open",
+    "verify",
+]
+
+# Loaded on first use, so that a command pays only for what it runs.
+_MODULES = {
+    "convert": "reshard.api.conversion",
+    "open": "reshard.api.views",
+    "verify": "reshard.api.verification",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'reshard' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

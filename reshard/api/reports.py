@@ -1,0 +1,176 @@
+"""What the public functions return. `to_dict` gives just what `--json` prints."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.table import Shape, TableLayout
+from reshard.model.checkpoint import Checkpoint, Names, Table
+from reshard.model.tensor import numpy_dtype
+
+if TYPE_CHECKING:
+    from reshard.compare.differences import Difference
+
+
+class _Report:
+    def to_dict(self: Any) -> dict[str, Any]:
+        return dict(json.loads(json.dumps(dataclasses.asdict(self))))
+
+
+@dataclass(frozen=True)
+class StackSummary:
+    embedding: str
+    name: str
+    tables: list[str]
+    slots: list[str]
+    shape: Shape
+    devices: int | None
+    """None for an unsharded table, as is `cores_per_device`."""
+    cores_per_device: int | None
+    bytes: int
+    """With its slots, as are the next two."""
+    bytes_per_device: int
+    padding_bytes: int
+
+    @classmethod
+    def of(
+        cls, embedding: str, layouts: Sequence[TableLayout], dtypes: dict[str, str]
+    ) -> StackSummary:
+        first, topology = layouts[0], layouts[0].topology
+        cell_bytes = sum(numpy_dtype(dtype).itemsize for dtype in dtypes.values())
+        size = first.stack_shape[0] * first.stack_shape[1] * cell_bytes
+        return cls(
+            embedding=embedding,
+            name=first.stack,
+            tables=[layout.name for layout in layouts],
+            slots=[slot for slot in dtypes if slot != PARAMETERS],
+            shape=first.stack_shape,
+            devices=topology.devices if topology else None,
+            cores_per_device=topology.cores_per_device if topology else None,
+            bytes=size,
+            bytes_per_device=size // (topology.devices if topology else 1),
+            padding_bytes=size - sum(at.shape[0] * at.shape[1] for at in layouts) * cell_bytes,
+        )
+
+
+def summarize_stacks(tables: Iterable[Table]) -> list[StackSummary]:
+    stacks: dict[tuple[str, str], list[Table]] = {}
+    for table in sorted(tables, key=lambda t: (t.embedding, t.layout.stack, t.layout.offset)):
+        stacks.setdefault((table.embedding, table.layout.stack), []).append(table)
+    return [
+        StackSummary.of(
+            embedding,
+            [table.layout for table in members],
+            {slot: tensor.dtype for slot, tensor in members[0].tensors.items()},
+        )
+        for (embedding, _), members in stacks.items()
+    ]
+
+
+@dataclass(frozen=True)
+class TableSummary:
+    name: str
+    """As flags take it: `PATH:table` where two embeddings have the name."""
+    embedding: str
+    shape: Shape
+    dtype: str
+    slots: list[str]
+    stack: str
+    row_offset: int
+    rotation: int
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Inspection(_Report):
+    path: str
+    format: str
+    bytes: int
+    tables: list[TableSummary]
+    stacks: list[StackSummary]
+    tensors: list[TensorSummary]
+    """All that is not part of a table."""
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Inspection:
+        tables = [
+            TableSummary(
+                name=label,
+                embedding=table.embedding,
+                shape=table.shape,
+                dtype=table.tensors[PARAMETERS].dtype,
+                slots=table.slots,
+                stack=table.layout.stack,
+                row_offset=table.layout.offset,
+                rotation=table.layout.rotation,
+            )
+            for label, table in Names(checkpoint.tables).by_label.items()
+        ]
+        foreign = [
+            f"Table {table.name!r} has {state}, which no slot can hold."
+            for table in checkpoint.tables
+            for state in table.foreign_state
+        ]
+        return cls(
+            path=checkpoint.path,
+            format=checkpoint.format,
+            bytes=sum(info.size for info in checkpoint.files.values()),
+            tables=tables,
+            stacks=summarize_stacks(checkpoint.tables),
+            tensors=[
+                TensorSummary(key, tensor.dtype, tensor.shape, tensor.nbytes)
+                for key, tensor in checkpoint.others.items()
+            ],
+            warnings=[*checkpoint.notes, *checkpoint.obstacles, *foreign],
+        )
+
+
+@dataclass(frozen=True)
+class Verification(_Report):
+    ok: bool
+    paths: list[str]
+    bytes_checked: int
+    """Those that a stored checksum covers."""
+    tables_compared: int
+    tensors_compared: int
+    differences: list[Difference]
+    """The first of each table, slot and tensor."""
+    warnings: list[str]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@dataclass(frozen=True)
+class Conversion(_Report):
+    source: str
+    destination: str
+    format: str
+    dry_run: bool
+    stacks_before: list[StackSummary]
+    stacks_after: list[StackSummary]
+    bytes_to_move: int
+    """The size of the result's data."""
+    bytes_reused: int
+    """The part of that which an interrupted run had already written."""
+    scratch_bytes: int
+    memory: int
+    workers: int
+    seconds: float
+    changes: list[str]
+    assumptions: list[str]
+    warnings: list[str]
+    verification: Verification | None

@@ -1,0 +1,124 @@
+"""`reshard.open`: tables as arrays that are read on demand."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, Unpack
+
+import numpy as np
+
+from reshard.api.options import SourceOptions, require_known
+from reshard.api.sources import read_checkpoint, read_options
+from reshard.compare.rows import stored_rows
+from reshard.engine.reader import Reader
+from reshard.errors import RefusedError
+from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.table import Shape
+from reshard.model.checkpoint import Checkpoint, Names, Table
+from reshard.model.tensor import Array, numpy_dtype
+from reshard.storage import PathLike
+
+
+class NoSuchTable(RefusedError, KeyError):
+    __str__ = RefusedError.__str__
+
+
+class NoSuchRow(RefusedError, IndexError):
+    pass
+
+
+class TableView:
+    """A logical table or slot. Indexing reads only the rows asked for, and checks no checksum."""
+
+    def __init__(self, table: Table, slot: str = PARAMETERS) -> None:
+        self._table, self._slot = table, slot
+
+    @property
+    def shape(self) -> Shape:
+        return self._table.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self._table.tensors[self._slot].dtype)
+
+    @property
+    def slots(self) -> dict[str, TableView]:
+        names = self._table.slots if self._slot == PARAMETERS else []
+        return {slot: TableView(self._table, slot) for slot in names}
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Array:
+        rows, *columns = index if isinstance(index, tuple) else (index,)
+        ids = self._ids(slice(None) if rows is Ellipsis else rows)
+        with Reader() as reader:
+            found = stored_rows(reader, self._table, self._slot, ids.reshape(-1))
+        whole = np.ascontiguousarray(found).reshape(*ids.shape, self.shape[1])
+        return whole[(..., *columns)] if columns else whole
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def __repr__(self) -> str:
+        slot = "" if self._slot == PARAMETERS else f" slot {self._slot!r}"
+        return f"<table {self._table.name!r}{slot}: {self.dtype}{list(self.shape)}>"
+
+    def _ids(self, rows: Any) -> Array:
+        count = len(self)
+        if isinstance(rows, slice):
+            return np.arange(*rows.indices(count))
+        ids = np.asarray(rows)
+        if ids.dtype == bool and ids.shape == (count,):
+            return np.flatnonzero(ids)
+        if ids.size and ids.dtype.kind not in "iuO":
+            raise NoSuchRow(f"Rows are picked by integers, a slice or a mask, not by {ids.dtype}.")
+        for row in (ids.min(), ids.max()) if ids.size else ():
+            if not -count <= operator.index(row) < count:
+                raise NoSuchRow(f"Table {self._table.name!r} has {count:,} rows, so no row {row}.")
+        return np.asarray(ids.astype(np.int64) % max(1, count))
+
+
+class _Tables(Mapping[str, TableView]):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._names = Names(checkpoint.tables)
+
+    def __getitem__(self, label: str) -> TableView:
+        try:
+            return TableView(self._names.find(label, "tables"))
+        except RefusedError as error:
+            raise NoSuchTable(str(error)) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names.by_label)
+
+    def __len__(self) -> int:
+        return len(self._names.by_label)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+class CheckpointView:
+    """Holds no file open between reads, so the `with` block is optional."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        checkpoint.require_readable()
+        self.path, self.format = checkpoint.path, checkpoint.format
+        self.tables: Mapping[str, TableView] = _Tables(checkpoint)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<{self.format} checkpoint {self.path}: {list(self.tables)}>"
+
+
+def open(src: PathLike, **options: Unpack[SourceOptions]) -> CheckpointView:
+    """Opens a checkpoint of any format and layout. Only its metadata is read."""
+    require_known(options, SourceOptions.__annotations__)
+    return CheckpointView(read_checkpoint(src, read_options(options)))

@@ -1,0 +1,1 @@
+"""The `reshard-checkpoint` command: flags and rendering."""

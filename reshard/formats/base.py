@@ -1,0 +1,53 @@
+"""What a format must offer. Formats describe bytes; only the engine moves them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from reshard.errors import RefusedError
+from reshard.layout import optimizers
+from reshard.layout.table import TableLayout
+from reshard.layout.topology import Topology
+from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.output import Output, WriteRequest
+from reshard.model.target import EditedTable, Remarks, StackingHints
+
+
+class Format(ABC):
+    name: str
+    sparsecore: bool = False
+    """Whether it can hold sharded stacks. The others hold plain tables, and their frameworks start
+    Adagrad's accumulators at zero."""
+
+    @abstractmethod
+    def recognizes(self, path: str) -> bool:
+        """Whether the path stands for a checkpoint of this format, even a damaged one."""
+
+    @abstractmethod
+    def read(self, path: str, options: ReadOptions) -> Checkpoint:
+        """Reads and validates all the metadata, and none of the rows."""
+
+    @abstractmethod
+    def write(self, request: WriteRequest) -> Output:
+        """Describes the files. Changes nothing, so that a dry run can call it."""
+
+    def rehome(
+        self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
+    ) -> Sequence[EditedTable]:
+        """Moves tables to the embeddings that they will be stacked and written in."""
+        return tables
+
+    def predict(
+        self,
+        tables: Sequence[EditedTable],
+        topology: Topology,
+        hints: StackingHints,
+        source: Checkpoint,
+        remarks: Remarks,
+    ) -> list[TableLayout]:
+        """The layouts that a job would choose for the tables of one embedding."""
+        raise RefusedError(f"The {self.name} format holds plain tables. Use --to unsharded.")
+
+    def initial_value(self, slot: str, slots: Iterable[str]) -> float:
+        return optimizers.tensorflow_initial_value(slot, slots) if self.sparsecore else 0.0

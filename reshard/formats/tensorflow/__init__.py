@@ -1,0 +1,51 @@
+"""TensorFlow checkpoints, read and written without TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from reshard.formats.base import Format
+from reshard.formats.tensorflow import paths, reader
+from reshard.layout.table import TableLayout
+from reshard.layout.topology import Topology
+from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.output import Output, WriteRequest
+from reshard.model.target import EditedTable, Remarks, StackingHints
+
+
+class TensorFlow(Format):
+    name = "tf"
+    sparsecore = True
+
+    def recognizes(self, path: str) -> bool:
+        return paths.resolve(path) is not None
+
+    def read(self, path: str, options: ReadOptions) -> Checkpoint:
+        return reader.read(path, options)
+
+    def write(self, request: WriteRequest) -> Output:
+        from reshard.formats.tensorflow.writer import BundleOutput
+
+        return BundleOutput(request)
+
+    def rehome(
+        self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
+    ) -> Sequence[EditedTable]:
+        from reshard.formats.tensorflow.rewrite import rehome
+
+        return rehome(tables, source.format == self.name, key)
+
+    def predict(
+        self,
+        tables: Sequence[EditedTable],
+        topology: Topology,
+        hints: StackingHints,
+        source: Checkpoint,
+        remarks: Remarks,
+    ) -> list[TableLayout]:
+        from reshard.formats.tensorflow.prediction import predict
+
+        return predict(tables, topology, hints, source, remarks)
+
+
+FORMAT = TensorFlow()

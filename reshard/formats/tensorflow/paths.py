@@ -1,0 +1,113 @@
+"""From the paths that people give to a checkpoint's prefix, and a run's `checkpoint` state file."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import time
+
+from reshard import storage
+from reshard.errors import DamagedError, RefusedError, listing
+from reshard.protos.bundle_pb2 import CheckpointState
+
+STATE_FILE = "checkpoint"
+DATA_FILE = re.compile(r"(.*)\.data-\d{5,}-of-(\d{5,})", re.DOTALL)
+_NUMBERED = re.compile(r"(.*?)(\d+)", re.DOTALL)
+
+
+def resolve(path: str) -> tuple[str, str | None] | None:
+    """The prefix, and a note if it had to be chosen. None if the path is not TensorFlow's."""
+    folder, name = posixpath.split(path)
+    if storage.stat(f"{path}.index"):
+        return path, None
+    if storage.stat(path):
+        if data_file := DATA_FILE.fullmatch(path):
+            return data_file[1], None
+        if name in (STATE_FILE, "saved_model.pb", "saved_model.pbtxt"):
+            return _in_folder(folder)
+        return (path.removesuffix(".index"), None) if name.endswith(".index") else None
+    return _in_folder(path)
+
+
+def _in_folder(folder: str) -> tuple[str, str | None] | None:
+    children = storage.children(folder)
+    names = [name.removesuffix(".index") for name in children if name.endswith(".index")]
+    if "variables" in children and storage.stat(f"{folder}/variables/variables.index"):
+        saved_model = "saved_model.pb" in children or "saved_model.pbtxt" in children
+        if saved_model or not names:
+            return f"{folder}/variables/variables", None
+    if children.get(STATE_FILE):
+        prefix = _latest_by_state(folder, names)
+    elif names:
+        prefix = f"{folder}/{_latest_by_number(folder, names)}"
+    else:
+        return None
+    return prefix, f"Using {prefix}, the latest checkpoint in {folder}."
+
+
+def _latest_by_state(folder: str, names: list[str]) -> str:
+    recorded = read_state(folder).model_checkpoint_path
+    base = re.split(r"[/\\]", recorded)[-1]
+    absolute = recorded.startswith("/") or storage.is_remote(recorded) or "\\" in recorded
+    # A run that was moved or copied still names its old place, so look beside the file first.
+    if base in names and (absolute or base == recorded):
+        return f"{folder}/{base}"
+    prefix = recorded if absolute else f"{folder}/{recorded}"
+    # A state file is data: it may not send us to another store.
+    same_store = storage.is_remote(prefix) == storage.is_remote(folder) and "\0" not in prefix
+    if recorded and same_store and storage.stat(f"{prefix}.index"):
+        return prefix
+    if base in names:
+        return f"{folder}/{base}"
+    choices = f" Name one of {listing(names)} instead." if names else ""
+    raise RefusedError(f"{folder}/{STATE_FILE} names {recorded!r}, which is not there.{choices}")
+
+
+def _latest_by_number(folder: str, names: list[str]) -> str:
+    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
+    if len(numbered) == len(names) and len({match[1] for match in numbered}) == 1:
+        return max(numbered, key=lambda match: int(match[2]))[0]
+    if len(names) > 1:
+        raise RefusedError(f"{folder} holds several checkpoints. Name one of {listing(names)}.")
+    return names[0]
+
+
+def read_state(folder: str) -> CheckpointState:
+    from google.protobuf import text_format
+
+    path = f"{folder}/{STATE_FILE}"
+    try:
+        text = storage.read_file(path).decode("utf-8-sig")
+        return text_format.Parse(text, CheckpointState(), allow_unknown_field=True)
+    except (ValueError, RecursionError, text_format.ParseError) as error:
+        raise DamagedError(
+            f"{path} is not a checkpoint state file. Name a checkpoint by its prefix instead."
+        ) from error
+
+
+def latest_name(folder: str) -> str | None:
+    """The base name of the checkpoint that a job would resume from, if the state file says."""
+    try:
+        return posixpath.basename(read_state(folder).model_checkpoint_path)
+    except DamagedError:
+        return None
+
+
+def set_latest(prefix: str) -> None:
+    """Keeps the list of older checkpoints, so that a CheckpointManager still rotates them."""
+    from google.protobuf import text_format
+
+    folder, name = posixpath.split(prefix)
+    state = read_state(folder) if latest_name(folder) else CheckpointState()
+    paths, times = state.all_model_checkpoint_paths, state.all_model_checkpoint_timestamps
+    timed = len(times) == len(paths) > 0
+    for position in reversed(range(len(paths))):
+        if posixpath.basename(paths[position]) == name:
+            del paths[position]
+            if timed:
+                del times[position]
+    state.model_checkpoint_path = name
+    paths.append(name)
+    if timed:
+        times.append(time.time())
+    storage.put(f"{folder}/{STATE_FILE}", text_format.MessageToString(state).encode())

@@ -1,0 +1,1 @@
+"""The benchmarks: one module per subject, each with a `run(bench)`."""

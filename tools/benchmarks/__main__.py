@@ -1,0 +1,36 @@
+"""Times whole processes beside their baselines, and prints each figure with its bar."""
+
+import argparse
+import importlib
+import json
+import tempfile
+from pathlib import Path
+
+from tools.benchmarks.harness import Bench
+
+SUBJECTS = ("convert", "adapter", "jax", "torch", "scale", "cloud")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)
+    parser.add_argument("subjects", nargs="*", help=f"of {', '.join(SUBJECTS)} (default: all)")
+    parser.add_argument("--folder", help="where the files go (default: the temporary folder)")
+    parser.add_argument("--repeats", type=int, default=5, help="runs per figure; the median counts")
+    parser.add_argument("--scale", type=float, default=1, help="shrinks the sizes, for a trial")
+    parser.add_argument("--only", default="", help="only the cases whose name has this text")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.subjects) - set(SUBJECTS):
+        parser.error(f"unknown subject: {', '.join(unknown)}")
+    figures = []
+    for subject in arguments.subjects or SUBJECTS:
+        print(f"== {subject}")
+        with tempfile.TemporaryDirectory(prefix="reshard-bench-", dir=arguments.folder) as folder:
+            bench = Bench(Path(folder), arguments.repeats, arguments.scale, arguments.only)
+            importlib.import_module(f"tools.benchmarks.{subject}").run(bench)
+        figures += [{"subject": subject, **figure} for figure in bench.figures]
+        if arguments.json:
+            arguments.json.write_text(json.dumps(figures, indent=1) + "\n")
+
+
+main()

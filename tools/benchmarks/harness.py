@@ -1,0 +1,127 @@
+"""Measures whole processes. Linux only, since it reads /proc."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+MIB, GIB = 1 << 20, 1 << 30
+ROOT = Path(__file__).resolve().parents[2]
+RESHARD = str(Path(sys.executable).with_name("reshard-checkpoint"))
+# Users' installations have their bytecode cached.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if "WRITEBYTECODE" not in name}
+ENVIRONMENT |= {"TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu"}
+ENVIRONMENT |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+
+Command = Sequence[object]
+
+
+@dataclass(frozen=True)
+class Sample:
+    seconds: float
+    peak_mib: float
+    bytes_read: int
+    output: str
+
+
+def measure(command: Command, environment: Mapping[str, str] | None = None) -> Sample:
+    """A child's peak memory starts at its parent's, so keep big arrays out of this process."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            stdout=output,
+            stderr=errors,
+            cwd=ROOT,
+            env={**ENVIRONMENT, **(environment or {})},
+        )
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        seconds = time.perf_counter() - started
+        bytes_read = int(Path(f"/proc/{process.pid}/io").read_text().split()[1])
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise SystemExit(f"{command} failed:\n{output.read()}{errors.read()[-4000:]}")
+        return Sample(seconds, usage.ru_maxrss / 1024, bytes_read, output.read())
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+@dataclass
+class Bench:
+    folder: Path
+    repeats: int
+    scale: float
+    only: str
+    figures: list[dict[str, object]] = field(default_factory=list)
+
+    @property
+    def out(self) -> Path:
+        """Where a measured command writes. It is emptied before each run."""
+        return self.folder / "out"
+
+    def wants(self, case: str) -> bool:
+        return self.only in case
+
+    def clear(self) -> None:
+        shutil.rmtree(self.out, ignore_errors=True)
+        self.out.mkdir()
+        os.sync()
+
+    def copy(self, source: Path) -> Command:
+        """The baseline: `cp` + `sync` of a folder."""
+        return ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync', source, self.out]
+
+    def once(self, command: Command | Callable[[], Sample]) -> Sample:
+        self.clear()
+        return command() if callable(command) else measure(command)
+
+    def race(self, *commands: Command | Callable[[], Sample], repeats: int = 0) -> list[Sample]:
+        """Runs the commands in turn, after a warm-up. For each: the median time, the most memory.
+
+        The last command's files are left in `out`, for the caller to check.
+        """
+        rounds = [[self.once(c) for c in commands] for _ in range((repeats or self.repeats) + 1)]
+        return [
+            Sample(
+                statistics.median(sample.seconds for sample in samples),
+                max(sample.peak_mib for sample in samples),
+                max(sample.bytes_read for sample in samples),
+                samples[-1].output,
+            )
+            for samples in zip(*rounds[1:], strict=True)
+        ]
+
+    def report(
+        self,
+        case: str,
+        value: float,
+        unit: str,
+        detail: str = "",
+        at_most: float | None = None,
+        at_least: float | None = None,
+    ) -> None:
+        missed = (at_most is not None and value > at_most) or (
+            at_least is not None and value < at_least
+        )
+        bar = f"at most {at_most:g}" if at_most else f"at least {at_least:g}" if at_least else ""
+        verdict = f"[{bar}: {'MISSED' if missed else 'met'}]" if bar else ""
+        print(f"{case}: {value:,.2f} {unit} {verdict} {detail}", flush=True)
+        figure = {"case": case, "value": round(value, 3), "unit": unit, "bar": bar}
+        self.figures.append(figure | {"missed": missed, "detail": detail})
+
+    def against_copy(self, case: str, source: Path, command: Command, at_most: float) -> Sample:
+        baseline, ours = self.race(self.copy(source), command)
+        detail = f"{ours.seconds:.2f} s against {baseline.seconds:.2f} s, {ours.peak_mib:.0f} MiB"
+        self.report(case, ours.seconds / baseline.seconds, "x cp + sync", detail, at_most=at_most)
+        return ours

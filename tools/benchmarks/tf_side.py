@@ -1,0 +1,60 @@
+"""TensorFlow's part in the benchmarks, each call in a process of its own."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from tools.benchmarks.harness import Command, measure
+
+
+def command(action: str, *paths: Path | str, size: float, devices: int, **options: int) -> Command:
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    job = [f"--size={int(size)}", f"--devices={devices}", *flags]
+    return [sys.executable, "-m", "tools.benchmarks.tf_side", action, *paths, *job]
+
+
+def write_checkpoint(folder: Path, size: float, devices: int = 8, **options: int) -> Path:
+    """Stacked Adagrad tables of `size` bytes with their slots. 0 devices means unsharded."""
+    measure(command("write", folder / "ckpt", size=size, devices=devices, **options))
+    return folder / "ckpt"
+
+
+def embedding(size: int, devices: int, cores: int = 4, tables: int = 4, width: int = 64):
+    """Not built yet."""
+    os.environ["RESHARD_TEST_DEVICES"] = str(max(1, devices))
+    from tests.support.tf_job import Job
+
+    rows = size // (2 * tables * width * 4)
+    shapes = {f"t{index:03}": (rows, width) for index in range(tables)}
+    return Job(devices or None, cores, shapes, batch=128).embedding()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("action", choices=["write", "restore-and-save"])
+    parser.add_argument("paths", nargs="+")
+    for name in ("size", "devices", "cores", "tables", "width"):
+        parser.add_argument(f"--{name}", type=int, default=argparse.SUPPRESS)
+    options = vars(parser.parse_args())
+    action, paths = options.pop("action"), options.pop("paths")
+    model = embedding(**options)
+
+    import tensorflow as tf
+
+    from tests.support.tf_job import build
+
+    checkpoint = tf.train.Checkpoint(embedding=model)
+    if action == "restore-and-save":
+        checkpoint.read(paths[0]).expect_partial()
+    build(model)
+    if action == "write":
+        for slots in model._variables.values():
+            for variable in slots.values():
+                for shard in getattr(variable, "values", [variable]):
+                    shard.assign(tf.random.uniform(shard.shape, 0.1, 1))
+    checkpoint.write(paths[-1])
+
+
+if __name__ == "__main__":
+    main()
