@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +14,12 @@ from reshard.engine.reader import Reader
 from reshard.engine.writer import Writer
 from reshard.plan.work import Put, Sweep, Task, Transfer
 from reshard.storage.base import PassingFault
-from reshard.storage.retry import retrying
+from reshard.storage.retry import back_off
 from reshard.units import MIB
 
 _LOCAL_BLOCK_BYTES = MIB
 _REMOTE_BLOCK_BYTES = 32 * MIB
+_RESTARTS = 2
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,12 @@ def tile_budget(task: Task, budget: int) -> int:
 
 def run_task(task: Task, budget: int) -> Outcome:
     """Uses about `budget` bytes. If an upload fails, its objects start again from the front."""
-    return retrying(lambda: _attempt(task, budget), PassingFault)
+    for attempt in range(_RESTARTS):
+        try:
+            return _attempt(task, budget)
+        except PassingFault as fault:
+            time.sleep(back_off(attempt, fault))
+    return _attempt(task, budget)
 
 
 def _attempt(task: Task, budget: int) -> Outcome:

@@ -1,0 +1,161 @@
+"""A lock on an object store. It needs only what every store has: a listing that is up to date.
+
+A run puts a ticket into `lock/`, and holds the lock if a listing then shows no other. It renews by
+putting its next ticket, and still holds the lock if its last one is there. A rival removes tickets
+whose process has ended, or that it has watched go unrenewed. No two clocks are ever compared.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import random
+import secrets
+import threading
+import time
+from pathlib import Path
+from typing import Self
+
+from reshard import storage
+from reshard.errors import ReshardError, StorageError
+from reshard.storage import interruption
+from reshard.storage.lock import busy
+
+RENEW_SECONDS = 8.0
+EXPIRE_SECONDS = 40.0
+_LOOK_SECONDS = 0.5
+_ROUNDS = 10
+
+_runs_here: set[str] = set()
+
+
+class Lease:
+    """While it is held, work on object stores in this context stops as soon as it is lost."""
+
+    def __init__(self, work: str) -> None:
+        self._work, self._folder = work, f"{work}/lock"
+        self._run = f"{_machine()}-{os.getpid()}-{_birth(os.getpid())}-{secrets.token_hex(8)}"
+        self._number, self._renewed_at, self._lost = 0, 0.0, False
+        self._renewing, self._released = threading.RLock(), threading.Event()
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as cleanup:
+            _runs_here.add(self._run)
+            cleanup.callback(self._release)
+            self._acquire()
+            threading.Thread(target=self._keep, daemon=True).start()
+            cleanup.enter_context(interruption.guarded_by(self._require_held))
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def confirm(self) -> None:
+        self._renew()
+        self._require_held()
+
+    def _ticket(self, number: int) -> str:
+        return f"{self._run}.{number}"
+
+    def _put(self, number: int) -> set[str]:
+        """Gives the tickets that are there afterwards."""
+        storage.put(f"{self._folder}/{self._ticket(number)}", b"sparsecore-reshard\n")
+        return set(storage.children(self._folder))
+
+    def _remove(self, *tickets: str) -> None:
+        storage.store_for(self._folder).remove_files(f"{self._folder}/{name}" for name in tickets)
+
+    def _acquire(self) -> None:
+        for _ in range(_ROUNDS):
+            self._number, self._renewed_at = self._number + 1, time.time()
+            rivals = self._put(self._number) - {self._ticket(self._number)}
+            if not rivals:
+                return
+            self._remove(self._ticket(self._number))
+            self._outlast(rivals)
+        raise busy(self._work)
+
+    def _outlast(self, rivals: set[str]) -> None:
+        """Returns once these tickets are gone. Refuses if a living run holds one."""
+        ended = {ticket for ticket in rivals if _is_alive(ticket) is False}
+        self._remove(*ended)
+        rivals, since, told = rivals - ended, time.monotonic(), False
+        while rivals:
+            # Of two runs that came at once and both stepped back, one returns first.
+            time.sleep(_LOOK_SECONDS * random.uniform(0.2, 1))
+            waited, present = time.monotonic() - since, set(storage.children(self._folder))
+            if present - rivals or any(map(_is_alive, present)):
+                raise busy(self._work)
+            rivals = present
+            if waited > EXPIRE_SECONDS:
+                self._remove(*rivals)
+                return
+            if rivals and not told:
+                told = True
+                logging.getLogger("reshard").warning(
+                    "A run on another machine holds %s. Waiting up to %.0f s to see if it is alive.",
+                    self._folder,
+                    EXPIRE_SECONDS,
+                )
+
+    def _keep(self) -> None:
+        while not self._released.wait(RENEW_SECONDS):
+            with contextlib.suppress(ReshardError):
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._renewing, interruption.unguarded():
+            if self._lost or self._released.is_set():
+                return
+            started, last = time.time(), self._ticket(self._number)
+            self._lost = last not in self._put(self._number + 1)
+            self._number, self._renewed_at = self._number + 1, started
+            self._remove(self._ticket(self._number) if self._lost else last)
+
+    def _require_held(self) -> None:
+        # The wall clock, since it also counts the time that a machine was suspended.
+        if time.time() - self._renewed_at > EXPIRE_SECONDS * 0.75:
+            self._renew()
+        if self._lost:
+            raise StorageError(
+                f"Another run has taken over {self._folder}, since this one stalled. Stopping."
+            )
+
+    def _release(self) -> None:
+        self._released.set()
+        with self._renewing, contextlib.suppress(ReshardError):
+            # A renewal that failed half-way may have left the ticket before or after.
+            _runs_here.discard(self._run)
+            self._remove(*(self._ticket(self._number + step) for step in (-1, 0, 1)))
+
+
+def _is_alive(ticket: str) -> bool | None:
+    """Whether its run is still going. None unless that is a process which this one can see."""
+    run = ticket.rpartition(".")[0]
+    match run.split("-"):
+        case [machine, pid, birth, _] if machine and machine == _machine() and pid.isdigit():
+            return run in _runs_here if int(pid) == os.getpid() else _birth(int(pid)) == birth
+    return None
+
+
+def _machine() -> str:
+    """The same for processes that see each other under the same ids. Empty except on Linux."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        seen_from = f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()} {os.uname().nodename}"
+    except OSError:
+        return ""
+    return hashlib.sha256(seen_from.encode()).hexdigest()[:16]
+
+
+def _birth(pid: int) -> str:
+    """When a living process started, which tells it from a later one with its id."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return ""
+    return "" if state == b"Z" else fields[18].decode()

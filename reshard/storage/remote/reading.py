@@ -1,0 +1,129 @@
+"""Ranged reads of objects: concurrent, and merged and fetched early where they are foreseen."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+
+from reshard.errors import DamagedError
+from reshard.storage import interruption
+from reshard.storage.base import RangeReader, truncated
+from reshard.storage.remote.client import Client, Fault, concurrently
+from reshard.units import KIB, MIB, ceil_div
+
+_REQUEST_BYTES = 16 * MIB
+# The bytes between two ranges this close are read as well. It also pays for the record of each.
+_GAP_BYTES = 4 * KIB
+
+Span = tuple[str, int, int]
+"""Path, offset and size."""
+Range = tuple[str, int, memoryview]
+
+
+async def fetch(client: Client, ranges: Iterable[Range]) -> None:
+    await concurrently(_get(client, *part) for whole in ranges for part in _cut(*whole))
+
+
+def _cut(path: str, offset: int, buffer: memoryview) -> Iterator[Range]:
+    count = ceil_div(len(buffer), _REQUEST_BYTES)
+    for index in range(count):
+        start, stop = len(buffer) * index // count, len(buffer) * (index + 1) // count
+        yield path, offset + start, buffer[start:stop]
+
+
+async def _get(client: Client, path: str, offset: int, buffer: memoryview) -> None:
+    try:
+        await client.request("read", path, functools.partial(client.get, path, offset, buffer))
+    except Fault as fault:
+        if fault.status == 416:
+            raise truncated(path, offset + len(buffer)) from fault
+        if fault.status == 404:
+            raise DamagedError(f"{path} is missing. Copy the checkpoint again.") from fault
+        raise
+
+
+@dataclass(frozen=True)
+class _Window:
+    buffer: memoryview
+    unread: deque[tuple[Span, int]]
+    """Each with its place in the buffer."""
+    arrival: Future[None]
+
+
+class ObjectReader(RangeReader):
+    """`foreseen` has spans in the order in which `read` will be asked for them, none larger than
+    `window_bytes`. One window of them is served while the next arrives. Other reads may come in
+    between."""
+
+    def __init__(
+        self, client: Client, foreseen: Iterable[Span] = (), window_bytes: int = 0
+    ) -> None:
+        self._client, self._window_bytes = client, window_bytes
+        self._batches = _batches(foreseen, window_bytes)
+        self._windows: deque[_Window] = deque()
+        for _ in range(2):
+            self._fetch_next(None)
+
+    def read(self, ranges: Sequence[Range]) -> None:
+        if unforeseen := [wanted for wanted in ranges if not self._serve(*wanted)]:
+            self._client.run(lambda: fetch(self._client, unforeseen))
+
+    def close(self, failed: bool = False) -> None:
+        while self._windows:
+            self._windows.pop().arrival.cancel()
+
+    def _serve(self, path: str, offset: int, buffer: memoryview) -> bool:
+        if not self._windows or self._windows[0].unread[0][0] != (path, offset, len(buffer)):
+            return False
+        window = self._windows[0]
+        interruption.wait(window.arrival)
+        place = window.unread.popleft()[1]
+        buffer[:] = window.buffer[place : place + len(buffer)]
+        if not window.unread:
+            self._fetch_next(self._windows.popleft().buffer)
+        return True
+
+    def _fetch_next(self, buffer: memoryview | None) -> None:
+        interruption.check()
+        if batch := next(self._batches, None):
+            buffer = buffer or np.empty(self._window_bytes, np.uint8).data
+            places, ranges = _lay_out(batch, buffer)
+            unread = deque((span, places[span]) for span in batch)
+            arrival = self._client.start(fetch(self._client, ranges))
+            self._windows.append(_Window(buffer, unread, arrival))
+
+
+def _batches(spans: Iterable[Span], window_bytes: int) -> Iterator[list[Span]]:
+    batch: list[Span] = []
+    filled = 0
+    for span in spans:
+        if batch and filled + span[2] > window_bytes:
+            yield batch
+            batch, filled = [], 0
+        batch.append(span)
+        filled += span[2] + _GAP_BYTES
+    yield batch
+
+
+def _lay_out(batch: Sequence[Span], buffer: memoryview) -> tuple[dict[Span, int], list[Range]]:
+    """Where in the buffer each span goes, and the merged ranges that fill it."""
+    places: dict[Span, int] = {}
+    ranges: list[Range] = []
+    used = 0
+    for span in sorted(batch):
+        path, offset, size = span
+        start, length = offset, 0
+        if ranges and ranges[-1][0] == path:
+            _, last_start, last = ranges[-1]
+            if offset <= last_start + len(last) + _GAP_BYTES:
+                start, length = last_start, len(ranges.pop()[2])
+        base = used - length
+        places[span] = base + offset - start
+        used = max(used, places[span] + size)
+        ranges.append((path, start, buffer[base:used]))
+    return places, ranges
