@@ -6,6 +6,8 @@ import pytest
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", JAX_PLATFORMS="cpu", NO_GCE_CHECK="true")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+pytest_plugins = ["tests.support.stores", "tests.support.proxy"]
+
 
 @pytest.fixture
 def cli(capsys):
@@ -21,3 +23,12 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """A real checkpoint of the default Job, which no test may change, and its values."""
+    from tests.support.tf_job import Job
+
+    prefix = tmp_path_factory.mktemp("saved") / "ckpt-7"
+    return prefix, Job().save(prefix)

@@ -55,7 +55,7 @@ def convert(src: PathLike, dst: PathLike, **options: Unpack[ConvertOptions]) -> 
     reused, verification = 0, None
     with running.resources(options, remote, connect=not dry_run) as resources:
         scratch = publish.scratch_folder(output)
-        plan = build_plan(request.stacks, output.files, scratch, resources.memory)
+        plan = build_plan(output.as_stored(request.stacks), output.files, scratch, resources.memory)
         workers = max(share_out(phase, resources)[0] for phase in plan.phases)
         warnings = list(dict.fromkeys(remarks.warnings))
         running.warn(warnings)

@@ -91,6 +91,8 @@ def write_checkpoint(
             with contextlib.suppress(StorageError):
                 _clear(output, journal)
             raise
+        written = [file.path for phase in plan.phases for file in phase.files]
+        storage.store_for(output.path).abort_uploads(written)
         held.confirm()
         journal.mark_publishing()
         output.commit(lambda file, index: run.written.total(part_extent(file, index)))

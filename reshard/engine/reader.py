@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,11 +45,13 @@ def pieces(tensor: Tensor, row: int, data: memoryview) -> Iterator[Piece]:
 class Reader(Handles):
     """For one thread. What is read with `checks` is added to `tally`."""
 
-    def __init__(self, scratch_bytes: int = 4 * MIB) -> None:
+    def __init__(
+        self, scratch_bytes: int = 4 * MIB, readers: Mapping[Store, RangeReader] | None = None
+    ) -> None:
         self.tally = Tally()
         self.bytes_read = 0
         self._scratch_bytes = scratch_bytes
-        self._readers: dict[Store, RangeReader] = {}
+        self._readers = dict(readers or {})
         self._reader_of: dict[str, RangeReader] = {}
         self._cursors: dict[str, Cursor] = {}
 

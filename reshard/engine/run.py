@@ -20,10 +20,7 @@ from reshard.errors import RefusedError
 from reshard.plan.parts import part_extent
 from reshard.plan.work import Phase, Plan, Sweep
 from reshard.storage import local
-from reshard.units import MIB
 
-_SMALLEST_BUDGET = MIB
-_SMALLEST_REMOTE_BUDGET = 16 * MIB
 _JOURNAL_SECONDS = {False: 0.1, True: 1.0}
 
 Progress = Callable[[int, int], None]
@@ -40,8 +37,7 @@ class Resources:
 
 def share_out(phase: Phase, resources: Resources) -> tuple[int, int]:
     """How many workers the memory allows, and the budget of each. Refuses if one is too many."""
-    uploads = max((task.upload_bytes for task in phase.tasks), default=0)
-    least = max(2 * uploads, _SMALLEST_REMOTE_BUDGET) if uploads else _SMALLEST_BUDGET
+    least = max(map(tasks.least_budget, phase.tasks), default=1)
     workers = max(1, min(resources.workers, resources.memory // least, len(phase.tasks)))
     sweeps = {
         (step.move, step.stride): task

@@ -13,6 +13,11 @@ from reshard.model.checkpoint import Checkpoint, ReadOptions
 # Asked in this order whether a path is theirs, and imported only then.
 MODULES = {
     "tf": "reshard.formats.tensorflow",
+    "orbax": "reshard.formats.orbax",
+    "dcp": "reshard.formats.pytorch.dcp",
+    "torchsnapshot": "reshard.formats.pytorch.snapshot",
+    "safetensors": "reshard.formats.safetensors",
+    "torch": "reshard.formats.pytorch.state_dict",
 }
 _ALIASES = {"tensorflow": "tf", "jax": "orbax", "pytorch": "torch", "torchrec": "dcp"}
 

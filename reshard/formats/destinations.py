@@ -39,6 +39,8 @@ class FolderOutput(Output):
         self._remote = storage.is_remote(path)
         if not self._remote and os.path.islink(path):
             path = os.path.realpath(path)
+        if self._remote and path.count("/") < 3:
+            raise RefusedError(f"{path} is a whole bucket. Name a folder in it.")
         if storage.stat(path):
             raise RefusedError(f"{path} is a file, and this checkpoint is a folder.")
         self.path, self.marker, self._marker_name = path, f"{path}/{marker}", marker

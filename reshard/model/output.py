@@ -125,6 +125,10 @@ class Output(ABC):
     def work(self) -> str:
         return work_folder(self.path)
 
+    def as_stored(self, stacks: Sequence[Stack]) -> Sequence[Stack]:
+        """The stacks that the files hold, for a format that keeps rows in an order of its own."""
+        return stacks
+
     def prepare(self) -> None:  # noqa: B027
         """Refuses, before the long work, if `commit` could not replace what is there."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -26,7 +26,8 @@ class Upload:
 
     @property
     def buffer_bytes(self) -> int:
-        return min(self.size, self.part_bytes)
+        """A part, and some room to start on the next while that one is sent."""
+        return min(self.size, self.part_bytes + self.part_bytes // 8)
 
 
 class Handles(ABC):
@@ -69,6 +70,13 @@ class Store(ABC):
 
     @abstractmethod
     def remove(self, path: str) -> None: ...
+
+    def remove_files(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self.remove(path)
+
+    def abort_uploads(self, paths: Collection[str]) -> None:  # noqa: B027
+        """Drops what killed processes had uploaded of these objects: a store charges for it."""
 
     @abstractmethod
     def move(self, path: str, new_path: str) -> None:

@@ -54,13 +54,17 @@ def _latest_by_state(folder: str, names: list[str]) -> str:
         return f"{folder}/{base}"
     prefix = recorded if absolute else f"{folder}/{recorded}"
     # A state file is data: it may not send us to another store.
-    same_store = storage.is_remote(prefix) == storage.is_remote(folder) and "\0" not in prefix
+    same_store = _store_name(prefix) == _store_name(folder) and "\0" not in prefix
     if recorded and same_store and storage.stat(f"{prefix}.index"):
         return prefix
     if base in names:
         return f"{folder}/{base}"
     choices = f" Name one of {listing(names)} instead." if names else ""
     raise RefusedError(f"{folder}/{STATE_FILE} names {recorded!r}, which is not there.{choices}")
+
+
+def _store_name(path: str) -> list[str]:
+    return path.split("/")[:3] if storage.is_remote(path) else []
 
 
 def _latest_by_number(folder: str, names: list[str]) -> str:

@@ -40,7 +40,12 @@ def read(path: str, options: ReadOptions) -> BundleCheckpoint:
     if resolved is None:
         raise RefusedError(f"There is no TensorFlow checkpoint at {path}.")
     prefix, note = resolved
-    bundle = read_bundle(prefix)
+    return describe(prefix, read_bundle(prefix), options, note)
+
+
+def describe(
+    prefix: str, bundle: Bundle, options: ReadOptions, note: str | None = None
+) -> BundleCheckpoint:
     has_graph = graphs.GRAPH_KEY in bundle.tensors
     stored_graph = bundle.read_string(graphs.GRAPH_KEY) if has_graph else None
     scan = _Scan(prefix, bundle, Graph(stored_graph or b"", prefix), options)
@@ -122,9 +127,15 @@ class _Scan:
     def _variables(self, children: Mapping[str, int]) -> Variables:
         if graphs.VARIABLES not in children:
             return {}
+        stacks = self.graph.children(children[graphs.VARIABLES])
+        nodes = {stack: self.graph.children(node) for stack, node in stacks.items()}
+        keys = (self.graph.value_key(node) for slots in nodes.values() for node in slots.values())
+        # An asynchronous checkpoint names its tables in the graph, and stores none of them.
+        if not any(key in self.bundle.tensors for key in keys):
+            return {}
         variables = {}
-        for stack, node in self.graph.children(children[graphs.VARIABLES]).items():
-            slots = {name: self._tensor(child) for name, child in self.graph.children(node).items()}
+        for stack in stacks:
+            slots = {name: self._tensor(child) for name, child in nodes[stack].items()}
             if slots.get(PARAMETERS):
                 in_order = sorted(slots.items(), key=lambda item: (item[0] != PARAMETERS, item[0]))
                 variables[stack] = {slot: tensor for slot, tensor in in_order if tensor}

@@ -61,6 +61,7 @@ class BundleOutput(Output):
             for shard, contents in enumerate(self._contents)
         ]
         self._warn_if_not_latest(request)
+        _warn_of_several_embeddings(request)
 
     def _new_entry(self, key: bytes, dtype: int, shape: Sequence[int]) -> BundleEntry:
         if key in self._entries:
@@ -150,10 +151,10 @@ class BundleOutput(Output):
         return None
 
     def discard(self) -> None:
-        published = self._published_count()
-        for path, count in self._data_files().items():
-            if count != published:
-                storage.remove(path)
+        files = self._data_files()
+        published = self._published_count() if files else None
+        stale = [path for path, count in files.items() if count != published]
+        storage.store_for(self.path).remove_files(stale)
 
     def commit(self, checksums: Checksums) -> None:
         for shard, file in enumerate(self.files):
@@ -171,6 +172,16 @@ class BundleOutput(Output):
         state = posixpath.join(posixpath.dirname(self.path), paths.STATE_FILE)
         if not storage.is_folder(state) and (self._set_latest or not storage.stat(state)):
             paths.set_latest(self.path)
+
+
+def _warn_of_several_embeddings(request: WriteRequest) -> None:
+    sharded = {stack.embedding for stack in request.stacks if stack.topology}
+    kept = set(request.base.tables) - set(request.replaced) if request.base else set()
+    if len(sharded | {table.embedding for table in kept if table.layout.topology}) > 1:
+        request.remarks.warnings.append(
+            "The result has several SparseCore embeddings, and stock TensorFlow holds each to the "
+            "layouts of the first. Call reshard.register() before restoring it."
+        )
 
 
 def _prefix(request: WriteRequest) -> str:

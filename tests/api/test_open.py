@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import reshard
+from tests.support.values import assert_same, read_values
+
+
+def test_tables_read_as_tensorflow_wrote_them(saved):
+    assert_same(read_values(saved[0]), saved[1])
+
+
+@pytest.mark.parametrize(
+    "index",
+    [5, -1, [3, 17, 3], [], slice(10, 100, 7), slice(None, None, -1), (7, 2), np.eye(2, dtype=int)],
+    ids=str,
+)
+def test_rows_are_indexed_as_in_numpy(saved, index):
+    with reshard.open(saved[0]) as checkpoint:
+        user = checkpoint.tables["user"]
+        assert (user.shape, user.dtype, len(user)) == ((150, 5), np.float32, 150)
+        for view, slot in (user, "parameters"), (user.slots["accumulators"], "accumulators"):
+            np.testing.assert_array_equal(view[index], saved[1]["user"][slot][index], strict=True)
+
+
+def test_padding_and_unknown_names_are_out_of_reach(saved):
+    tables = reshard.open(saved[0]).tables
+    with pytest.raises(IndexError, match="no row 150"):
+        tables["user"][150]
+    with pytest.raises(KeyError, match="Did you mean 'user'"):
+        tables["usr"]
+    assert "usr" not in tables
+
+
+def test_an_unknown_keyword_is_an_error(saved, tmp_path):
+    with pytest.raises(TypeError, match="Did you mean 'dry_run'"):
+        reshard.convert(saved[0], tmp_path / "b", to="v5p-8", dryrun=True)
+
+
+def test_converting_imports_no_framework(saved, tmp_path):
+    script = (
+        "import sys, reshard\n"
+        "assert reshard.convert(*sys.argv[1:], to='v6e-3', verify=True).verification.ok\n"
+        "print(*{'tensorflow', 'jax', 'torch', 'tensorstore', 'fsspec'} & sys.modules.keys())"
+    )
+    command = [sys.executable, "-c", script, saved[0], tmp_path / "b"]
+    assert subprocess.run(command, check=True, capture_output=True).stdout.strip() == b""

@@ -1,0 +1,135 @@
+import contextlib
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from reshard.api.options import ConvertOptions, VerifyOptions
+from reshard.cli.flags import build_parser
+from tests.support.tf_job import Job
+from tests.support.values import assert_same
+
+COMMAND = [sys.executable, "-m", "reshard"]
+
+
+def test_inspect_shows_tables_stacks_and_a_picture(saved, cli):
+    status, output, errors = cli("inspect", saved[0])
+    lines = [" ".join(line.split()) for line in output.splitlines()]
+    assert (status, errors) == (0, "")
+    assert "user 150 x 5 float32 accumulators embedding" in lines
+    assert "item_user_zip 3 512 x 8 4 x 4 8.0 KiB 48.5%" in lines
+    assert "user @8 | 12 13 14 15 | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 |" in lines
+
+
+def test_rows_by_id(saved, cli):
+    user = saved[1]["user"]
+    rows = json.loads(cli("inspect", saved[0], "--rows", "user:149,3", "--json")[1])["rows"]
+    assert [row["values"] for row in rows] == user["parameters"][[149, 3]].tolist()
+    assert rows[1]["slots"] == {"accumulators": user["accumulators"][3].tolist()}
+    first = cli("inspect", saved[0], "--rows", "user:3")[1].splitlines()[0]
+    assert first == f"user[3]: {' '.join(map(str, user['parameters'][3]))}"
+
+
+def test_a_dry_run_shows_the_plan(saved, cli, tmp_path):
+    words = "convert", saved[0], tmp_path / "b", "--to", "V6E_3", "--dry-run", "--memory", "64mb"
+    report = json.loads(cli(*words, "--json")[1])
+    stack = report["stacks_after"][0]
+    assert (stack["tables"], stack["shape"]) == (["item", "user", "zip"], [432, 8])
+    assert (stack["bytes_per_device"], stack["padding_bytes"]) == (9216, 10768)
+    assert (report["stacks_before"][0]["devices"], report["memory"]) == (4, 64 << 20)
+    status, output, errors = cli(*words)
+    assert status == 0
+    assert all(word in output for word in ("Before", "After", "Padding", "Assumed", "Would move"))
+    assert errors.startswith("warning: These layouts are predicted")
+
+
+def test_the_fields_of_each_json_report(saved, cli, tmp_path):
+    """Users' scripts rely on these."""
+
+    def fields(*words):
+        return " ".join(json.loads(cli(*words, "--json")[1]))
+
+    assert fields("inspect", saved[0]) == "path format bytes tables stacks tensors warnings"
+    assert fields("verify", saved[0]) == (
+        "ok paths bytes_checked tables_compared tensors_compared differences warnings"
+    )
+    assert fields("convert", saved[0], tmp_path / "b", "--to", "v5p-8") == (
+        "source destination format dry_run stacks_before stacks_after bytes_to_move bytes_reused "
+        "scratch_bytes memory workers seconds changes assumptions warnings verification"
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "keywords"), [("convert", ConvertOptions), ("verify", VerifyOptions)]
+)
+def test_every_flag_is_a_keyword(command, keywords):
+    flags = vars(build_parser().parse_args([command, "a", "b"])).keys()
+    own = {"command", "version", "json", "src", "dst", "a", "b"}
+    assert flags - own == keywords.__annotations__.keys() - {"executor", "progress"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [],
+        ["convert", "SRC"],
+        ["inspect", "absent"],
+        ["inspect", __file__],
+        ["inspect", "SRC", "--rows", "user:150"],
+        ["inspect", "SRC", "--rows", "nobody:1"],
+        ["verify", "SRC", "--drop", "user"],
+        ["verify", "SRC", "--memory", "12"],
+        ["verify", "SRC", "--workers", "0"],
+        ["verify", "SRC", "--flagfile", "absent"],
+    ],
+    ids=" ".join,
+)
+def test_bad_usage_exits_with_2(saved, cli, words):
+    status, output, errors = cli(*(saved[0] if word == "SRC" else word for word in words))
+    assert (status, output) == (2, "")
+    assert errors
+
+
+def test_flags_from_a_file(saved, cli, tmp_path):
+    (tmp_path / "flags").write_text("# the new slice\n--devices=5\n--cores-per-device=2\n")
+    assert cli("convert", saved[0], tmp_path / "b", "--flagfile", tmp_path / "flags")[0] == 0
+    assert_same(Job(5, 2).restore(tmp_path / "b"), saved[1])
+
+
+def test_table_names_are_data(cli, tmp_path):
+    names = ["[red]a[/red]", "\x1b[2Jb", "../../up", "c:d=e"]
+    Job(tables=dict.fromkeys(names, (9, 8))).save(tmp_path / "in/a")
+    words = "convert", tmp_path / "in", tmp_path / "out/b", "--to", "unsharded"
+    shown = cli("inspect", tmp_path / "in")[1] + cli(*words, "--resize", "c:d=e=5")[1]
+    assert "[red]a[/red]" in shown
+    assert "\x1b" not in shown
+    assert cli("inspect", tmp_path / "out", "--rows", "c:d=e:4")[0] == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
+def test_progress_shows_on_a_terminal_only(saved, tmp_path):
+    def convert(name, errors):
+        words = [*COMMAND, "convert", saved[0], tmp_path / name, "--like", saved[0], "--json"]
+        environment = os.environ | {"TERM": "xterm"}
+        return subprocess.run(words, stdout=subprocess.PIPE, stderr=errors, env=environment)
+
+    assert convert("a", subprocess.PIPE).stderr == b""
+    screen, terminal = pty.openpty()
+    assert json.loads(convert("b", terminal).stdout)["format"] == "tf"
+    os.close(terminal)
+    shown = b""
+    with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as file:
+        while chunk := file.read(4096):
+            shown += chunk
+    assert b"Converting" in shown
+
+
+def test_the_demo(cli, tmp_path):
+    status, output, _ = cli("demo", tmp_path)
+    assert status == 0
+    assert "Equal: " in output
+    assert cli("verify", tmp_path / "v5p-8", tmp_path / "v6e-16")[0] == 0
+    assert cli("demo", tmp_path)[0] == 2

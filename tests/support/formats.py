@@ -1,0 +1,22 @@
+import reshard
+from reshard.errors import RefusedError
+from tests.support.values import read_values
+
+# For each writer: where it writes, and the flags that it needs.
+WRITERS = {
+    "tf": ("ckpt", {"devices": 2, "cores_per_device": 2}),
+    "orbax": ("manager", {"format": "orbax", "devices": 2, "cores_per_device": 2}),
+    "safetensors": ("tables.safetensors", {"format": "safetensors"}),
+    "dcp": ("dcp", {"format": "dcp"}),
+    "torchsnapshot": ("snapshot", {"format": "torchsnapshot", "drop_slots": True}),
+    "torch": ("tables.pt", {"format": "torch"}),
+}
+
+
+def published(path):
+    """The tables at `path`, checked, or None if nothing there looks like a checkpoint."""
+    try:
+        reshard.verify(path)
+    except RefusedError:
+        return None
+    return read_values(path)
