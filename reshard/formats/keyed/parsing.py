@@ -1,0 +1,69 @@
+"""Checks on metadata that was decoded from JSON or from a pickle, and so may hold anything."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from reshard.errors import DamagedError
+from reshard.model.tensor import Chunk, Extent, Tensor
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def parsing(path: str, kind: str) -> Iterator[None]:
+    """Turns whatever a value of the wrong form sets off into one message."""
+    try:
+        yield
+    except (LookupError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise DamagedError(
+            f"{path} is damaged, or is not {kind}: {cause[:300].rstrip('.')}. "
+            "Use another copy of it."
+        ) from error
+
+
+def expect(value: object, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise TypeError(f"it has {type(value).__name__} where {kind.__name__} belongs")
+    return value
+
+
+def text(value: object) -> str:
+    """A string that can be printed and used as a path, as one with lone surrogates cannot."""
+    return expect(value, str).encode().decode()
+
+
+def count(value: object) -> int:
+    number = expect(value, int)
+    if not 0 <= number < 1 << 62:
+        raise ValueError("it has a negative or impossible size")
+    return number
+
+
+def counts(values: object) -> tuple[int, ...]:
+    if not isinstance(values, list | tuple) or len(values) > 32:
+        raise TypeError("it has a shape or a range that is not a short list")
+    return tuple(map(count, values))
+
+
+def json_object(data: bytes | str) -> dict[str, Any]:
+    found: dict[str, Any] = expect(json.loads(data, object_pairs_hook=_without_twins), dict)
+    return found
+
+
+def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if text(key) in found:
+            raise ValueError(f"it has the key {key!r} twice")
+        found[key] = value
+    return found
+
+
+def opaque(key: str, extent: Extent, dtype: str = "bytes") -> Tensor:
+    """Bytes that are only ever copied and compared."""
+    return Tensor.of(key, dtype, 0, (), [Chunk((), (), extent)])

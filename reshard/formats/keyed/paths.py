@@ -1,0 +1,52 @@
+"""From the paths that people give to the file or folder of a checkpoint."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from reshard import limits, storage
+from reshard.errors import DamagedError, RefusedError, listing
+from reshard.storage.base import FileInfo
+
+_NUMBERED = re.compile(r"(.*?)(\d{1,30})(\D*)", re.DOTALL)
+_MOST_STEPS = 10_000
+
+
+def latest(folder: str, names: Sequence[str]) -> tuple[str, list[str]]:
+    """The only one of the names, or the last of a numbered series. With a note that says so."""
+    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
+    if len(numbered) == len(names) and len({(match[1], match[3]) for match in numbered}) == 1:
+        name = max(numbered, key=lambda match: int(match[2]))[0]
+    elif len(names) == 1:
+        name = names[0]
+    else:
+        raise RefusedError(f"{folder} holds several checkpoints. Name one of {listing(names)}.")
+    return f"{folder}/{name}", [f"Using {folder}/{name}, the latest checkpoint in {folder}."]
+
+
+def files_ending(folder: str, suffixes: tuple[str, ...]) -> list[str]:
+    found = storage.children(folder).items()
+    return [name for name, info in found if info and name.endswith(suffixes) and name[0] != "."]
+
+
+def marked_folder(path: str, marker: str) -> tuple[str, list[str]] | None:
+    """The folder with `marker` that a path stands for: itself, its parent, or its latest child."""
+    if storage.stat(path):
+        return (path.removesuffix(f"/{marker}"), []) if path.endswith(f"/{marker}") else None
+    children = storage.children(path)
+    if children.get(marker):
+        return path, []
+    folders = [name for name, info in children.items() if not info and name[0] != "."]
+    steps = [name for name in folders[:_MOST_STEPS] if storage.stat(f"{path}/{name}/{marker}")]
+    return latest(path, steps) if steps else None
+
+
+def require_files(paths: Iterable[str]) -> dict[str, FileInfo]:
+    wanted = list(dict.fromkeys(paths))
+    limits.require(len(wanted), limits.DATA_FILES, "Files in one checkpoint")
+    found = storage.stat_all(wanted)
+    for path in wanted:
+        if not found[path]:
+            raise DamagedError(f"{path} is missing. Copy the checkpoint again, with all its files.")
+    return {path: info for path, info in found.items() if info}

@@ -1,0 +1,1 @@
+"""PyTorch's checkpoint formats, read and written without PyTorch."""

@@ -1,0 +1,161 @@
+"""Merges the manifests of all ranks into whole tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from reshard import limits, storage
+from reshard.errors import RefusedError
+from reshard.formats.keyed.finding import KeyedCheckpoint, find_tables
+from reshard.formats.keyed.parsing import count, counts, expect, json_object, opaque, parsing, text
+from reshard.formats.keyed.paths import require_files
+from reshard.formats.keyed.record import RECORD
+from reshard.formats.pytorch.pickled import DTYPE_SIZES
+from reshard.formats.pytorch.snapshot import MARKER
+from reshard.model.checkpoint import ReadOptions
+from reshard.model.tensor import Chunk, Extent, Tensor
+from reshard.storage.base import FileInfo, truncated
+
+Entry = dict[str, Any]
+SHARDED, CHUNKED = "ShardedTensor", "ChunkedTensor"
+DICTS = ("dict", "OrderedDict")
+RECORD_PATH = f"{RECORD}/json"
+_PIECES = {SHARDED: "shards", CHUNKED: "chunks"}
+_WITHOUT_BYTES = (*DICTS, "list", "int", "str", "bool", "bytes", "float")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SnapshotCheckpoint(KeyedCheckpoint):
+    version: object
+    ranks: list[dict[str, Entry]]
+    """The entries of each rank, by logical path."""
+
+
+def stored_parts(entry: Entry) -> Iterator[Entry]:
+    """Those parts of an entry that name a file."""
+    if entry["type"] in _PIECES:
+        yield from (expect(piece["tensor"], dict) for piece in entry[_PIECES[entry["type"]]])
+    elif entry["type"] in ("Tensor", "object"):
+        yield entry
+    elif entry["type"] not in _WITHOUT_BYTES:
+        raise ValueError(f"it has an entry of the unknown type {entry['type']!r}")
+
+
+def extent_of(part: Entry, folder: str, files: Mapping[str, FileInfo]) -> Extent:
+    path = storage.inside(folder, part["location"])
+    start, stop = counts(part.get("byte_range") or (0, files[path].size))
+    if stop > files[path].size:
+        raise truncated(path, stop)
+    return Extent(path, start, count(stop - start))
+
+
+def read(folder: str, notes: list[str], options: ReadOptions) -> SnapshotCheckpoint:
+    marker = f"{folder}/{MARKER}"
+    files, data = require_files([marker]), storage.read_file(marker)
+    if data.startswith(b"version:"):
+        raise RefusedError(f"{marker} is YAML. Take the snapshot again with torchsnapshot 0.1.")
+    with parsing(marker, "the manifest of a snapshot"):
+        metadata = json_object(data)
+        ranks = _by_rank(metadata)
+        parts = [part for rank in ranks for entry in rank.values() for part in stored_parts(entry)]
+        files |= require_files(storage.inside(folder, text(part["location"])) for part in parts)
+        by_key: dict[str, dict[int, Entry]] = {}
+        for number, rank in enumerate(ranks):
+            for key, entry in rank.items():
+                if entry["type"] not in _WITHOUT_BYTES:
+                    by_key.setdefault(key, {})[number] = entry
+        copies = {key: _copies(key, entries, folder, files) for key, entries in by_key.items()}
+        record = ranks[0].get(RECORD_PATH, {}).get("serialized_value")
+    found = find_tables(folder, {key: c[0] for key, c in copies.items()}, record, options, notes)
+    spare = []
+    for key, (first, *rest) in copies.items():
+        if key in found["others"]:
+            found["others"] |= {tensor.key: tensor for tensor in rest}
+        elif any(tensor.shape != first.shape for tensor in rest):
+            found["obstacles"].append(
+                f"Each rank has a different {key!r} of its own, with no offsets to join them by. "
+                "Save it as a ShardedTensor."
+            )
+        elif any(_places(tensor) != _places(first) for tensor in rest):
+            found["notes"].append(f"Each rank saved its own {key!r}. The first rank's is used.")
+            spare += rest
+    return SnapshotCheckpoint(
+        format="torchsnapshot",
+        files=files,
+        version=metadata.get("version"),
+        ranks=ranks,
+        bookkeeping=spare,
+        **found,
+    )
+
+
+def _places(tensor: Tensor) -> list[tuple[str, int]]:
+    return [chunk.extent.address for chunk in tensor.chunks]
+
+
+def _by_rank(metadata: Mapping[str, Any]) -> list[dict[str, Entry]]:
+    size = count(metadata["world_size"])
+    limits.require(size, limits.CORES, "Ranks of a snapshot")
+    ranks: list[dict[str, Entry]] = [{} for _ in range(size)]
+    for path, entry in expect(metadata["manifest"], dict).items():
+        rank, key = path.split("/", 1)
+        ranks[count(int(rank))][key] = expect(entry, dict)
+        if entry["type"] in DICTS:
+            expect(entry["keys"], list)
+    # No entry has a whole shape, so the last rows could go missing with their rank, unnoticed.
+    if not all(ranks):
+        raise ValueError(f"it has nothing of rank {ranks.index({})}")
+    return ranks
+
+
+def _copies(
+    key: str, entries: Mapping[int, Entry], folder: str, files: Mapping[str, FileInfo]
+) -> list[Tensor]:
+    """One tensor from the shards of all ranks, or else the one that each rank saved."""
+    if any(entry["type"] == SHARDED for entry in entries.values()):
+        shards = [shard for entry in entries.values() for shard in entry["shards"]]
+        return [_tensor(key, shards, None, folder, files)]
+    copies: list[Tensor] = []
+    for rank, entry in entries.items():
+        name = f"{key} (rank {rank})" if copies else key
+        if entry["type"] == CHUNKED:
+            copies.append(_tensor(name, entry["chunks"], counts(entry["shape"]), folder, files))
+        elif entry["serializer"] == "buffer_protocol":
+            shape = counts(entry["shape"])
+            whole = {"offsets": [0] * len(shape), "sizes": shape, "tensor": entry}
+            copies.append(_tensor(name, [whole], shape, folder, files))
+        else:
+            copies.append(opaque(name, extent_of(entry, folder, files)))
+    return copies
+
+
+def _tensor(
+    key: str,
+    pieces: list[Entry],
+    shape: tuple[int, ...] | None,
+    folder: str,
+    files: Mapping[str, FileInfo],
+) -> Tensor:
+    dtypes = {text(piece["tensor"]["dtype"]).removeprefix("torch.") for piece in pieces}
+    if len(dtypes) != 1:
+        raise ValueError(f"{key!r} has no shards, or shards of several dtypes")
+    dtype, chunks = dtypes.pop(), []
+    for piece in pieces:
+        part, sizes = piece["tensor"], counts(piece["sizes"])
+        if part["serializer"] != "buffer_protocol":
+            raise RefusedError(
+                f"The shards of {key!r} in {folder} are not raw bytes. Save them unquantized."
+            )
+        extent, size = extent_of(part, folder, files), math.prod(sizes) * DTYPE_SIZES[dtype]
+        if extent.size < size and not part.get("byte_range"):
+            raise truncated(extent.file_name, size)
+        if extent.size != size or counts(part["shape"]) != sizes:
+            raise ValueError(f"a shard of {key!r} does not fit its bytes in {extent.file_name}")
+        chunks.append(Chunk(counts(piece["offsets"]), sizes, extent))
+    if shape is None:
+        ends = [map(sum, zip(chunk.start, chunk.shape, strict=True)) for chunk in chunks]
+        shape = tuple(map(max, zip(*ends, strict=True)))
+    return Tensor.of(key, dtype, DTYPE_SIZES[dtype], shape, chunks)
