@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from reshard.errors import DamagedError, RefusedError, ReshardError, StorageError
 
 if TYPE_CHECKING:
+    from reshard.adapter.layouts import export_layouts, load_layouts
+    from reshard.adapter.registration import register
     from reshard.api.conversion import convert
     from reshard.api.verification import verify
     from reshard.api.views import open
@@ -18,19 +20,27 @@ __all__ = [
     "ReshardError",
     "StorageError",
     "convert",
+    "export_layouts",
+    "load_layouts",
     "open",
+    "register",
     "verify",
 ]
 
 # Loaded on first use, so that a command pays only for what it runs.
 _MODULES = {
     "convert": "reshard.api.conversion",
+    "export_layouts": "reshard.adapter.layouts",
+    "load_layouts": "reshard.adapter.layouts",
     "open": "reshard.api.views",
+    "register": "reshard.adapter.registration",
     "verify": "reshard.api.verification",
 }
 
 
 def __getattr__(name: str) -> object:
+    if name == "adapter":
+        return importlib.import_module("reshard.adapter")
     if name not in _MODULES:
         raise AttributeError(f"module 'reshard' has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name]), name)

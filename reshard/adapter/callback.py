@@ -1,0 +1,113 @@
+"""The callback through which TensorFlow gets the value of one variable, shard by shard."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from reshard.adapter.internals import ReshardCallback, tf
+from reshard.adapter.job import variable_name
+from reshard.adapter.matching import Variable
+from reshard.adapter.moving import Movers
+from reshard.adapter.shards import Shards
+from reshard.adapter.stored import StoredCheckpoint
+from reshard.errors import RefusedError
+from reshard.formats.tensorflow.graph import VALUE_SUFFIX, escape
+from reshard.model.tensor import Array, Tensor
+
+
+class Callback(ReshardCallback):  # type: ignore[misc]
+    def __init__(
+        self,
+        variable: Variable,
+        movers: Movers,
+        memory: int,
+        checkpoint: StoredCheckpoint | None,
+        stored_name: str = "",
+    ) -> None:
+        """With no `checkpoint`, the tensors go by their names within the embedding, and
+        `stored_name` is the one whose key TensorFlow will bring."""
+        self.variable, self.shards = variable, Shards(variable, movers, memory)
+        self.delivered = False
+        self._checkpoint, self._stored_name = checkpoint, stored_name
+        self._handed = [] if checkpoint and checkpoint.readable else variable.sources
+
+    def object_name(self) -> str:
+        return variable_name(self.variable.stack.name, self.variable.slot)
+
+    def update_restore_inputs(
+        self, checkpoint_key: str, shape_and_slice_spec: str
+    ) -> tuple[list[str], list[str]]:
+        if self._checkpoint is None:
+            keys = [self._sibling(checkpoint_key, tensor.key) for tensor in self._handed]
+        elif self._handed and not self.shards.holds(self._box(shape_and_slice_spec)[0]):
+            keys = [tensor.key for tensor in self._handed]
+        else:
+            return [self._checkpoint.small_key], [""]
+        specs = [slice_spec(t.shape, range(t.shape[0])) for t in self._handed]
+        return (keys, specs) if keys else ([checkpoint_key], [""])
+
+    def reshard(self, checkpoint_values: Sequence[Any], shape_and_slice: str) -> Any:
+        rows, columns = self._box(shape_and_slice)
+        if not (self._checkpoint and self.shards.holds(rows)):
+            self.shards.prepare(rows, self._wrap(checkpoint_values), bool(self._checkpoint))
+        cells = self.shards.take(rows)[:, columns.start : columns.stop]
+        self.delivered = self.delivered or rows.stop == self.shards.shape[0]
+        return tf.convert_to_tensor(_Uncopied(cells))
+
+    def _sibling(self, key: str, name: str) -> str:
+        path = key.removesuffix(VALUE_SUFFIX)
+        before, found, after = path.rpartition(escape(self._stored_name))
+        if not found:
+            raise RefusedError(
+                f"The key {key!r} does not lead to {self._stored_name!r}, so the keys of the other "
+                "tables are unknown. Use create_from_checkpoint, or reshard.register()."
+            )
+        return before + escape(name) + after + key[len(path) :]
+
+    def _wrap(self, values: Sequence[Any]) -> dict[Tensor, Tensor]:
+        if not self._handed:
+            return {}
+        arrays = [np.ascontiguousarray(value) for value in values]
+        shapes, expected = [array.shape for array in arrays], [t.shape for t in self._handed]
+        if shapes != expected:
+            raise RefusedError(
+                f"{self.object_name()!r} is made from tensors of shapes {expected}, as the stored "
+                f"layouts say, but got {shapes}."
+            )
+        return {t: Tensor.in_memory(t.key, a) for t, a in zip(self._handed, arrays, strict=True)}
+
+    def _box(self, spec: str) -> tuple[range, range]:
+        """The rows and columns of a spec such as "384 8 96,96:0,8". An empty one means all."""
+        axes, shape = (spec.split() or ["-:-"])[-1].split(":"), self.shards.shape
+        try:
+            rows, columns = (_span(axis, size) for axis, size in zip(axes, shape, strict=True))
+        except ValueError as error:
+            raise RefusedError(
+                f"{spec!r} is not a slice of {self.object_name()!r}, which has shape {shape}."
+            ) from error
+        return rows, columns
+
+
+def slice_spec(shape: Sequence[int], rows: range) -> str:
+    return f"{shape[0]} {shape[1]} {rows.start},{len(rows)}:0,{shape[1]}"
+
+
+def _span(axis: str, size: int) -> range:
+    start, length = (0, size) if axis == "-" else map(int, axis.split(","))
+    if not 0 <= start < start + length <= size:
+        raise ValueError(axis)
+    return range(start, start + length)
+
+
+@dataclass(frozen=True)
+class _Uncopied:
+    """TensorFlow copies a NumPy array, but adopts the one that another object gives it."""
+
+    cells: Array
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        return self.cells

@@ -1,0 +1,75 @@
+"""Layouts from a job to a file, and from a file or a checkpoint to a job."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from reshard import formats, storage
+from reshard.api.sources import read_checkpoint, read_layouts_file
+from reshard.errors import RefusedError, suggestion
+from reshard.layout import messages
+from reshard.layout.file import ANY_EMBEDDING, format_layouts
+from reshard.layout.table import TableLayout
+from reshard.storage import PathLike
+
+_KINDS = {"json": "json", "pb": "binary", "binpb": "binary"}
+
+
+def export_layouts(embedding: Any, path: PathLike) -> None:
+    """Writes the layouts of a TPUEmbeddingV2, built or not, as a file for `--layouts`.
+
+    `embedding` may also map the paths of several embeddings in a checkpoint to them. The file is
+    JSON if its name ends in .json, binary for .pb and .binpb, and otherwise text.
+    """
+    from reshard.adapter import job
+
+    embeddings = embedding if isinstance(embedding, Mapping) else {ANY_EMBEDDING: embedding}
+    for each in embeddings.values() or [embedding]:
+        if not job.is_sharded(each):
+            raise RefusedError(
+                f"export_layouts() takes a TPUEmbeddingV2, and this is a {type(each).__name__}, "
+                "which has no SparseCore layouts. For a serving model, convert --to unsharded."
+            )
+    layouts = {at: job.from_messages(e.embedding_layouts.values()) for at, e in embeddings.items()}
+    file = storage.normalize(path)
+    storage.put(file, format_layouts(layouts, _KINDS.get(file.rpartition(".")[2].lower(), "text")))
+
+
+def load_layouts(path: PathLike, embedding: str | None = None) -> dict[str, Any]:
+    """The layouts in a checkpoint or a layouts file, by table, for `TableConfig(layout=...)`.
+
+    `embedding` selects one of several. Without it, a name that two of them have is `PATH:table`.
+    """
+    from reshard.adapter.internals import LayoutMessage
+
+    found = _read(storage.normalize(path))
+    if embedding is not None and list(found) != [ANY_EMBEDDING]:
+        if embedding not in found:
+            raise RefusedError(
+                f"{path} has no sharded embedding {embedding!r}. {suggestion(embedding, found)}"
+            )
+        found = {embedding: found[embedding]}
+    uses = Counter(layout.name for layouts in found.values() for layout in layouts)
+    return {
+        layout.name if uses[layout.name] == 1 else f"{at}:{layout.name}": LayoutMessage.FromString(
+            messages.to_message(layout).SerializeToString()
+        )
+        for at, layouts in found.items()
+        for layout in layouts
+    }
+
+
+def _read(path: str) -> Mapping[str, Sequence[TableLayout]]:
+    if storage.stat(path) and not formats.is_checkpoint(path):
+        return read_layouts_file(path)
+    checkpoint = read_checkpoint(path)
+    checkpoint.require_readable()
+    sharded = {at: layouts for at, layouts in checkpoint.layouts().items() if layouts[0].topology}
+    if not sharded:
+        raise RefusedError(
+            f"{checkpoint.path} has no SparseCore layouts, since none of its tables is sharded. "
+            "Convert it to the job's slice first, or restore it with reshard.register()."
+        )
+    return sharded

@@ -1,0 +1,99 @@
+"""Runs the planner's sweeps into host memory, and holds what they read to its checksums."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from reshard.api.running import DEFAULT_MEMORY
+from reshard.engine import executors, tasks
+from reshard.engine.checksums import Ledger, Share, require_intact
+from reshard.engine.run import Resources, share_out
+from reshard.layout.table import TableLayout
+from reshard.model.checkpoint import Table
+from reshard.model.target import Contents, Initializer
+from reshard.model.tensor import Tensor
+from reshard.plan import seeking
+from reshard.plan.work import Move, Phase, Sweep, sweeps_to_cores
+
+Draw = tuple[Tensor, str]
+"""The rows of one table, by its stored name, in one stored tensor."""
+
+
+class Movers:
+    """Fills the variables of one embedding.
+
+    A checksum covers a device's share of a whole stored stack, which may feed several variables.
+    So the sums add up from one to the next, and are judged once every table has gone by.
+    """
+
+    def __init__(self, stored: Iterable[Table], promised: Iterable[Draw] = ()) -> None:
+        """`promised` will be moved before the restore ends. Nothing else is waited for."""
+        self._promised = set(promised)
+        self._ledger = Ledger()
+        self._touched: set[Tensor] = set()
+        self._unsummed: dict[Tensor, dict[str, TableLayout]] = {}
+        for table in stored:
+            for tensor in table.tensors.values():
+                if tensor.chunks:
+                    self._unsummed.setdefault(tensor, {})[table.name] = table.layout
+
+    def fill(self, moves: Sequence[Move], cores: range | None, memory: int) -> None:
+        """Fills these cores of the target, or all."""
+        sources = (move.contents.source for move in moves)
+        checked = [tensor for tensor in dict.fromkeys(sources) if tensor in self._unsummed]
+        left = {(tensor, name) for tensor in checked if tensor for name in self._unsummed[tensor]}
+        if cores is not None:
+            self._sum(left, memory)
+            _run([sweep for move in moves for sweep in sweeps_to_cores(move, cores)], memory)
+        else:
+            moves = [replace(move, checks=_draw(move) in left) for move in moves]
+            drawn = {draw for draw in map(_draw, moves) if draw in left}
+            shares = _run([sweep for move in moves for sweep in seeking.sweeps(move)], memory)
+            self._record(filter(None, drawn), shares)
+            self._sum(left - drawn - self._promised, memory)
+        self._judge(filter(None, checked))
+
+    def finish(self, memory: int) -> None:
+        """Checks what was left waiting for a variable that never asked."""
+        self._sum({(t, name) for t in self._touched for name in self._unsummed[t]}, memory)
+        self._judge(self._touched)
+
+    def _sum(self, draws: set[Draw], memory: int) -> None:
+        moves = [_reading(tensor, self._unsummed[tensor][name]) for tensor, name in draws]
+        sweeps = [replace(s, cores=range(0)) for move in moves for s in seeking.sweeps(move)]
+        self._record(draws, _run(sweeps, memory))
+
+    def _record(self, draws: Iterable[Draw], shares: Iterable[Share]) -> None:
+        self._ledger.merge(shares)
+        for tensor, name in draws:
+            self._touched.add(tensor)
+            del self._unsummed[tensor][name]
+
+    def _judge(self, tensors: Iterable[Tensor]) -> None:
+        summed = [tensor for tensor in tensors if not self._unsummed[tensor]]
+        require_intact((c.extent for tensor in summed for c in tensor.chunks), self._ledger)
+
+
+def _draw(move: Move) -> Draw | None:
+    tensor, layout = move.contents.source, move.source_layout
+    return (tensor, layout.name) if tensor and layout else None
+
+
+def _reading(tensor: Tensor, layout: TableLayout) -> Move:
+    """A table's move onto itself. Swept to no core, it only reads."""
+    contents = Contents(tensor, tensor.dtype, Initializer("constant"))
+    label = f"table {layout.name!r}"
+    return Move(label, layout.shape, 0, contents, layout, (), tensor, layout, checks=True)
+
+
+def _run(sweeps: Sequence[Sweep], memory: int) -> list[Share]:
+    phase = Phase((), seeking.pack(sweeps), ())
+    remote = any(s.move.contents.source and s.move.contents.source.remote for s in sweeps)
+    resources = Resources(min(memory, DEFAULT_MEMORY), executors.default_workers(remote))
+    workers, budget = share_out(phase, resources)
+    jobs = [functools.partial(tasks.run_task, task, budget) for task in phase.tasks]
+    with contextlib.closing(executors.run_jobs(jobs, workers, None)) as batches:
+        return [share for batch in batches for _, outcome in batch for share in outcome.read]

@@ -1,0 +1,88 @@
+"""`reshard.register`: which embeddings are restored by us, and with what options."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from reshard.errors import RefusedError
+
+if TYPE_CHECKING:
+    from reshard.adapter.matching import Options
+
+_LOCK = threading.Lock()
+_ACTIVE: list[Registration] = []
+_UNHOOK: list[Callable[[], None]] = []
+
+
+class Registration:
+    """Undone by `undo()`, or on leaving a `with` block."""
+
+    def __init__(self, embedding: Any, options: Options) -> None:
+        self._embedding = None if embedding is None else weakref.ref(embedding)
+        self._options = options
+
+    def undo(self) -> None:
+        """A restore that has reached its embedding still completes when that is built."""
+        with _LOCK:
+            if self in _ACTIVE:
+                _ACTIVE.remove(self)
+                if not _ACTIVE:
+                    _UNHOOK.pop()()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+def register(
+    embedding: Any = None,
+    *,
+    rename: Mapping[str, str] | None = None,
+    allow_shrink: bool = False,
+    memory: int | str | None = None,
+) -> Registration:
+    """Makes `tf.train.Checkpoint.restore` reshard this embedding, or every one.
+
+    `rename` maps stored table names to the job's. `allow_shrink` consents to losing the last rows
+    of a table that is now smaller. `memory` bounds the extra host memory (default 4 GiB).
+    """
+    from reshard.adapter import internals
+    from reshard.adapter.matching import DEFAULT_MEMORY, Options
+    from reshard.api.options import as_mapping
+    from reshard.api.running import parse_memory
+
+    internals.require_support()
+    if embedding is not None and not isinstance(embedding, internals.EmbeddingBase):
+        raise RefusedError(
+            "register() takes a TPUEmbeddingV2 or a TPUEmbeddingForServing, and this is a "
+            f"{type(embedding).__name__}. With no argument, it finds every embedding by itself."
+        )
+    budget = parse_memory(DEFAULT_MEMORY if memory is None else memory)
+    options = Options(as_mapping(rename, "rename={OLD: NEW}"), allow_shrink, budget)
+    registration = Registration(embedding, options)
+    with _LOCK:
+        if not _ACTIVE:
+            _UNHOOK.append(internals.intercept(_handles))
+        _ACTIVE.append(registration)
+    return registration
+
+
+def _handles(position: Any, trackable: Any) -> bool:
+    """The latest registration for this very embedding counts, or else the latest for all."""
+    from reshard.adapter import internals, restoration
+
+    active = list(_ACTIVE)
+    for_all = [entry for entry in active if entry._embedding is None]
+    if not isinstance(trackable, internals.EmbeddingBase):
+        if for_all:
+            restoration.refuse_older_embedding(position, trackable)
+        return False
+    own = [entry for entry in active if entry._embedding and entry._embedding() is trackable]
+    if chosen := own or for_all:
+        restoration.take_over(position, trackable, chosen[-1]._options)
+    return bool(chosen)

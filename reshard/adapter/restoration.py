@@ -1,0 +1,141 @@
+"""Restores one embedding, built or not, from whatever the checkpoint holds for it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from reshard.adapter import internals, job
+from reshard.adapter.callback import Callback, slice_spec
+from reshard.adapter.internals import tf
+from reshard.adapter.matching import Options, Variable, match
+from reshard.adapter.moving import Movers
+from reshard.adapter.status import Awaited, Status
+from reshard.adapter.stored import StoredCheckpoint, StoredEmbedding
+from reshard.api.running import warn
+from reshard.errors import RefusedError
+from reshard.formats.tensorflow.graph import LAYOUTS, VALUE, VARIABLES
+
+_OPENED: weakref.WeakKeyDictionary[Any, StoredCheckpoint] = weakref.WeakKeyDictionary()
+
+
+def take_over(position: Any, embedding: Any, options: Options) -> None:
+    """Variables that are stored just as the job has them are left to TensorFlow."""
+    restore = position.checkpoint
+    if restore not in _OPENED:
+        elsewhere = bool(restore.options.experimental_io_device)
+        _OPENED[restore] = StoredCheckpoint(restore.save_path_string, elsewhere)
+    checkpoint, tables = _OPENED[restore], job.tables_of(embedding)
+    names = {table.layout.name for table in tables} | options.rename.keys()
+    stored = checkpoint.embedding(position.proto_id, names)
+    where = f"Restoring {stored.path or 'the embedding'} from {checkpoint.prefix}"
+    variables, warnings = match(stored.tables, tables, options, where)
+    warn(warnings)
+    as_is = {tensor for v in variables if v.stored_as_is for tensor in v.sources}
+    aside = {tensor for table in stored.tables for tensor in table.all_tensors} - as_is
+    if not aside and (job.is_sharded(embedding) or not stored.bookkeeping):
+        return
+    moved = [variable for variable in variables if variable.draws and not variable.stored_as_is]
+    if moved and not tf.executing_eagerly():
+        raise RefusedError(
+            f"{where}: resharding needs eager execution. For a graph-mode session, convert the "
+            "checkpoint first with reshard-checkpoint convert."
+        )
+    status = Status(position, {tensor.key for tensor in (*aside, *stored.bookkeeping)})
+    for tensor in stored.bookkeeping:
+        status.used(tensor.key)
+    if job.is_sharded(embedding):
+        status.accept(LAYOUTS)
+    _Restoration(status, checkpoint, stored, moved, options.memory).start(embedding)
+
+
+def refuse_older_embedding(position: Any, trackable: Any) -> None:
+    """TensorFlow would give it a sharded table as stored, if the name and the shape agreed."""
+    if isinstance(trackable, tf.tpu.experimental.embedding.TPUEmbedding) and any(
+        child.local_name == LAYOUTS for child in position.object_proto.children
+    ):
+        raise RefusedError(
+            f"{position.checkpoint.save_path_string} holds SparseCore tables, which the older "
+            "TPUEmbedding cannot restore. Convert it first with --to unsharded."
+        )
+
+
+class _Restoration:
+    def __init__(
+        self,
+        status: Status,
+        checkpoint: StoredCheckpoint,
+        stored: StoredEmbedding,
+        variables: Sequence[Variable],
+        memory: int,
+    ) -> None:
+        self._status, self._memory = status, memory
+        promised = [(tensor, table.name) for v in variables for tensor, table in v.draws]
+        self._movers = Movers(stored.tables, promised)
+        self._unused = Counter(tensor for table in stored.tables for tensor in table.all_tensors)
+        self._awaited: dict[Callback, Awaited] = {}
+        for variable in variables:
+            callback = Callback(variable, self._movers, memory, checkpoint)
+            arrive = functools.partial(self._arrive, callback)
+            position = status.expect(callback.object_name(), arrive, checkpoint.small_key)
+            position.update_resharding_callback(callback)
+            self._awaited[callback] = position
+
+    def start(self, embedding: Any) -> None:
+        if (variables := internals.built_variables(embedding)) is not None:
+            self._finish(variables)
+            return
+        for callback, position in self._awaited.items():
+            internals.defer(embedding, callback.object_name(), position)
+        internals.defer(embedding, VARIABLES, self._status.expect(VARIABLES, self._finish))
+
+    def _finish(self, variables: Mapping[str, Mapping[str, Any]]) -> None:
+        """Serves the variables that were not made through a callback."""
+        for callback in list(self._awaited):
+            wanted = callback.variable
+            self._arrive(callback, variables.get(wanted.stack.name, {}).get(wanted.slot))
+        self._movers.finish(self._memory)
+
+    def _arrive(self, callback: Callback, variable: Any) -> None:
+        if (position := self._awaited.pop(callback, None)) is None:
+            return
+        if variable is None or tuple(variable.shape) != callback.shards.shape:
+            raise RefusedError(
+                f"The embedding built no variable {callback.object_name()!r} of shape "
+                f"{callback.shards.shape}, which its tables and layouts call for. Convert the "
+                "checkpoint first, and restore it without reshard.register()."
+            )
+        if not (callback.delivered or internals.is_restored(variable, position)):
+            _assign(callback, position, variable)
+        internals.mark_restored(variable, position)
+        for table, _ in callback.variable.stack.members:
+            tensor = table.contents[callback.variable.slot].source
+            if tensor is None:
+                self._status.unrestored(f"{callback.variable.slot} of table {table.name!r}")
+            elif table.source and table.kept_rows == table.source.shape[0]:
+                self._unused[tensor] -= 1
+                if not self._unused[tensor]:
+                    self._status.used(tensor.key)
+
+
+def _assign(callback: Callback, position: Awaited, variable: Any) -> None:
+    stack, shards = callback.variable.stack, callback.shards
+    # A table that is not stored keeps its values, as it would in a variable of its own.
+    keeps = np.concatenate(
+        [
+            np.full((layout.rows_per_core, 1), not table.contents[callback.variable.slot].source)
+            for table, layout in stack.members
+        ]
+    )
+    for at, shard in enumerate(variable.values if stack.topology else [variable]):
+        spec = slice_spec(shards.shape, range(at * shards.depth, (at + 1) * shards.depth))
+        value = position.value_tensors({VALUE: spec})[VALUE]
+        with tf.device(shard.device if stack.topology else ""):
+            if keeps.any():
+                value = tf.where(np.tile(keeps, (shards.depth // len(keeps), 1)), shard, value)
+            shard.assign(value)

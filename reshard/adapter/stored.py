@@ -1,0 +1,127 @@
+"""What a checkpoint holds for one embedding, read by us if we can and by TensorFlow if not."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from reshard import storage
+from reshard.adapter.internals import tf
+from reshard.errors import RefusedError, StorageError
+from reshard.formats.tensorflow import graph as graphs
+from reshard.formats.tensorflow import reader
+from reshard.formats.tensorflow.bundle import Bundle, read_bundle
+from reshard.layout.optimizers import PARAMETERS
+from reshard.model.checkpoint import ReadOptions, Table
+from reshard.model.tensor import Tensor
+
+_OBJECT_STORES = ("gs://", "s3://")
+
+
+@dataclass(frozen=True)
+class StoredEmbedding:
+    path: str
+    tables: Sequence[Table]
+    bookkeeping: Sequence[Tensor]
+
+
+class StoredCheckpoint:
+    def __init__(self, prefix: storage.PathLike, through_tensorflow: bool = False) -> None:
+        self.prefix = os.fsdecode(prefix)
+        bundle = None if through_tensorflow else _open(self.prefix)
+        self.readable = bundle is not None
+        """If not, its tensors have shapes but no bytes."""
+        bundle = bundle or _Outline.of(self.prefix)
+        self._checkpoint = reader.describe(self.prefix, bundle, ReadOptions())
+        self.graph = graphs.Graph(self._checkpoint.graph or b"", self.prefix)
+
+    @cached_property
+    def embeddings(self) -> Mapping[int, str]:
+        """The path of each, by its node."""
+        return {node: path for path, node in self.graph.embeddings().items()}
+
+    @cached_property
+    def small_key(self) -> str:
+        """For RestoreV2, which must be asked for something."""
+        return min(self._checkpoint.bookkeeping, key=lambda tensor: tensor.nbytes).key
+
+    def table_names(self, node: int) -> set[str]:
+        return {t.name for t in self._checkpoint.tables if t.embedding == self.embeddings[node]}
+
+    def embedding(self, node: int, wanted: Collection[str]) -> StoredEmbedding:
+        """Refuses one whose rows cannot be placed. `wanted` are the tables to look for in an
+        object that was no embedding."""
+        path, children = self.embeddings.get(node, ""), self.graph.children(node)
+        if node not in self.embeddings:
+            return StoredEmbedding(path, self._variables_as_tables(children, wanted), [])
+        if stored := self._checkpoint.embeddings.get(path):
+            tables = [table for table in self._checkpoint.tables if table.embedding == path]
+            return StoredEmbedding(path, tables, stored.bookkeeping)
+        if graphs.LAYOUTS in children:
+            raise RefusedError(
+                f"{self.prefix} holds no tables for embedding {path!r}: TensorFlow leaves them out "
+                "of an asynchronous checkpoint. Restore one that was saved with enable_async=False."
+            )
+        if graphs.STACKING_SIGN in children and graphs.VARIABLES in children:
+            raise RefusedError(
+                f"{self.prefix}: the tables of {path!r} are stacked and sharded, but no layouts "
+                "are stored, as in TensorFlow 2.16, so their rows cannot be placed. Convert it "
+                "once with reshard-checkpoint convert --source-layouts, and restore the result."
+            )
+        return StoredEmbedding(path, self._variables_as_tables(children, wanted), [])
+
+    def _variables_as_tables(
+        self, children: Mapping[str, int], wanted: Collection[str]
+    ) -> list[Table]:
+        """TensorFlow would take any variable that has a table's name for that table."""
+        keys = {name: self.graph.value_key(child) for name, child in children.items()}
+        tensors = {name: self._checkpoint.bundle.tensors[key] for name, key in keys.items() if key}
+        tables = []
+        for name in sorted(tensors.keys() & wanted):
+            slots = {
+                child.removeprefix(f"{name}/"): tensor
+                for child, tensor in tensors.items()
+                if child.startswith(f"{name}/") and child not in wanted
+            }
+            layout = Table.from_tensor(name, tensors[name]).layout
+            tables.append(Table("", layout, {PARAMETERS: tensors[name], **slots}))
+        return tables
+
+
+def _open(prefix: str) -> Bundle | None:
+    path = storage.normalize(prefix)
+    if not storage.is_remote(path):
+        return read_bundle(path)
+    if path.startswith(_OBJECT_STORES):
+        try:
+            return read_bundle(path)
+        except (RefusedError, StorageError) as error:
+            # TensorFlow may have a client, or credentials, that we lack.
+            logging.getLogger("reshard").warning(
+                "TensorFlow will read %s, with more memory. %s", prefix, error
+            )
+    return None
+
+
+@dataclass(frozen=True)
+class _Outline(Bundle):
+    """A bundle as TensorFlow's reader shows it."""
+
+    reader: Any
+
+    @classmethod
+    def of(cls, prefix: str) -> _Outline:
+        opened = tf.compat.v1.train.NewCheckpointReader(prefix)
+        dtypes = opened.get_variable_to_dtype_map()
+        tensors = {
+            key: Tensor(key, dtypes[key].name, dtypes[key].size, tuple(shape), ())
+            for key, shape in opened.get_variable_to_shape_map().items()
+        }
+        return cls(tensors, {}, {}, {}, opened)
+
+    def read_string(self, key: str) -> bytes:
+        return bytes(self.reader.get_tensor(key))
