@@ -1,5 +1,6 @@
 import random
 import zlib
+from itertools import pairwise
 
 import pytest
 from fastcrc import crc32
@@ -17,7 +18,7 @@ def test_pieces_add_up_in_any_order(algorithm, whole):
         rng.sample(range(300_000), 200),
     )
     edges = sorted({0, *cuts, len(data)})
-    pieces, tallies = rng.sample(list(zip(edges, edges[1:], strict=False)), 200), [Tally(), Tally()]
+    pieces, tallies = rng.sample(list(pairwise(edges)), 200), [Tally(), Tally()]
     for start, stop in pieces:
         rng.choice(tallies).add(extent, start, data[start:stop])
     ledger = Ledger()
@@ -25,7 +26,7 @@ def test_pieces_add_up_in_any_order(algorithm, whole):
         ledger.merge(tally.settle().shares())
     with pytest.raises(AssertionError, match="bytes were handled"):
         ledger.total(extent)
-    (start, stop), last = ({*zip(edges, edges[1:], strict=False)} - {*pieces}).pop(), Tally()
+    (start, stop), last = ({*pairwise(edges)} - {*pieces}).pop(), Tally()
     last.add(extent, start, data[start:stop])
     ledger.merge(last.settle().shares())
     assert ledger.total(extent) == whole(data)

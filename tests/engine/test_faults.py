@@ -80,7 +80,8 @@ def test_a_failure_at_every_storage_operation(
         with contextlib.suppress(Crash, StorageError):
             convert(position)
             assert same(published(out / name), after), position
-        assert same(found := published(out / name), before) or same(found, after), position
+        found = published(out / name)
+        assert same(found, before) or same(found, after), position
         # Once the journal is gone the run is over, and --overwrite rightly starts a new one.
         over = overwrite and same(found, after) and not any(out.rglob("run.json"))
         convert(resume=True)

@@ -89,6 +89,15 @@ class Job:
         tf.train.Checkpoint(embedding=embedding, **others).write(str(prefix))
         return values
 
+    def save_without_layouts(self, prefix):
+        """As TensorFlow 2.16 does."""
+        embedding, values = self.filled()
+        children = embedding._trackable_children() | {"_table_to_stacked_table_offset": tf.Module()}
+        del children["_sparse_core_table_layouts"]
+        embedding._trackable_children = lambda *_, **__: children
+        tf.train.Checkpoint(embedding=embedding).write(str(prefix))
+        return values
+
     def restore(self, prefix, built=False, **others):
         """The values after a restore that must use all that is stored."""
         embedding = build(self.embedding()) if built else self.embedding()

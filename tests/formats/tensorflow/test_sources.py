@@ -102,17 +102,7 @@ def test_an_asynchronous_checkpoint_has_no_tables(tmp_path):
 
 
 def test_stacks_with_no_layouts_are_never_taken_for_unsharded(tmp_path, cli):
-    sign = tf.Module()
-
-    class AsIn216(embedding_api.TPUEmbeddingV2):
-        def _trackable_children(self, *args, **kwargs):
-            children = super()._trackable_children(*args, **kwargs)
-            del children["_sparse_core_table_layouts"]
-            return children | {"_table_to_stacked_table_offset": sign}
-
-    embedding = build(JOB.embedding(AsIn216))
-    assign(embedding, values := JOB.filled()[1])
-    tf.train.Checkpoint(embedding=embedding).write(str(tmp_path / "a"))
+    values = JOB.save_without_layouts(tmp_path / "a")
     status, _, message = cli("convert", tmp_path / "a", tmp_path / "b", "--to", "v6e-3")
     assert status == 2
     assert 'stacked_table_name: "item_user_zip"' in message
