@@ -1,0 +1,57 @@
+"""Orbax checkpoints of jax-tpu-embedding, read and written without JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from reshard.formats.base import Format
+from reshard.formats.orbax import steps
+from reshard.layout.optimizers import ACCUMULATORS
+from reshard.layout.table import TableLayout
+from reshard.layout.topology import Topology
+from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.output import Output, WriteRequest
+from reshard.model.target import EditedTable, Remarks, StackingHints
+
+
+class Orbax(Format):
+    name = "orbax"
+    sparsecore = True
+
+    def recognizes(self, path: str) -> bool:
+        return steps.recognizes(path)
+
+    def read(self, path: str, options: ReadOptions) -> Checkpoint:
+        from reshard.formats.orbax.reader import read
+
+        return read(path, options)
+
+    def write(self, request: WriteRequest) -> Output:
+        from reshard.formats.orbax.writer import StepOutput
+
+        return StepOutput(request)
+
+    def rehome(
+        self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
+    ) -> Sequence[EditedTable]:
+        from reshard.formats.orbax.placement import rehome
+
+        return rehome(tables, source, key)
+
+    def predict(
+        self,
+        tables: Sequence[EditedTable],
+        topology: Topology,
+        hints: StackingHints,
+        source: Checkpoint,
+        remarks: Remarks,
+    ) -> list[TableLayout]:
+        from reshard.formats.orbax.prediction import predict
+
+        return predict(tables, topology, hints, source, remarks)
+
+    def initial_value(self, slot: str, slots: Iterable[str]) -> float:
+        return 0.1 if slot == ACCUMULATORS else 0.0
+
+
+FORMAT = Orbax()

@@ -1,0 +1,74 @@
+"""Reading small stored values, and reporting those that make no sense."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from reshard import limits, storage
+from reshard.errors import DamagedError
+from reshard.model.tensor import Blob, Chunk, Extent, Memory, Tensor
+
+Json = dict[str, Any]
+
+
+@contextlib.contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """For code that takes the structure of stored metadata on trust."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise damaged(what, cause) from error
+    except RecursionError as error:
+        raise damaged(what, "it is nested too deeply") from error
+
+
+def damaged(what: str, cause: str) -> DamagedError:
+    shown = " ".join(cause.split())[:300].rstrip(".")
+    return DamagedError(f"{what} is damaged: {shown}. Use another copy of the checkpoint.")
+
+
+def read_json(path: str) -> Json:
+    with parsing(path):
+        return {**json.loads(storage.read_file(path))}
+
+
+def to_json(value: Json) -> bytes:
+    return json.dumps(value).encode()
+
+
+def in_memory(name: str, data: bytes) -> Extent:
+    return Extent(Memory(name, np.frombuffer(data, np.uint8)), 0, len(data))
+
+
+def part_of(extent: Extent, start: int, size: int) -> Extent:
+    if not 0 <= start <= start + size <= extent.size:
+        raise ValueError(f"it has {extent.size:,} bytes, too few for {size:,} at {start:,}")
+    return Extent(extent.file, extent.offset + start, size)
+
+
+def read_all(extents: Sequence[Extent]) -> list[bytes]:
+    """In one batch, which an object store serves concurrently."""
+    total = sum(extent.size for extent in extents)
+    limits.require(total, limits.METADATA_BYTES, "Bytes of array metadata")
+    buffers = [memoryview(bytearray(extent.size)) for extent in extents]
+    ranges = []
+    for extent, buffer in zip(extents, buffers, strict=True):
+        if isinstance(extent.file, Blob):
+            extent.file.read_into(extent.offset, buffer)
+        elif buffer:
+            ranges.append((extent.file_name, extent.offset, buffer))
+    if ranges:
+        with storage.store_for(ranges[0][0]).reader() as reader:
+            reader.read(ranges)
+    return [buffer.tobytes() for buffer in buffers]
+
+
+def opaque(key: str, extent: Extent) -> Tensor:
+    """Bytes that are only copied and compared."""
+    return Tensor.of(key, "uint8", 1, [extent.size], [Chunk((0,), (extent.size,), extent)])

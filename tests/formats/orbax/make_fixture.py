@@ -1,0 +1,30 @@
+"""Writes `fixture/` again, with the real libraries:
+
+    tests/peers/jax/setup && .venv-jax/bin/python -m tests.formats.orbax.make_fixture
+
+`manager/7` holds `expected.npz`, and `manager/8` its negation. `zarr3` is the model of step 7 with
+no spec, no OCDBT and no manager.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import orbax.checkpoint as ocp
+from flax import nnx
+
+from tests.peers.jax.job import Job, distinct, stacks_of
+
+FOLDER = Path(__file__).with_name("fixture")
+JOB = Job(3, 2, {"user": (50, 5), "item": (40, 8), "zip": (7, 8), "wide": (9, 12)})
+JOB = JOB.but(optimizers={"wide": "sgd"})
+
+if __name__ == "__main__":
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    model, _ = JOB.save(FOLDER / "manager", 7)
+    JOB.save(FOLDER / "manager", 8, seed=1, cells=lambda shape, label: -distinct(shape, label))
+    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_ocdbt=False)
+    ocp.Checkpointer(handler).save(FOLDER / "zarr3", nnx.state(model))
+    values = JOB.values_of(stacks_of(model))
+    arrays = {f"{table}/{slot}": cells for table in values for slot, cells in values[table].items()}
+    np.savez_compressed(FOLDER / "expected.npz", **arrays)
