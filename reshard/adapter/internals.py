@@ -1,9 +1,10 @@
-"""Every use of a name that TensorFlow keeps private."""
+"""All that we rely on beyond TensorFlow's public API. No other module uses a private name."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,13 +16,22 @@ _RESTORE = "python.checkpoint.restore"
 _NAMES = {
     "core.tpu.kernels.sparse_core_layout_pb2": "SparseCoreTableLayout",
     "python.checkpoint.checkpoint_adapter": "AbstractCheckpointAdapter ReshardCallback",
-    _RESTORE: "_maybe_get_adapter _queue_children_for_restoration CheckpointPosition.bind_object "
+    _RESTORE: "_maybe_get_adapter CheckpointPosition.bind_object CheckpointPosition.checkpoint "
+    "CheckpointPosition.object_proto CheckpointPosition.proto_id CheckpointPosition.restore_uid "
     "CheckpointPosition.update_resharding_callback CheckpointPosition.value_tensors",
     "python.tpu.tpu_embedding_base": "TPUEmbeddingBase",
     "python.tpu.tpu_embedding_v2_utils": "_Optimizer._slot_names _Optimizer._slot_initializers",
     "python.tpu.tpu_embedding_v3": "TPUEmbeddingV2.embedding_layouts",
     "python.trackable.base": "ShardInfo Trackable._deferred_dependencies Trackable._update_uid "
     "Trackable._maybe_initialize_trackable Trackable._serialize_to_tensors",
+}
+# Names that a function must mention: attributes of instances, and a hook that must be called.
+_MENTIONS = {
+    (_RESTORE, "_queue_children_for_restoration"): "_maybe_get_adapter",
+    ("python.checkpoint.checkpoint", "_CheckpointRestoreCoordinator.__init__"): "options "
+    "all_python_objects object_by_proto_id object_graph_proto save_path_string",
+    ("python.tpu.tpu_embedding_base", "TPUEmbeddingBase.__init__"): "_table_config",
+    ("python.tpu.tpu_embedding_v3", "TPUEmbeddingV2.build"): "_built _variables",
 }
 
 
@@ -45,10 +55,11 @@ def require_support() -> None:
     for module, names in _NAMES.items():
         for name in names.split():
             _look_up(module, name)
-    # A hook that is still there, but never called, would leave every restore to TensorFlow.
-    caller = _look_up(_RESTORE, "_queue_children_for_restoration")
-    if "_maybe_get_adapter" not in caller.__code__.co_names:
-        raise _unsupported("a call to _maybe_get_adapter")
+    for (module, function), names in _MENTIONS.items():
+        mentioned = inspect.unwrap(_look_up(module, function)).__code__.co_names
+        for name in names.split():
+            if name not in mentioned:
+                raise _unsupported(f"{name} in {function}")
 
 
 LayoutMessage = _look_up("core.tpu.kernels.sparse_core_layout_pb2", "SparseCoreTableLayout")

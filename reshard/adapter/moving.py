@@ -58,8 +58,9 @@ class Movers:
 
     def finish(self, memory: int) -> None:
         """Checks what was left waiting for a variable that never asked."""
-        self._sum({(t, name) for t in self._touched for name in self._unsummed[t]}, memory)
-        self._judge(self._touched)
+        waiting = [tensor for tensor in self._touched if self._unsummed[tensor]]
+        self._sum({(tensor, name) for tensor in waiting for name in self._unsummed[tensor]}, memory)
+        self._judge(waiting)
 
     def _sum(self, draws: set[Draw], memory: int) -> None:
         moves = [_reading(tensor, self._unsummed[tensor][name]) for tensor, name in draws]

@@ -56,9 +56,8 @@ def take_over(position: Any, embedding: Any, options: Options) -> None:
 
 def refuse_older_embedding(position: Any, trackable: Any) -> None:
     """TensorFlow would give it a sharded table as stored, if the name and the shape agreed."""
-    if isinstance(trackable, tf.tpu.experimental.embedding.TPUEmbedding) and any(
-        child.local_name == LAYOUTS for child in position.object_proto.children
-    ):
+    sharded = any(child.local_name == LAYOUTS for child in position.object_proto.children)
+    if sharded and isinstance(trackable, tf.tpu.experimental.embedding.TPUEmbedding):
         raise RefusedError(
             f"{position.checkpoint.save_path_string} holds SparseCore tables, which the older "
             "TPUEmbedding cannot restore. Convert it first with --to unsharded."

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import reshard
 from tests.adapter.restoring import SERVING, restore
-from tests.support.tf_job import Job, build, embedding_api, stored, values_of
+from tests.support.tf_job import Job, assign, build, embedding_api, stored, values_of
 from tests.support.values import assert_same, read_values
 
 pytestmark = pytest.mark.usefixtures("registered")
@@ -197,8 +197,26 @@ def test_half_precision_is_widened(tmp_path, checkpoint_of):
     reshard.convert(prefix, tmp_path / "ckpt", to="unsharded", dtype="bfloat16")
     half = tf.bfloat16.as_numpy_dtype
     rounded = {
-        table: {slot: cells.astype(half).astype(np.float32) for slot, cells in slots.items()}
+        table: slots | {"parameters": slots["parameters"].astype(half).astype(np.float32)}
         for table, slots in values.items()
     }
     for job in Job(), SERVING:
         assert_same(job.restore(tmp_path / "ckpt"), rounded)
+
+
+def test_serving_under_a_mirrored_strategy(checkpoint_of, built):
+    prefix, values = checkpoint_of(Job())
+    with tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"]).scope():
+        embedding = SERVING.embedding()
+    restore(embedding, prefix, built).assert_consumed()
+    twice = {t: {s: np.tile(cells, (2, 1)) for s, cells in values[t].items()} for t in values}
+    assert_same(values_of(embedding), twice)
+
+
+def test_from_the_older_embedding_class(tmp_path, checkpoint_of):
+    older = embedding_api.TPUEmbedding(SERVING.features(), None)
+    older.build()
+    values = checkpoint_of(Job())[1]
+    assign(older, values)
+    prefix = tf.train.Checkpoint(embedding=older).write(str(tmp_path / "ckpt"))
+    assert_same(Job(2).restore(prefix), values)

@@ -76,6 +76,18 @@ def test_a_wrong_checksum_fails_the_restore(tmp_path, case, built):
         restore(job.embedding(), tmp_path / "ckpt", built)
 
 
+def test_a_job_falls_back_to_an_older_checkpoint(tmp_path, checkpoint_of, registered):
+    job = Job(tables={"a": (900, 8)}, optimizer="sgd")
+    job.save(tmp_path / "ckpt", seed=1)
+    flip_bit(tmp_path / "ckpt", 10_000)
+    embedding = job.but(devices=3).embedding()
+    with pytest.raises(reshard.DamagedError):
+        restore(embedding, tmp_path / "ckpt")
+    prefix, values = checkpoint_of(job)
+    restore(embedding, prefix).assert_consumed()
+    assert_same(values_of(embedding), values)
+
+
 @pytest.mark.usefixtures("registered")
 def test_tensors_that_are_cut_anywhere(tmp_path):
     policy = tf.train.experimental.MaxShardSizePolicy(max_shard_size=1000)

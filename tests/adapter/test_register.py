@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.checkpoint import restore as tf_restore
 
 import reshard
-from tests.adapter.restoring import SERVING, restore
+from tests.adapter.restoring import SERVING, hooked, restore
 from tests.support.tf_job import TABLES, Job, build, embedding_api, values_of
 from tests.support.values import assert_same
 
@@ -24,13 +24,15 @@ def test_registering_twice_and_undoing(checkpoint_of):
 
 
 def test_one_embedding_alone(checkpoint_of):
-    prefix, values = checkpoint_of(SERVING)
-    ours, other = Job(2).embedding(), Job(2).embedding()
+    prefix, values = checkpoint_of(Job())
+    left_to_tensorflow = []
+    ours, other = (Job(n).embedding(hooked(left_to_tensorflow.append)) for n in (2, 4))
     with reshard.register(ours):
-        restore(ours, prefix), restore(other, prefix)
+        restore(ours, prefix)
+        assert not left_to_tensorflow
+        restore(other, prefix)
+        assert left_to_tensorflow
     assert_same(values_of(ours), values)
-    with pytest.raises(AssertionError):
-        assert_same(values_of(other), values)
 
 
 def test_an_embeddings_own_options_come_first(checkpoint_of):
@@ -59,7 +61,7 @@ def test_bad_arguments(arguments, cause):
 
 def test_a_tensorflow_without_the_hook_is_refused(monkeypatch):
     monkeypatch.setattr(tf_restore, "_queue_children_for_restoration", lambda *_: None)
-    with pytest.raises(reshard.RefusedError, match="lacks a call to _maybe_get_adapter"):
+    with pytest.raises(reshard.RefusedError, match="lacks _maybe_get_adapter in _queue"):
         reshard.register()
     monkeypatch.delattr(tf_restore, "_maybe_get_adapter")
     with pytest.raises(reshard.RefusedError, match=f"{tf.__version__}.*restore._maybe_get_adapter"):

@@ -12,7 +12,7 @@ from tensorflow.python.tpu import tpu_embedding_v3_checkpoint_adapter as stock
 import reshard
 from reshard.adapter import TpuEmbeddingV3CheckpointAdapter as Adapter
 from tests.adapter.restoring import SERVING, flip_bit, hooked, restore
-from tests.support.tf_job import Job, _places, distinct, values_of
+from tests.support.tf_job import Job, _places, distinct, stored, values_of
 from tests.support.values import assert_same
 
 SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -95,6 +95,18 @@ def test_the_keys_that_callbacks_ask_for():
         slot.reshard([], "512 8 500,128:0,8")
     with pytest.raises(reshard.RefusedError, match="tensors of shapes"):
         slot.reshard([tf.zeros((100, 8))] * 3, "")
+
+
+def test_a_callback_gives_any_slice(checkpoint_of):
+    target, _ = Job(3).filled()
+    whole = stored(target._variables["wide"]["accumulators"])[:, :12]
+    assert np.count_nonzero(whole != np.float32(0.1)) == 33 * 12
+    adapter = Adapter.create_from_checkpoint(checkpoint_of(Job())[0])
+    adapter.initialize_reshard_callbacks(target.embedding_layouts)
+    callback = adapter.get_reshard_callback("wide/accumulators")
+    for top, rows in (40, 50), (3, 5), (8, 40), (0, 96):
+        found = callback.reshard([], f"96 16 {top},{rows}:2,10")
+        np.testing.assert_array_equal(found, whole[top : top + rows, 2:])
 
 
 def test_one_callback_alone_notices_damage(tmp_path):

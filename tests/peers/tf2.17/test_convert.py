@@ -1,7 +1,6 @@
 """Stock TensorFlow 2.17 restores what `convert` writes beside its protobuf."""
 
 import google.protobuf
-import pytest
 import tensorflow as tf
 
 import reshard
@@ -38,8 +37,8 @@ def test_it_restores_our_conversions(saved, tmp_path):
         assert_same(restored, values)
 
 
-def test_the_version_matters(saved, tmp_path):
-    """From 2.21 on, layouts record the batch size, and 2.17 takes that for another layout."""
-    reshard.convert(saved[0], tmp_path / "ckpt", to="v5p-16", tf_version="2.21", batch_size=16)
-    with pytest.raises(NotImplementedError, match="Changing topology"):
-        Job(8, 4).restore(tmp_path / "ckpt")
+def test_predicted_layouts_are_its_own(saved, tmp_path):
+    reshard.convert(saved[0], tmp_path / "ckpt", to="v5p-16", tf_version="2.17", batch_size=16)
+    layouts = reshard.load_layouts(tmp_path / "ckpt")
+    for name, layout in Job(8, 4).embedding().embedding_layouts.items():
+        assert layouts[name].SerializeToString() == layout.SerializeToString()
