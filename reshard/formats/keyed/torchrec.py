@@ -23,6 +23,7 @@ _STATE_KEY = re.compile(
     r"(?:.*?[./])??state[./](?P<parameter>(?:.*[./])?weight)[./](?:[^./]+\.)?(?P<state>[^./]+)",
     re.DOTALL,
 )
+_COUNTERS = (".step", "/step", ".iter")
 _TABLE_WORDS = 3
 _LONGEST_KEY = 1000
 
@@ -60,7 +61,7 @@ def sort_state(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """A table's state as slots, or else as foreign state. Step counters are neither."""
     rows, width = table.shape
-    state = [t for t in stored if t.shape and (t.shape != (1,) or _is_moment(t))]
+    state = [tensor for tensor in stored if tensor.shape and not tensor.key.endswith(_COUNTERS)]
     by_name = {_words(tensor.key)[-1]: tensor for tensor in state}
     for tensor in filter(_is_moment, state):
         if len(tensor.shape) == 2 and tensor.shape not in ((rows, width), (rows, 1)):
