@@ -61,6 +61,9 @@ class Placement:
         self._request = request
         self._items: Mapping[str, Item] = base.items if base else {}
         self._homes: Mapping[str, Home] = base.homes if base else {}
+        self._names = (
+            {f[len(base.path) + 1 :].partition("/")[0] for f in base.files} if base else ()
+        )
         self._plain = {
             array.tensor: (item, path)
             for item in self._items.values()
@@ -120,6 +123,10 @@ class Placement:
 
     def _new_home(self, embedding: str) -> tuple[Item, Path]:
         name, *layer = ("", *embedding.split("/")) if "" in self._items else embedding.split("/")
+        if name not in self._items and name in self._names:
+            raise RefusedError(
+                f"--key: {name!r} is in the checkpoint, and is not a tree of arrays."
+            )
         item, path = self._items.get(name) or Item(name, dict(_NEW_ITEM)), (*layer, *trees.NNX_TAIL)
         leaves = self._edit(item).leaves
         if embedding in self._homes or any(at[: len(path)] == path[: len(at)] for at in leaves):

@@ -54,7 +54,8 @@ class StepOutput(FolderOutput):
         kept = {path[len(base.path) + 1 :]: path for path in base.files} if base else {}
         folders = {"", *handlers, *(name.partition("/")[0] for name in kept if "/" in name)}
         for folder in sorted(folders if "" not in handlers else {""}, reverse=True):
-            small[posixpath.join(folder, COMMIT_FILE)] = _COMMITTED
+            if not folder or f"{folder}/{COMMIT_FILE}" not in kept:
+                small[posixpath.join(folder, COMMIT_FILE)] = _COMMITTED
         self._small = small | {STEP_METADATA: _step_metadata(base, handlers)}
         self.files = [file for store in self._stores.values() for file in store.files]
         self.files += [

@@ -25,6 +25,8 @@ if __name__ == "__main__":
     JOB.save(FOLDER / "manager", 8, seed=1, cells=lambda shape, label: -distinct(shape, label))
     handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_ocdbt=False)
     ocp.Checkpointer(handler).save(FOLDER / "zarr3", nnx.state(model))
+    for marker in FOLDER.rglob("commit_success.txt"):
+        marker.write_text(marker.read_text().partition(" to ")[0])  # The rest is a local path.
     values = JOB.values_of(stacks_of(model))
     arrays = {f"{table}/{slot}": cells for table in values for slot, cells in values[table].items()}
     np.savez_compressed(FOLDER / "expected.npz", **arrays)

@@ -1,0 +1,148 @@
+"""Paths, publishing and options. tests/peers/jax has the real library load the results."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import reshard
+from reshard.errors import RefusedError
+from tests.formats.orbax.fixtures import FIXTURE, STEP, VALUES, layouts_file, open_array
+from tests.support.samples import sample
+from tests.support.stores import bucket  # noqa: F401
+from tests.support.tf_job import Job
+from tests.support.values import assert_same, load_npz, read_values
+
+
+def contents(folder):
+    files = filter(lambda path: path.is_file(), folder.rglob("*"))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def test_a_managers_folder_means_its_latest_finished_step(tmp_path):
+    shutil.copytree(FIXTURE / "manager", tmp_path, dirs_exist_ok=True)
+    unfinished = shutil.copytree(STEP, tmp_path / "9.orbax-checkpoint-tmp-0")
+    np.testing.assert_array_equal(
+        read_values(tmp_path)["zip"]["parameters"], -VALUES["zip"]["parameters"]
+    )
+    assert_same(read_values(tmp_path / "7"), VALUES)
+    with pytest.raises(RefusedError, match="never saved to the end"):
+        reshard.open(unfinished)
+
+
+def test_other_items_are_copied_and_the_result_is_deterministic(tmp_path):
+    for name in "ab":
+        reshard.convert(STEP, tmp_path / name, to="v6e-8")
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert contents(tmp_path / "a/7/optimizer") == contents(STEP / "optimizer")
+    assert [path.name for path in (tmp_path / "a").iterdir()] == ["7"]
+
+
+def test_a_step_is_replaced_only_on_request(tmp_path):
+    reshard.convert(STEP, tmp_path, to="v6e-8", step=9)
+    assert any("later step 9" in w for w in reshard.convert(STEP, tmp_path, to="v6e-8").warnings)
+    with pytest.raises(RefusedError, match="already exists"):
+        reshard.convert(STEP, tmp_path, to="v5p-8")
+    with pytest.raises(RefusedError, match="manager's folder"):
+        reshard.convert(STEP, tmp_path / "7", to="v5p-8")
+    reshard.convert(STEP, tmp_path, to="v5p-8", overwrite=True)
+    assert reshard.convert(STEP, tmp_path, to="v5p-8", resume=True).bytes_reused
+    assert_same(read_values(tmp_path / "7"), VALUES)
+
+
+def test_without_a_spec_no_core_count_is_guessed(cli, tmp_path):
+    source, out = FIXTURE / "zarr3", tmp_path / "out"
+    status, _, errors = cli("convert", source, out, "--to", "v6e-8")
+    assert status == 2
+    assert "devices: 3" in errors
+    assert "cores_per_device: CORES" in errors
+    # The same cores, and so the same shapes, but other rotations.
+    with pytest.raises(RefusedError, match="from 3 devices"):
+        reshard.open(source, source_layouts=layouts_file(tmp_path, 2, 3))
+    reshard.convert(source, out, to="v6e-8", source_layouts=layouts_file(tmp_path))
+    assert_same(read_values(out), VALUES)
+
+
+@pytest.mark.parametrize(
+    ("options", "embedding"),
+    [({"key": "model/tower/lookup"}, "model/tower/lookup"), ({"key": "sparse"}, "model/sparse")],
+)
+def test_key_moves_the_layer(tmp_path, options, embedding):
+    report = reshard.convert(STEP, tmp_path, to="v6e-8", verify=True, **options)
+    assert report.verification.ok
+    assert {stack.embedding for stack in report.stacks_after} == {embedding}
+    assert_same(read_values(tmp_path), VALUES)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"key": "model/dense/bias/value"}, "something else"),
+        ({"key": "../up"}, "give the item"),
+        ({"key": "embedding_spec/layer"}, "not a tree"),
+        ({"rename": {"wide": "a/../../b"}}, "cannot store"),
+        ({"tf_version": "2.21"}, "is for TensorFlow"),
+        ({"stack": ["user,wide"]}, "cannot share"),
+    ],
+)
+def test_refusals(tmp_path, options, message):
+    with pytest.raises(RefusedError, match=message):
+        reshard.convert(STEP, tmp_path / "out", to="v6e-8", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_row_map_and_a_cast(tmp_path):
+    rows = np.array([49, 0, 7])
+    reshard.convert(STEP, tmp_path, to="unsharded", row_map={"user": rows}, dtype="bfloat16")
+    stored = read_values(tmp_path)["user"]["parameters"]
+    assert stored.dtype.name == "bfloat16"
+    np.testing.assert_array_equal(stored, VALUES["user"]["parameters"][rows].astype(stored.dtype))
+
+
+def test_nothing_imports_jax_or_tensorflow(tmp_path):
+    script = (
+        "import sys, reshard; reshard.convert(*sys.argv[1:], to='v6e-8');"
+        "sys.exit(bool({'jax', 'orbax', 'tensorflow'} & sys.modules.keys()))"
+    )
+    subprocess.run([sys.executable, "-c", script, STEP, tmp_path], check=True)
+
+
+@pytest.mark.parametrize(
+    ("bucket", "source"),
+    [("gs", "manager/7"), ("s3", "manager/7"), ("s3", "zarr3")],
+    indirect=["bucket"],
+)
+def test_object_stores(bucket, tmp_path, source):  # noqa: F811
+    url = bucket.upload(FIXTURE / source, source)
+    options = {"source_layouts": layouts_file(tmp_path)}
+    report = reshard.convert(url, f"{bucket.url}/out", to="v6e-4", **options)
+    assert_same(read_values(f"{bucket.url}/out"), VALUES)
+    assert reshard.verify(FIXTURE / source, bucket.download("out", tmp_path / "out"), **options).ok
+    key = report.destination.removeprefix(f"{bucket.url}/")
+    bucket.put(f"out/.{key[-1]}.reshard/journal/x", b"x")
+    bucket.delete(f"{key}/commit_success.txt")
+    with pytest.raises(RefusedError, match="saved to the end"):
+        reshard.open(f"{bucket.url}/out")
+
+
+@pytest.mark.parametrize("name", ["shakespeare_2x2x2", "stacked_adam"])
+def test_samples(tmp_path, name):
+    source = sample(f"jax/{name}")
+    stored = load_npz(source / "expected.npz")
+    dense = {
+        f"{item}/{k}": v for item in ("model", "optimizer") for k, v in stored.pop(item, {}).items()
+    }
+    slots = {"table": "parameters", "momentum": "momenta", "velocity": "velocities"}
+    expected = {t: {slots[slot]: cells for slot, cells in stored[t].items()} for t in stored}
+    for to in ("v5p-8", "v6e-16"):
+        assert reshard.convert(source, tmp_path / to, to=to, verify=True).verification.ok
+        assert_same(read_values(tmp_path / to), expected)
+        (step,) = (tmp_path / to).iterdir()
+        for key, cells in dense.items():
+            item, name = key.split("/")
+            np.testing.assert_array_equal(open_array(step / item, name).read().result(), cells)
+    reshard.convert(source, tmp_path / "tf/ckpt", format="tf", to="v5p-8", batch_size=16)
+    tables = {table: expected[table]["parameters"].shape for table in sorted(expected)}
+    assert_same(Job(tables=tables, optimizer="adam").restore(tmp_path / "tf/ckpt"), expected)
