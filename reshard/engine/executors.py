@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import BrokenExecutor, Executor, Future
 from typing import Any, TypeVar
 
-from reshard.errors import StorageError, import_extra
+from reshard.errors import RefusedError, StorageError
+from reshard.storage import interruption
 
-_JOBS_IN_FLIGHT = 1024
-_CONNECT_SECONDS = 15
+_JOBS_IN_FLIGHT = 4096
+_SUBMITTED_AT_ONCE = 64
 
 Result = TypeVar("Result")
 Job = Callable[[], Result]
@@ -30,7 +32,7 @@ def default_workers(remote: bool) -> int:
 def run_jobs(
     jobs: Sequence[Job[Result]], workers: int, executor: Executor | None
 ) -> Batches[Result]:
-    """Closing the generator stops new jobs. The first failure is raised, after the results that
+    """Closing the generator calls off the jobs. The first failure is raised, after the results that
     came before it."""
     return _on_executor(jobs, executor) if executor else _on_threads(jobs, workers)
 
@@ -40,17 +42,25 @@ def _on_threads(jobs: Sequence[Job[Result]], workers: int) -> Batches[Result]:
     pending, stop = iter(list(enumerate(jobs))), threading.Event()
     finished: queue.SimpleQueue[tuple[int, Result] | BaseException] = queue.SimpleQueue()
 
+    def require_wanted() -> None:
+        if stop.is_set():
+            raise interruption.CalledOff
+
     def work() -> None:
         try:
-            for position, job in pending:
-                if stop.is_set():
-                    return
-                finished.put((position, job()))
+            with interruption.guarded_by(require_wanted):
+                for position, job in pending:
+                    require_wanted()
+                    finished.put((position, job()))
         except BaseException as error:
-            stop.set()
+            # In this order, the cause comes before the jobs that it calls off.
             finished.put(error)
+            stop.set()
 
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(workers, len(jobs)))]
+    threads = [
+        threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
+        for _ in range(min(workers, len(jobs)))
+    ]
     for thread in threads:
         thread.start()
     try:
@@ -76,37 +86,56 @@ def _on_executor(jobs: Sequence[Job[Result]], executor: Executor) -> Batches[Res
     submitted = 0
     try:
         while running or submitted < len(jobs):
-            while submitted < len(jobs) and len(running) < _JOBS_IN_FLIGHT:
-                future = executor.submit(jobs[submitted])
-                running[future] = submitted
+            room = min(_SUBMITTED_AT_ONCE, _JOBS_IN_FLIGHT - len(running), len(jobs) - submitted)
+            for position in range(submitted, submitted + room):
+                future = executor.submit(jobs[position])
+                running[future] = position
                 future.add_done_callback(finished.put)
-                submitted += 1
+            submitted += room
+            if room and finished.empty():
+                continue
             done = {future: running.pop(future) for future in _drain(finished)}
             failed = [future for future in done if future.cancelled() or future.exception()]
             yield [(at, future.result()) for future, at in done.items() if future not in failed]
             for future in failed:
+                if future.cancelled():
+                    raise _lost()
                 future.result()
+    except BrokenExecutor as error:
+        raise _lost() from error
     finally:
         wait([future for future in running if not future.cancel()])
 
 
+def _lost() -> StorageError:
+    return StorageError(
+        "The cluster or executor stopped before its work was done. "
+        "A conversion continues with --resume."
+    )
+
+
 def _drain(items: queue.SimpleQueue[Result]) -> list[Result]:
-    drained = [items.get()]
-    while not items.empty():
-        drained.append(items.get())
+    drained: list[Result] = []
+    while not drained or not items.empty():
+        try:
+            drained.append(items.get(timeout=interruption.POLL_SECONDS))
+        except queue.Empty:
+            interruption.check()
     return drained
 
 
 @contextlib.contextmanager
 def connect(dask: str | None, executor: Any) -> Iterator[Executor | None]:
     """An executor from a scheduler's address, a Dask client, or an executor itself."""
-    with contextlib.ExitStack() as cleanup:
-        if dask:
-            distributed = import_extra("distributed", "dask", "--dask")
-            try:
-                client = distributed.Client(dask, timeout=_CONNECT_SECONDS, set_as_default=False)
-            except (OSError, ValueError) as error:
-                raise StorageError(f"Cannot reach the Dask scheduler {dask}: {error}") from error
-            executor = cleanup.enter_context(client)
-        # Dask would otherwise take a repeated job for one that it has already done.
-        yield executor.get_executor(pure=False) if hasattr(executor, "get_executor") else executor
+    if dask or hasattr(executor, "get_executor"):
+        from reshard.engine import cluster
+
+        with cluster.connect(dask) if dask else contextlib.nullcontext(executor) as client:
+            yield cluster.Cluster(client)
+    elif executor is None or hasattr(executor, "submit"):
+        yield executor
+    else:
+        raise RefusedError(
+            f"executor= takes a Dask client or a concurrent.futures executor, not {executor!r}. "
+            "A scheduler's address goes in dask=."
+        )

@@ -7,19 +7,20 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from reshard import storage
+from reshard.engine import read_ahead
 from reshard.engine.checksums import Ledger, Share
 from reshard.engine.mover import Mover
 from reshard.engine.reader import Reader
 from reshard.engine.writer import Writer
 from reshard.plan.work import Put, Sweep, Task, Transfer
+from reshard.storage import interruption
 from reshard.storage.base import PassingFault
 from reshard.storage.retry import back_off
 from reshard.units import MIB
 
-_LOCAL_BLOCK_BYTES = MIB
-_REMOTE_BLOCK_BYTES = 32 * MIB
 _RESTARTS = 2
+_LEAST_LOCAL_BUDGET = MIB
+_LEAST_BESIDE_UPLOADS = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Outcome:
 
     read: list[Share]
     written: list[Share]
+
+
+def least_budget(task: Task) -> int:
+    """With less than this for each, fewer workers do better than more."""
+    return task.upload_bytes + _LEAST_BESIDE_UPLOADS if task.uploads else _LEAST_LOCAL_BUDGET
 
 
 def scratch_bytes(budget: int) -> int:
@@ -49,15 +55,24 @@ def run_task(task: Task, budget: int) -> Outcome:
     return _attempt(task, budget)
 
 
+def _open_reader(task: Task, budget: int) -> tuple[Reader, int]:
+    """Also gives the budget that is left for tiles. Two windows of read-ahead take most of it."""
+    eighth = (budget - task.upload_bytes) // 8
+    ahead = read_ahead.readers(task.steps, eighth, window_bytes=3 * eighth)
+    return Reader(scratch_bytes(budget), ahead), eighth if ahead else tile_budget(task, budget)
+
+
 def _attempt(task: Task, budget: int) -> Outcome:
-    with Reader(scratch_bytes(budget)) as reader, Writer(task.uploads) as writer:
-        mover = Mover(reader, writer, tile_budget(task, budget))
+    reader, for_tiles = _open_reader(task, budget)
+    with reader, Writer(task.uploads) as writer:
+        mover = Mover(reader, writer, for_tiles)
         for step in task.steps:
+            interruption.check()
             if isinstance(step, Sweep):
                 mover.run(step)
             elif isinstance(step, Transfer):
                 mover.release()
-                _transfer(step, reader, writer, tile_budget(task, budget))
+                _transfer(step, reader, writer, for_tiles)
             else:
                 put(step, writer, None)
         return Outcome(reader.tally.settle().shares(), writer.tally.settle().shares())
@@ -77,10 +92,9 @@ def put(step: Put, writer: Writer, written: Ledger | None) -> None:
 def _transfer(step: Transfer, reader: Reader, writer: Writer, budget: int) -> None:
     source = step.source
     framed = source.checksum.framed if source.checksum and step.checks else None
-    wanted = _REMOTE_BLOCK_BYTES if storage.is_remote(source.file_name) else _LOCAL_BLOCK_BYTES
 
     def copied() -> Iterator[memoryview]:
-        offset, size = step.start, min(wanted, budget // 2)
+        offset, size = step.start, read_ahead.block_bytes(source, budget)
         for block in reader.blocks(source, step.start, step.stop, size, step.checks and not framed):
             if step.target:
                 writer.write(step.target, offset, block)

@@ -15,14 +15,17 @@ from reshard.model.target import Matrix
 from reshard.plan.parts import Checker, part_extent, put_step
 from reshard.plan.work import Move, Moves, Step, Sweep, Task
 from reshard.storage.base import Upload
-from reshard.units import MIB, ceil_div, format_size, round_up
+from reshard.units import KIB, MIB, ceil_div, format_size, round_up
 
 # S3 takes at most 10,000 parts, each of at least 5 MiB. Cloud Storage wants multiples of 256 KiB.
 _SMALLEST_PART = 5 * MIB
 _LARGEST_PART = 64 * MIB
+_PART_MULTIPLE = 256 * KIB
 _MOST_PARTS = 10_000
+_LARGEST_OBJECT = 5 << 40
 _MOST_OPEN_FILES = 256
 _UPLOAD_SHARE = 5 / 8
+_WHOLE_SHARE = 5 / 16
 SMALL_MOVE_BYTES = 4 * MIB
 """Reading a table this small several times costs less than any way around it."""
 
@@ -63,14 +66,23 @@ def _file_sets(files: Sequence[OutputFile]) -> list[list[OutputFile]]:
 
 
 def _upload(file: OutputFile, side_by_side: int, memory: int) -> Upload:
+    # An object that goes up in one piece takes one request, and in two pieces up to four.
+    if file.size <= min(memory * _WHOLE_SHARE / side_by_side, _LARGEST_PART):
+        return Upload(file.size, max(file.size, 1))
     affordable = min(memory // 8 // side_by_side, _LARGEST_PART)
-    needed = max(_SMALLEST_PART, ceil_div(file.size, _MOST_PARTS))
-    return Upload(file.size, round_up(max(affordable, needed), MIB))
+    # Rounding the count spares a last request for a few bytes of padding.
+    even = ceil_div(file.size, min(max(1, round(file.size / max(1, affordable))), _MOST_PARTS))
+    return Upload(file.size, round_up(max(even, _SMALLEST_PART), _PART_MULTIPLE))
 
 
 def _classes(moves: Moves, by_core: Sequence[OutputFile], memory: int) -> int:
     """As many classes as read each byte once, or more if the buffers would not fit."""
     cores, largest = len(by_core), max(by_core, key=lambda file: file.size)
+    if largest.size > _LARGEST_OBJECT:
+        raise RefusedError(
+            f"{largest.path} would be one object of {format_size(largest.size)}, and the limit is "
+            f"{format_size(_LARGEST_OBJECT)}. Choose a format with several files, or a local path."
+        )
     buffer = _upload(largest, cores, memory).buffer_bytes
     fitting = min(int(memory * _UPLOAD_SHARE) // max(1, buffer), _MOST_OPEN_FILES)
     if not fitting:

@@ -8,13 +8,17 @@ from concurrent import futures
 from contextvars import ContextVar
 from typing import TypeVar
 
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1
 
 Result = TypeVar("Result")
 Guard = Callable[[], None]
 """Raises once the work should stop."""
 
 _guards: ContextVar[tuple[Guard, ...]] = ContextVar("guards", default=())
+
+
+class CalledOff(Exception):
+    """Nobody is waiting for the result any more."""
 
 
 def guarded_by(guard: Guard) -> contextlib.AbstractContextManager[None]:
@@ -42,7 +46,7 @@ def check() -> None:
 def wait(future: futures.Future[Result]) -> Result:
     try:
         while not future.done():
-            futures.wait([future], _POLL_SECONDS)
+            futures.wait([future], POLL_SECONDS)
             check()
     except BaseException:
         future.cancel()

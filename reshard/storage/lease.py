@@ -39,6 +39,7 @@ class Lease:
         self._run = f"{_machine()}-{os.getpid()}-{_birth(os.getpid())}-{secrets.token_hex(8)}"
         self._number, self._renewed_at, self._lost = 0, 0.0, False
         self._renewing, self._released = threading.RLock(), threading.Event()
+        self._left_there: set[str] = set()
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -55,7 +56,8 @@ class Lease:
         self._cleanup.close()
 
     def confirm(self) -> None:
-        self._renew()
+        with self._renewing, interruption.unguarded():
+            self._lost |= not storage.stat(f"{self._folder}/{self._ticket(self._number)}")
         self._require_held()
 
     def _ticket(self, number: int) -> str:
@@ -63,11 +65,13 @@ class Lease:
 
     def _put(self, number: int) -> set[str]:
         """Gives the tickets that are there afterwards."""
+        self._left_there.add(self._ticket(number))
         storage.put(f"{self._folder}/{self._ticket(number)}", b"sparsecore-reshard\n")
         return set(storage.children(self._folder))
 
     def _remove(self, *tickets: str) -> None:
         storage.store_for(self._folder).remove_files(f"{self._folder}/{name}" for name in tickets)
+        self._left_there -= set(tickets)
 
     def _acquire(self) -> None:
         for _ in range(_ROUNDS):
@@ -97,7 +101,7 @@ class Lease:
             if rivals and not told:
                 told = True
                 logging.getLogger("reshard").warning(
-                    "A run on another machine holds %s. Waiting up to %.0f s to see if it is alive.",
+                    "Another machine holds %s. Waiting up to %.0f s to see if its run is alive.",
                     self._folder,
                     EXPIRE_SECONDS,
                 )
@@ -128,9 +132,8 @@ class Lease:
     def _release(self) -> None:
         self._released.set()
         with self._renewing, contextlib.suppress(ReshardError):
-            # A renewal that failed half-way may have left the ticket before or after.
             _runs_here.discard(self._run)
-            self._remove(*(self._ticket(self._number + step) for step in (-1, 0, 1)))
+            self._remove(*self._left_there)
 
 
 def _is_alive(ticket: str) -> bool | None:

@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 """The object stores, over real HTTP."""
 
 import random
@@ -8,12 +7,12 @@ import pytest
 
 from reshard import storage
 from reshard.errors import DamagedError, RefusedError, StorageError
-from reshard.storage import remote
+from reshard.storage import recall, remote
 from reshard.storage.base import PassingFault, Upload
 from reshard.storage.remote import s3
 from reshard.units import KIB, MIB
-from tests.support.proxy import ANSWER_LOST, CUT_SHORT, GARBLED, proxy  # noqa: F401
-from tests.support.stores import bucket, environment, free_port, s3_bucket  # noqa: F401
+from tests.support.proxy import ANSWER_LOST, CUT_SHORT, GARBLED
+from tests.support.stores import environment, free_port
 
 DATA = random.Random(0).randbytes(10 * MIB + 12345)
 only_gcs = pytest.mark.parametrize("bucket", ["gs"], indirect=True)
@@ -52,6 +51,21 @@ def test_the_version_follows_the_contents(bucket):
     before = storage.stat(f"{bucket.url}/file")
     bucket.put("file", b"new")
     assert storage.stat(f"{bucket.url}/file") != before
+
+
+def test_answers_are_recalled_until_we_write(proxy):
+    run = f"{proxy.bucket.url}/run"
+    proxy.bucket.put("run/one", b"1")
+    with recall.remembering():
+        assert storage.children(run) == {"one": storage.stat(f"{run}/one")}
+        assert not storage.stat(f"{run}/sub/two")
+        assert not storage.is_folder(f"{run}/sub")
+        assert len(proxy.requests) == 1
+        storage.put(f"{run}/sub/two", b"2")
+        assert list(storage.children(run)) == ["one", "sub"]
+        assert storage.stat(f"{run}/sub/two")
+    proxy.bucket.delete("run/one")
+    assert not storage.stat(f"{run}/one")
 
 
 def test_a_folder_marker_is_no_file(s3_bucket):

@@ -10,7 +10,6 @@ from urllib.parse import unquote
 
 import pytest
 
-from reshard.storage import retry
 from tests.support.stores import environment
 
 CUT_SHORT = "the connection breaks half-way through the answer"
@@ -68,6 +67,32 @@ class Proxy(ThreadingHTTPServer):
 
         self.fault = fault
         return seen
+
+    @contextlib.contextmanager
+    def holding(self, wanted, after):
+        """Lets `after` of the wanted requests pass, and drops the next ones once the block ends.
+
+        Gives a function that waits until one is held.
+        """
+        reached, released = threading.Event(), threading.Event()
+        self.fail(wanted, 503, times=1 << 30, after=after)
+        choose = self.fault
+
+        def hold(request):
+            if status := choose(request):
+                reached.set()
+                released.wait()
+            return status
+
+        def wait():
+            assert reached.wait(120), "the request never came"
+
+        self.fault = hold
+        try:
+            yield wait
+        finally:
+            self.fault = lambda request: None
+            released.set()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -128,7 +153,7 @@ class _Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def proxy(bucket, monkeypatch):
     """Our client goes through it to `bucket`, and hardly waits between attempts."""
-    monkeypatch.setattr(retry, "FIRST_DELAY_SECONDS", 0.0005)
+    monkeypatch.setattr("reshard.storage.retry.FIRST_DELAY_SECONDS", 0.0005)
     with Proxy(bucket) as running:
         for name, value in running.environment.items():
             monkeypatch.setenv(name, value)

@@ -1,7 +1,5 @@
 """Object stores on 127.0.0.1: moto_server for s3:// and gcp-storage-emulator for gs://.
 
-    from tests.support.stores import bucket  # noqa: F401
-
     def test_something(bucket, tmp_path):    # runs once for each store
         url = bucket.upload(tmp_path / "source", "source")
         reshard.convert(url, f"{bucket.url}/out", ...)
@@ -182,19 +180,23 @@ def _new_bucket(scheme, monkeypatch):
     port = _shared_port(scheme)
     for name, value in environment(scheme, port).items():
         monkeypatch.setenv(name, value)
-    return Bucket.create(scheme, port)
+    made = Bucket.create(scheme, port)
+    yield made
+    if scheme == "gs":
+        # The emulator rewrites its whole catalogue for every object.
+        made._call("GET", "/wipe")
 
 
 @pytest.fixture(params=["gs", "s3"])
 def bucket(request, monkeypatch):
-    return _new_bucket(request.param, monkeypatch)
+    yield from _new_bucket(request.param, monkeypatch)
 
 
 @pytest.fixture
 def gcs_bucket(monkeypatch):
-    return _new_bucket("gs", monkeypatch)
+    yield from _new_bucket("gs", monkeypatch)
 
 
 @pytest.fixture
 def s3_bucket(monkeypatch):
-    return _new_bucket("s3", monkeypatch)
+    yield from _new_bucket("s3", monkeypatch)

@@ -6,9 +6,10 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from reshard.errors import RefusedError
+from reshard.storage import recall
 from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Store, Upload
 from reshard.storage.remote.client import Client, Fault, Listing, concurrently, split
 from reshard.storage.remote.gcs import GcsClient
@@ -16,7 +17,12 @@ from reshard.storage.remote.reading import ObjectReader, Span
 from reshard.storage.remote.s3 import S3Client
 from reshard.storage.remote.uploading import ObjectWriter
 
-_CLIENTS = {"gs": GcsClient, "gcs": GcsClient, "s3": S3Client, "s3a": S3Client}
+_CLIENTS: dict[str, Callable[[], Client]] = {
+    "gs": GcsClient,
+    "gcs": GcsClient,
+    "s3": S3Client,
+    "s3a": S3Client,
+}
 _SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_")
 PAGE_ITEMS = 1000
 
@@ -41,8 +47,17 @@ class RemoteStore(Store):
             return self._connected[1]
 
     def stat(self, path: str) -> FileInfo | None:
-        if not split(path)[1]:
+        known = recall.answers()
+        if not split(path)[1] or known.is_absent(path):
             return None
+        siblings, name = known.siblings(path)
+        if siblings is not None:
+            return siblings[name]
+        if path not in known.files:
+            known.files[path] = self._stat(path)
+        return known.files[path]
+
+    def _stat(self, path: str) -> FileInfo | None:
         client = self._client
         try:
             return client.run(lambda: client.request("read", path, lambda: client.stat(path)))
@@ -52,10 +67,17 @@ class RemoteStore(Store):
         return None
 
     def is_folder(self, path: str) -> bool:
+        if recall.answers().is_absent(path):
+            return False
         return bool(self._list(f"{path}/", deep=False, any_will_do=True)) or not split(path)[1]
 
     def children(self, folder: str) -> dict[str, FileInfo | None]:
-        prefix = folder.rstrip("/") + "/"
+        folder, known = folder.rstrip("/"), recall.answers()
+        if folder not in known.folders:
+            known.folders[folder] = {} if known.is_absent(folder) else self._children(f"{folder}/")
+        return dict(known.folders[folder])
+
+    def _children(self, prefix: str) -> dict[str, FileInfo | None]:
         skip, found = len(split(prefix)[1]), self._list(prefix, deep=False)
         # Consoles and mounts leave an empty object with the name of the folder itself.
         named = {key[skip:].removesuffix("/"): found[key] for key in sorted(found, reverse=True)}
@@ -74,16 +96,21 @@ class RemoteStore(Store):
 
     def put(self, path: str, data: bytes) -> None:
         client, view = self._client, memoryview(data)
+        recall.answers().forget()
         client.run(lambda: client.request("write", path, lambda: client.put(path, view)))
 
     def remove(self, path: str) -> None:
+        if recall.answers().is_absent(path):
+            return
         bucket, key = split(path)
         keys = [k for k in self._list(path, deep=True) if k == key or k.startswith(f"{key}/")]
         self.remove_files(f"{self._scheme}://{bucket}/{key}" for key in keys)
 
     def remove_files(self, paths: Iterable[str]) -> None:
         client = self._client
-        client.run(lambda: concurrently(_delete(client, path) for path in paths))
+        if doomed := list(paths):
+            recall.answers().forget()
+            client.run(lambda: concurrently(_delete(client, path) for path in doomed))
 
     def move(self, path: str, new_path: str) -> None:
         client = self._client
@@ -98,7 +125,8 @@ class RemoteStore(Store):
 
         # It takes a permission that a conversion does not otherwise need.
         with contextlib.suppress(Fault):
-            client.run(abort)
+            if paths:
+                client.run(abort)
 
     def reader(self, foreseen: Iterable[Span] = (), window_bytes: int = 0) -> RangeReader:
         return ObjectReader(self._client, foreseen, window_bytes)

@@ -56,7 +56,7 @@ class Client(ABC):
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._connections = asyncio.Semaphore(CONNECTIONS)
+        self._most_connections, self._connections = CONNECTIONS, asyncio.Semaphore(CONNECTIONS)
         self._has_answered = False
 
     @abstractmethod
@@ -87,6 +87,10 @@ class Client(ABC):
     async def unfinished(self, urls: Collection[str]) -> list[Session]:
         """Uploads to these objects that were left open, where the store charges for them."""
         return []
+
+    def _limit_connections(self, most: int) -> None:
+        if most < self._most_connections:
+            self._most_connections, self._connections = most, asyncio.Semaphore(most)
 
     def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)

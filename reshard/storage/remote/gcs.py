@@ -21,6 +21,8 @@ from reshard.storage.base import FileInfo
 from reshard.storage.remote.client import Body, Client, Fault, Listing, Session, receive, split
 
 _INCOMPLETE = 308
+# Emulators that speak HTTP/1.0 queue five connections, and stall any more for seconds.
+_SIMPLE_SERVER_CONNECTIONS = 4
 
 
 class GcsClient(Client):
@@ -83,6 +85,8 @@ class GcsClient(Client):
                 timeout=self._timeout,
                 allow_redirects=method == "GET",
             ) as response:
+                if response.version < (1, 1):
+                    self._limit_connections(_SIMPLE_SERVER_CONNECTIONS)
                 if response.status >= 400:
                     raise _refusal(response.status, await response.read())
                 yield response

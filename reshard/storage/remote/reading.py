@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
+import mmap
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-
-import numpy as np
 
 from reshard.errors import DamagedError
 from reshard.storage import interruption
@@ -91,7 +90,8 @@ class ObjectReader(RangeReader):
     def _fetch_next(self, buffer: memoryview | None) -> None:
         interruption.check()
         if batch := next(self._batches, None):
-            buffer = buffer or np.empty(self._window_bytes, np.uint8).data
+            # Unlike the allocator, a mapping gives its memory back when the task ends.
+            buffer = buffer or memoryview(mmap.mmap(-1, self._window_bytes, mmap.MAP_PRIVATE))
             places, ranges = _lay_out(batch, buffer)
             unread = deque((span, places[span]) for span in batch)
             arrival = self._client.start(fetch(self._client, ranges))

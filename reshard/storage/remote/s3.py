@@ -110,7 +110,7 @@ class S3Client(Client):
             raise
 
     async def unfinished(self, urls: Collection[str]) -> list[Session]:
-        common = os.path.commonprefix(list(urls))
+        common = os.path.commonprefix(list(urls))  # noqa: RUF071 - a prefix of keys is no folder
         by_key = {split(url)[1]: url for url in urls}
         found: list[Session] = []
         query = {"Prefix": split(common)[1]}
