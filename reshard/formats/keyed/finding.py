@@ -20,6 +20,8 @@ _KNOWN_SLOTS = sorted({slot for slots in optimizers.SLOTS.values() for slot in s
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class KeyedCheckpoint(Checkpoint):
+    loose_tables = True
+
     tensors: Mapping[str, Tensor]
     """Tables and others alike, by key."""
     recorded: Sequence[Recorded]
@@ -79,11 +81,9 @@ def _table(embedding: str, name: str, tensor: Tensor) -> Table:
 def _by_convention(
     tensors: Mapping[str, Tensor], cached: Mapping[str, colossal.Cached], notes: list[str]
 ) -> dict[str, Table]:
-    tables = {}
+    tables, collected = {}, torchrec.collected(tensors)
     for key, tensor in tensors.items():
-        if len(tensor.shape) != 2:
-            continue
-        if match := torchrec.TABLE_KEY.fullmatch(key):
+        if match := collected.get(key):
             embedding, name = match["head"][:-1], match["name"]
         elif key in cached:
             name = re.split(r"[./]", cached[key].owner)[-1]

@@ -10,7 +10,7 @@ from reshard.errors import DamagedError, RefusedError, listing
 from reshard.storage.base import FileInfo
 
 _NUMBERED = re.compile(r"(.*?)(\d{1,30})(\D*)", re.DOTALL)
-_MOST_STEPS = 10_000
+_MOST_STEPS = 64
 
 
 def latest(folder: str, names: Sequence[str]) -> tuple[str, list[str]]:
@@ -38,6 +38,8 @@ def marked_folder(path: str, marker: str) -> tuple[str, list[str]] | None:
     if children.get(marker):
         return path, []
     folders = [name for name, info in children.items() if not info and name[0] != "."]
+    # Each look may be a request, and in a numbered series the highest come first this way.
+    folders.sort(key=lambda name: (len(name), name), reverse=True)
     steps = [name for name in folders[:_MOST_STEPS] if storage.stat(f"{path}/{name}/{marker}")]
     return latest(path, steps) if steps else None
 

@@ -32,6 +32,15 @@ def _words(key: str) -> tuple[str, ...]:
     return tuple(re.split(r"[./]", key))
 
 
+def collected(tensors: Mapping[str, Tensor]) -> dict[str, re.Match[str]]:
+    """The keys of the tables of TorchRec's collections."""
+    matches = {key: match for key in tensors if (match := TABLE_KEY.fullmatch(key))}
+    matrices = {key: match for key, match in matches.items() if len(tensors[key].shape) == 2}
+    # BERT's `embeddings` has a LayerNorm beside its tables. A collection has nothing else.
+    modules = {match.group("head", "kind") for key, match in matches.items() if key not in matrices}
+    return {key: m for key, m in matrices.items() if m.group("head", "kind") not in modules}
+
+
 def state_owners(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
     """For each key of optimizer state, the parameters that it may belong to. Usually one.
 

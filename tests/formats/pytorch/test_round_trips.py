@@ -66,6 +66,21 @@ def test_processes_write_the_same_bytes(saved, tmp_path, format, pool):
     assert contents(tmp_path / "a") == contents(tmp_path / "b") != {}
 
 
+@every_format
+def test_a_resumed_run_writes_the_same_bytes(saved, tmp_path, format):
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    reshard.convert(saved[0], tmp_path / "a" / NAMES[format], format=format)
+    out = tmp_path / "b" / NAMES[format]
+    with pytest.raises(KeyboardInterrupt):
+        reshard.convert(saved[0], out, format=format, progress=interrupt)
+    assert not out.exists()
+    assert reshard.convert(saved[0], out, format=format, resume=True).bytes_reused
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+
+
 @pytest.fixture(scope="module")
 def pool():
     with ProcessPoolExecutor(1, get_context("spawn")) as executor:

@@ -144,3 +144,9 @@ def test_an_index_must_fit_its_files(cli, tmp_path, homes, fault):
     path.write_text(json.dumps({"weight_map": json.loads(path.read_text())["weight_map"] | homes}))
     status, _, error = cli("inspect", tmp_path)
     assert (status, fault in error) == (3, True)
+
+
+def test_berts_embeddings_are_no_collection(tmp_path):
+    tensors = {f"embeddings.{name}.weight": distinct((4, 8), name) for name in ("word", "position")}
+    save_file(tensors | {"embeddings.LayerNorm.weight": np.ones(8)}, tmp_path / "in.safetensors")
+    assert list(read_values(tmp_path, table="words=embeddings.word.weight")) == ["words"]

@@ -36,20 +36,21 @@ def test_reads_word_embeddings(folder, tmp_path):
     np.testing.assert_array_equal(found, dict(parameters(folder))[KEY].float())
 
 
-def test_the_engine_yields_our_table_once(folder, sparsecore, tmp_path):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_engine_yields_our_table_once(folder, sparsecore, tmp_path, dtype):
     source, out = sparsecore.adagrad, tmp_path / "out"
-    flags = {"into": folder, "key": KEY, "dtype": "bfloat16", "drop_slots": True}
+    flags = {"into": folder, "key": KEY, "dtype": dtype, "drop_slots": True}
     flags["drop"] = [name for name in SHAPES if name != "user"]
     reshard.convert(source.path, out, **flags)
     assert reshard.verify(source.path, out, **flags).ok
-    table = torch.from_numpy(source.values["user"]["parameters"]).bfloat16()
+    table = torch.from_numpy(source.values["user"]["parameters"]).to(getattr(torch, dtype))
     expected, found = dict(parameters(folder)) | {KEY: table}, parameters(out)
     assert sorted(key for key, _ in found) == sorted(expected)
     for key, tensor in found:
-        assert tensor.dtype == torch.bfloat16
+        assert tensor.dtype == expected[key].dtype
         assert torch.equal(tensor, expected[key])
     assert {path.name for path in out.iterdir()} == {path.name for path in folder.iterdir()}
-    model = transformers.AutoModelForCausalLM.from_pretrained(out)
+    model = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=table.dtype)
     assert torch.equal(model.get_input_embeddings().weight, table)
 
 

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -6,6 +7,7 @@ from torchsnapshot import Snapshot, StateDict, knobs
 
 import reshard
 from reshard.formats.pytorch import shards
+from tests.peers.torch.tables import SHAPES
 from tests.peers.torch.torchrec_job import Job, on_ranks, weights
 from tests.support.values import assert_same, read_values
 
@@ -18,9 +20,9 @@ def take(path, batched=True, **job):
         values = model.fill()
         extra = StateDict(step=7, seen={1, 2}, shared=torch.arange(5), big=torch.arange(3000.0))
         state = {"model": model.model, "optimizer": model.model.fused_optimizer, "extra": extra}
-        with knobs.override_is_batching_disabled(not batched):
-            with knobs.override_max_chunk_size_bytes(5000):
-                Snapshot.take(str(path), state, replicated=["extra/shared"])
+        batching = knobs.override_is_batching_disabled(not batched)
+        with batching, knobs.override_max_chunk_size_bytes(5000):
+            Snapshot.take(str(path), state, replicated=["extra/shared"])
         return values, model.model.module.dense.weight.detach()
 
     return on_ranks(3, work)
@@ -74,6 +76,17 @@ def test_into_keeps_what_each_rank_saved(sparsecore, tmp_path, batched):
         assert extra["big"].tolist() == list(range(3000))
 
 
+@pytest.mark.parametrize("batched", [True, False])
+def test_a_missing_last_shard_is_noticed(cli, tmp_path, batched):
+    take(tmp_path / "in", batched, optimizer="sgd")
+    marker = tmp_path / "in/.snapshot_metadata"
+    metadata = json.loads(marker.read_text())
+    metadata["manifest"][f"2/model/{KEY.format(table='user')}"]["shards"].pop()
+    marker.write_text(json.dumps(metadata))
+    status, _, error = cli("inspect", tmp_path / "in")
+    assert (status, "gap" in error) == (3, True)
+
+
 def test_a_missing_rank_is_noticed(cli, tmp_path):
     take(tmp_path / "in", optimizer="sgd")
     marker = tmp_path / "in/.snapshot_metadata"
@@ -82,3 +95,24 @@ def test_a_missing_rank_is_noticed(cli, tmp_path):
     marker.write_text(json.dumps(metadata))
     status, _, error = cli("inspect", tmp_path / "in")
     assert (status, "rank 2" in error) == (3, True)
+
+
+@pytest.mark.parametrize("replicated", [[], ["**"]])
+def test_data_parallel_tables(sparsecore, tmp_path, replicated):
+    def collection():
+        bags = {name: torch.nn.EmbeddingBag(*shape) for name, shape in SHAPES.items()}
+        return torch.nn.ModuleDict({"embedding_bags": torch.nn.ModuleDict(bags)})
+
+    def restored(path):
+        Snapshot(str(path)).restore({"model": (model := collection())})
+        return {
+            t: {"parameters": b.weight.detach().numpy()} for t, b in model.embedding_bags.items()
+        }
+
+    job, source = tmp_path / "job", sparsecore.adagrad
+    on_ranks(2, lambda: Snapshot.take(str(job), {"model": collection()}, None, replicated).path)
+    assert_same(read_values(job), restored(job))
+    for name, flags in {"into": {"into": job}, "new": {"format": "torchsnapshot"}}.items():
+        reshard.convert(source.path, tmp_path / name, drop_slots=True, **flags)
+        for values in on_ranks(2, functools.partial(restored, tmp_path / name)):
+            assert_same(values, weights(source.values))

@@ -97,7 +97,8 @@ def test_into_keeps_all_else(sparsecore, tmp_path):
         assert torch.equal(result["tensors"][name], tensor)
     assert result["tensors"]["whole"].data_ptr() == result["tensors"]["transposed"].data_ptr()
     for name, slots in sparsecore.adagrad.values.items():
-        assert isinstance(weight := result["model"][f"{name}.weight"], torch.nn.Parameter)
+        weight = result["model"][f"{name}.weight"]
+        assert isinstance(weight, torch.nn.Parameter)
         np.testing.assert_array_equal(weight.detach(), slots["parameters"])
 
 

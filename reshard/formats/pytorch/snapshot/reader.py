@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from reshard import limits, storage
+from reshard import storage
 from reshard.errors import RefusedError
 from reshard.formats.keyed.finding import KeyedCheckpoint, find_tables
-from reshard.formats.keyed.parsing import count, counts, expect, json_object, opaque, parsing, text
+from reshard.formats.keyed.parsing import counts, json_object, opaque, parsing, text
 from reshard.formats.keyed.paths import require_files
-from reshard.formats.keyed.record import RECORD
 from reshard.formats.pytorch.pickled import DTYPE_SIZES
-from reshard.formats.pytorch.snapshot import MARKER
+from reshard.formats.pytorch.snapshot import MARKER, manifest
+from reshard.formats.pytorch.snapshot.manifest import CHUNKED, SHARDED, Entry, extent_of
 from reshard.model.checkpoint import ReadOptions
-from reshard.model.tensor import Chunk, Extent, Tensor
+from reshard.model.tensor import Chunk, Tensor
 from reshard.storage.base import FileInfo, truncated
-
-Entry = dict[str, Any]
-SHARDED, CHUNKED = "ShardedTensor", "ChunkedTensor"
-DICTS = ("dict", "OrderedDict")
-RECORD_PATH = f"{RECORD}/json"
-_PIECES = {SHARDED: "shards", CHUNKED: "chunks"}
-_WITHOUT_BYTES = (*DICTS, "list", "int", "str", "bool", "bytes", "float")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -34,24 +26,6 @@ class SnapshotCheckpoint(KeyedCheckpoint):
     """The entries of each rank, by logical path."""
 
 
-def stored_parts(entry: Entry) -> Iterator[Entry]:
-    """Those parts of an entry that name a file."""
-    if entry["type"] in _PIECES:
-        yield from (expect(piece["tensor"], dict) for piece in entry[_PIECES[entry["type"]]])
-    elif entry["type"] in ("Tensor", "object"):
-        yield entry
-    elif entry["type"] not in _WITHOUT_BYTES:
-        raise ValueError(f"it has an entry of the unknown type {entry['type']!r}")
-
-
-def extent_of(part: Entry, folder: str, files: Mapping[str, FileInfo]) -> Extent:
-    path = storage.inside(folder, part["location"])
-    start, stop = counts(part.get("byte_range") or (0, files[path].size))
-    if stop > files[path].size:
-        raise truncated(path, stop)
-    return Extent(path, start, count(stop - start))
-
-
 def read(folder: str, notes: list[str], options: ReadOptions) -> SnapshotCheckpoint:
     marker = f"{folder}/{MARKER}"
     files, data = require_files([marker]), storage.read_file(marker)
@@ -59,17 +33,24 @@ def read(folder: str, notes: list[str], options: ReadOptions) -> SnapshotCheckpo
         raise RefusedError(f"{marker} is YAML. Take the snapshot again with torchsnapshot 0.1.")
     with parsing(marker, "the manifest of a snapshot"):
         metadata = json_object(data)
-        ranks = _by_rank(metadata)
-        parts = [part for rank in ranks for entry in rank.values() for part in stored_parts(entry)]
+        ranks = manifest.by_rank(metadata)
+        parts = [
+            part
+            for rank in ranks
+            for entry in rank.values()
+            for part in manifest.stored_parts(entry)
+        ]
         files |= require_files(storage.inside(folder, text(part["location"])) for part in parts)
         by_key: dict[str, dict[int, Entry]] = {}
         for number, rank in enumerate(ranks):
             for key, entry in rank.items():
-                if entry["type"] not in _WITHOUT_BYTES:
+                if entry["type"] not in manifest.WITHOUT_BYTES:
                     by_key.setdefault(key, {})[number] = entry
         copies = {key: _copies(key, entries, folder, files) for key, entries in by_key.items()}
-        record = ranks[0].get(RECORD_PATH, {}).get("serialized_value")
-    found = find_tables(folder, {key: c[0] for key, c in copies.items()}, record, options, notes)
+        firsts = {key: tensors[0] for key, tensors in copies.items()}
+        manifest.require_all_listed(parts, firsts, folder, files)
+        record = ranks[0].get(manifest.RECORD_PATH, {}).get("serialized_value")
+    found = find_tables(folder, firsts, record, options, notes)
     spare = []
     for key, (first, *rest) in copies.items():
         if key in found["others"]:
@@ -94,21 +75,6 @@ def read(folder: str, notes: list[str], options: ReadOptions) -> SnapshotCheckpo
 
 def _places(tensor: Tensor) -> list[tuple[str, int]]:
     return [chunk.extent.address for chunk in tensor.chunks]
-
-
-def _by_rank(metadata: Mapping[str, Any]) -> list[dict[str, Entry]]:
-    size = count(metadata["world_size"])
-    limits.require(size, limits.CORES, "Ranks of a snapshot")
-    ranks: list[dict[str, Entry]] = [{} for _ in range(size)]
-    for path, entry in expect(metadata["manifest"], dict).items():
-        rank, key = path.split("/", 1)
-        ranks[count(int(rank))][key] = expect(entry, dict)
-        if entry["type"] in DICTS:
-            expect(entry["keys"], list)
-    # No entry has a whole shape, so the last rows could go missing with their rank, unnoticed.
-    if not all(ranks):
-        raise ValueError(f"it has nothing of rank {ranks.index({})}")
-    return ranks
 
 
 def _copies(

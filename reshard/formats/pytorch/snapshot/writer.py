@@ -12,16 +12,16 @@ from reshard.formats.keyed.parsing import parsing
 from reshard.formats.keyed.placing import Placement, Style
 from reshard.formats.pytorch import shards
 from reshard.formats.pytorch.snapshot import MARKER
-from reshard.formats.pytorch.snapshot.reader import (
+from reshard.formats.pytorch.snapshot.manifest import (
     CHUNKED,
     DICTS,
     RECORD_PATH,
     SHARDED,
     Entry,
-    SnapshotCheckpoint,
     extent_of,
     stored_parts,
 )
+from reshard.formats.pytorch.snapshot.reader import SnapshotCheckpoint
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.output import Checksums, Copy, OutputFile, Rows, WriteRequest
 from reshard.model.target import Matrix
