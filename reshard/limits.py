@@ -9,6 +9,7 @@ DATA_FILES = 1_000_000
 NESTING = 200
 ROWS = 1 << 48
 WIDTH = 1 << 24
+RESULT_BYTES = 1 << 50
 
 
 def require(amount: int, limit: int, what: str) -> None:

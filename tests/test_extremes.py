@@ -38,7 +38,7 @@ def test_source_offsets_past_four_gibibytes(saved, tmp_path):
 
 def test_writing_and_checksums_past_four_gibibytes(tmp_path):
     path, size, zeros = str(tmp_path / "sparse"), (1 << 32) + (1 << 20), bytes(1 << 20)
-    local.create(path, size)
+    local.create(path, 0)
     with local.LocalStore().writer({}) as writer:
         writer.write(path, size - 4, memoryview(b"tail"))
     with open(path, "rb") as file:

@@ -24,7 +24,7 @@ from reshard.model.target import Remarks, Stack
 from reshard.plan.build import build_plan
 from reshard.plan.edits import require_known_slots, unchanged
 from reshard.plan.matching import Placed, fit_into, make_stacks
-from reshard.storage import PathLike
+from reshard.storage import PathLike, recall
 from reshard.storage.base import FileInfo
 from reshard.units import parse_count
 
@@ -47,10 +47,11 @@ def convert(src: PathLike, dst: PathLike, **options: Unpack[ConvertOptions]) -> 
     require_known(options, ConvertOptions.__annotations__)
     started = time.monotonic()
     dry_run, overwrite, resume = (bool(options.get(n)) for n in ("dry_run", "overwrite", "resume"))
-    job = _describe(read_checkpoint(src, read_options(options)), dst, options)
-    request, output, remarks = job.request, job.output, job.request.remarks
-    marker = storage.stat(output.marker)
-    publish.require_free(output, overwrite, resume)
+    with recall.remembering():
+        job = _describe(read_checkpoint(src, read_options(options)), dst, options)
+        request, output, remarks = job.request, job.output, job.request.remarks
+        marker = storage.stat(output.marker)
+        publish.require_free(output, overwrite, resume)
     remote = any(map(storage.is_remote, (output.path, *job.inputs)))
     reused, verification = 0, None
     with running.resources(options, remote, connect=not dry_run) as resources:

@@ -12,7 +12,7 @@ import numpy as np
 from reshard import formats
 from reshard.api.options import Count, VerifyOptions, as_list, as_mapping
 from reshard.api.row_maps import load_row_map
-from reshard.api.sources import read_checkpoint
+from reshard.api.sources import read_checkpoint, read_layouts_file
 from reshard.compare.rows import mean_row
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError, suggestion
@@ -22,6 +22,7 @@ from reshard.layout.table import Shape
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.target import EditedTable, Remarks
 from reshard.plan.edits import Arrival, Edits, apply_edits
+from reshard.storage import PathLike
 from reshard.storage.base import FileInfo
 from reshard.units import parse_count
 
@@ -85,9 +86,17 @@ def read_host(source: Checkpoint, options: VerifyOptions) -> Checkpoint | None:
     """The checkpoint of `--into`."""
     if (into := options.get("into")) is None:
         return None
-    host = read_checkpoint(into, ReadOptions(target_keys(source, options), tables_optional=True))
-    host.require_readable()
-    return host
+    return read_target(into, source, options)
+
+
+def read_target(path: PathLike, source: Checkpoint, options: VerifyOptions) -> Checkpoint:
+    """A checkpoint on the target's side, which `--layouts` describes if it does not itself."""
+    file = options.get("layouts")
+    layouts = read_layouts_file(file) if file else {}
+    target = read_checkpoint(path, ReadOptions(target_keys(source, options), True, layouts))
+    if target.obstacles:
+        raise RefusedError("\n".join(target.obstacles).replace("--source-layouts", "--layouts"))
+    return target
 
 
 def with_means(tables: Sequence[EditedTable]) -> list[EditedTable]:

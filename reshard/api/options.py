@@ -30,6 +30,7 @@ class RunOptions(TypedDict, total=False):
 class VerifyOptions(SourceOptions, RunOptions, total=False):
     embedding: str | None
     into: PathLike | None
+    layouts: PathLike | None
     key: str | None
     drop: Sequence[str] | str | None
     row_map: Pairs[Any]
@@ -48,7 +49,6 @@ class ConvertOptions(VerifyOptions, total=False):
     to: str | None
     devices: Count | None
     cores_per_device: Count | None
-    layouts: PathLike | None
     like: PathLike | None
     format: str | None
     step: Count | None

@@ -9,18 +9,18 @@ from reshard.api.options import SourceOptions, as_mapping
 from reshard.errors import RefusedError
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, Names, ReadOptions
-from reshard.storage import PathLike
+from reshard.storage import PathLike, recall
 
 
-def read_options(options: SourceOptions, tables_optional: bool = False) -> ReadOptions:
+def read_options(options: SourceOptions) -> ReadOptions:
     layouts = options.get("source_layouts")
     return ReadOptions(
         tables=as_mapping(options.get("table"), "--table NAME=KEY"),
-        tables_optional=tables_optional,
         layouts=read_layouts_file(layouts) if layouts else {},
     )
 
 
+@recall.remembering()
 def read_checkpoint(path: PathLike, options: ReadOptions | None = None) -> Checkpoint:
     checkpoint = formats.read(storage.normalize(path), options)
     Names(checkpoint.tables)

@@ -41,7 +41,8 @@ class Target:
 def choose_target(
     source: Checkpoint, host: Checkpoint | None, options: ConvertOptions, remarks: Remarks
 ) -> Target:
-    ways = keywords.given(options, _WAYS)
+    # Beside --into, --layouts describes a checkpoint that stores none.
+    ways = [way for way in keywords.given(options, _WAYS) if not (host and way == "--layouts")]
     if (options.get("devices") is None) != (options.get("cores_per_device") is None):
         raise RefusedError(
             "--devices and --cores-per-device go together: v5p has 4 cores per device, and v6e "

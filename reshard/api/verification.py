@@ -17,7 +17,7 @@ from reshard.compare.differences import Difference, Job, compare_tables, compare
 from reshard.engine import executors
 from reshard.engine.run import Resources, Run
 from reshard.errors import RefusedError
-from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
+from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.target import EditedTable, Remarks
 from reshard.model.tensor import Tensor
 from reshard.plan.build import check_plan, unpack_plan
@@ -37,7 +37,7 @@ def verify(
     require_known(options, VerifyOptions.__annotations__)
     first = read_checkpoint(a, read_options(options))
     if b is None:
-        if flags := given(options, (*EDITS, "into")):
+        if flags := given(options, (*EDITS, "into", "layouts")):
             raise RefusedError(f"{flags[0]} needs a second checkpoint to compare with.")
         with running.resources(options, storage.is_remote(first.path)) as resources:
             checked, warnings = _check([first], set(), resources)
@@ -49,10 +49,8 @@ def verify(
 
 
 def _verify_pair(first: Checkpoint, b: PathLike, options: VerifyOptions) -> Verification:
-    reading = read_options(options, tables_optional=True)
-    keys = editing.target_keys(first, options)
-    second = read_checkpoint(b, ReadOptions(keys, True, reading.layouts))
-    second.require_readable()
+    described: VerifyOptions = {"layouts": options.get("layouts") or options.get("source_layouts")}
+    second = editing.read_target(b, first, options | described)
     target, host = formats.named(second.format), editing.read_host(first, options)
     sharded = any(table.layout.topology for table in second.tables)
     # State that no slot can hold is compared as it is stored, unless a flag drops it.

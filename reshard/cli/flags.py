@@ -61,6 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     verify = command("verify", "check checksums, and compare two checkpoints in any layouts")
     verify.add_argument("a", metavar="A", help=_SOURCE)
     verify.add_argument("b", metavar="B", nargs="?", help="must hold what A does, after the edits")
+    _one(verify, "--layouts", "FILE", "describe a B that stores no layouts")
     _shared_flags(verify)
 
     demo = command("demo", "inspect, convert and verify a small real checkpoint")
@@ -90,7 +91,7 @@ def _target_flags(parser: argparse.ArgumentParser) -> None:
     _one(target, "--to", "SLICE", "v5p-128, v6e-16, tpu7x-8, ..., or unsharded")
     _one(target, "--devices", "N", "any topology, with --cores-per-device")
     _one(target, "--cores-per-device", "K", "4 on v5p, 2 on v6e and tpu7x")
-    _one(target, "--layouts", "FILE", "exactly these layouts")
+    _one(target, "--layouts", "FILE", "exactly these layouts; with --into, those of its CKPT")
     _one(target, "--like", "CKPT", "exactly the layouts of this checkpoint")
     formats = "tf, orbax, safetensors, dcp, torchsnapshot or torch (default: the source's)"
     _one(target, "--format", "NAME", formats)

@@ -138,12 +138,9 @@ def compare_tensors(
 
 
 def _compare_tensor(key: str, ours: Tensor, theirs: Tensor, block: int) -> Difference | None:
+    alike = _cut_alike(ours, theirs)
     with Reader(block) as reader:
-        if (
-            ours.itemsize
-            and ours.shape
-            and (ours.row_bytes <= block or not _cut_alike(ours, theirs))
-        ):
+        if ours.itemsize and ours.shape and not alike:
             step, rows = max(1, block // ours.row_bytes), ours.shape[0]
             pairs = (
                 [reader.rows(tensor, at, min(at + step, rows)) for tensor in (ours, theirs)]
@@ -151,7 +148,7 @@ def _compare_tensor(key: str, ours: Tensor, theirs: Tensor, block: int) -> Diffe
             )
             equal = all(np.array_equal(left, right) for left, right in pairs)
         else:
-            equal = _cut_alike(ours, theirs) and all(
+            equal = alike and all(
                 np.array_equal(left, right)
                 for left, right in zip(
                     _bytes(reader, ours, block), _bytes(reader, theirs, block), strict=True

@@ -50,10 +50,11 @@ def edited_rows(reader: Reader, table: EditedTable, slot: str, ids: Ids) -> Arra
 
 
 def mean_row(reader: Reader, table: Table, slot: str) -> tuple[float, ...]:
-    """Summed in logical order and in fixed blocks, so that no layout or flag changes a bit."""
-    rows, width = table.shape
-    total, step = np.zeros(width), max(1, (1 << 18) // max(1, width))
-    for start in range(0, rows, step):
-        block = stored_rows(reader, table, slot, np.arange(start, min(start + step, rows)))
-        total += block.astype(np.float64).sum(axis=0)
+    """Summed in stored order, for compressed sources, and in blocks that no flag changes."""
+    (rows, width), cores = table.shape, table.layout.cores
+    total, step = np.zeros(width), max(1, (1 << 17) // max(1, width)) * cores
+    for core in range(cores):
+        for start in range((core - table.layout.rotation) % cores, rows, step):
+            ids = np.arange(start, min(start + step, rows), cores)
+            total += stored_rows(reader, table, slot, ids).sum(axis=0, dtype=np.float64)
     return tuple((total / max(1, rows)).tolist())

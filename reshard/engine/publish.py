@@ -15,7 +15,7 @@ from reshard.errors import DamagedError, RefusedError, StorageError
 from reshard.model.output import Output
 from reshard.plan.parts import part_extent
 from reshard.plan.work import Plan
-from reshard.storage import local
+from reshard.storage import local, recall
 from reshard.storage.base import FileInfo
 from reshard.storage.lock import lock
 from reshard.units import format_size
@@ -100,6 +100,7 @@ def write_checkpoint(
         return run.bytes_reused
 
 
+@recall.remembering()
 def _start(
     plan: Plan, output: Output, sources: Mapping[str, FileInfo], journal: Journal, resume: bool
 ) -> dict[TaskId, Outcome]:
@@ -151,6 +152,7 @@ def _clear(output: Output, journal: Journal) -> None:
     _empty(output.work, journal)
 
 
+@recall.remembering()
 def _finish(output: Output, journal: Journal) -> None:
     output.tidy()
     _empty(output.work, journal)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
+from reshard import limits
 from reshard.errors import RefusedError
 from reshard.layout import messages
 from reshard.layout.table import TableLayout, build_stack, find_fault
@@ -51,6 +52,7 @@ def parse_layouts(data: bytes, origin: str) -> dict[str, list[TableLayout]]:
     try:
         message = _parse_message(data)
         _require_known_version(message.version)
+        limits.require(len(message.tables), limits.TABLES, "Tables")
         if not message.tables:
             raise ValueError("it describes no table")
         by_embedding: dict[str, list[Layout]] = {}

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from google.protobuf.message import DecodeError
 
+from reshard import limits
 from reshard.layout.table import TableLayout, find_fault
 from reshard.layout.topology import Topology
 from reshard.protos.layouts_pb2 import Layout, Layouts
@@ -77,9 +78,11 @@ def serialize(layouts: Iterable[TableLayout]) -> bytes:
 def deserialize(data: bytes) -> list[TableLayout]:
     """Raises ValueError unless `data` holds consistent layouts."""
     try:
-        layouts = [from_message(table) for table in Layouts.FromString(data).tables]
+        tables = Layouts.FromString(data).tables
     except DecodeError as error:
         raise ValueError("they are not a layouts message") from error
+    limits.require(len(tables), limits.TABLES, "Tables")
+    layouts = [from_message(table) for table in tables]
     if fault := find_fault(layouts):
         raise ValueError(fault)
     return layouts

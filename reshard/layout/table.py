@@ -132,7 +132,6 @@ def find_fault(layouts: Iterable[TableLayout]) -> str | None:
                 f"stack {stack!r} has {first.stack_rows_per_core} rows per core, "
                 f"but its tables fill {filled}"
             )
-    limits.require(len(names), limits.TABLES, "Tables")
     return None
 
 

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from reshard import limits
 from reshard.errors import RefusedError, listing
 from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
@@ -168,6 +169,8 @@ def make_stacks(placed: Iterable[Placed]) -> list[Stack]:
         for _, group in sorted(by_stack(layouts).items()):
             stacks.append(Stack(embedding, [(tables[layout.name], layout) for layout in group]))
             _require_alike(stacks[-1])
+    size = sum(matrix.nbytes for stack in stacks for matrix in stack.matrices)
+    limits.require(size, limits.RESULT_BYTES, "Bytes of tables in the result")
     return stacks
 
 

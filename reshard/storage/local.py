@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import resource
@@ -114,6 +115,14 @@ def create(path: str, size: int) -> None:
             os.unlink(path)
         with open(path, "xb") as file:
             file.truncate(size)
+            _reserve_blocks(file.fileno(), size)
+
+
+def _reserve_blocks(descriptor: int, size: int) -> None:
+    """Saves the file system from finding room block by block. A failure shows when writing."""
+    # Not os.posix_fallocate: where it is unsupported, that writes to every block instead.
+    if fallocate := getattr(ctypes.CDLL(None), "fallocate64", None):
+        fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def sync(path: str) -> None:
@@ -122,6 +131,10 @@ def sync(path: str) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+            # Written pages would only push others out of the cache, and hide the disk from verify.
+            if hasattr(os, "posix_fadvise"):
+                with contextlib.suppress(OSError):
+                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         except OSError as error:
             # Some mounted file systems cannot sync a folder.
             if not (os.path.isdir(path) and error.errno in (errno.EINVAL, errno.ENOTSUP)):

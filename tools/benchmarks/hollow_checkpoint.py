@@ -1,5 +1,6 @@
 """Writes the index of a 10 TB checkpoint, over data files that are all holes."""
 
+import os
 import sys
 
 from reshard.api import conversion
@@ -22,7 +23,8 @@ output = conversion._describe(
     },
 ).output
 for file in output.files:
-    local.create(file.path, file.size)
+    local.create(file.path, 0)
+    os.truncate(file.path, file.size)
     with local.LocalStore().writer({}) as writer:
         for part, offset in zip(file.parts, file.offsets, strict=False):
             if isinstance(part, bytes):

@@ -1,0 +1,190 @@
+"""Every parser as a function of bytes, for the seeded tests and for tools/fuzz."""
+
+import contextlib
+import functools
+import io
+import shutil
+import struct
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from fastcrc import crc32
+
+import reshard
+from reshard.api.reports import Inspection
+from reshard.api.sources import read_checkpoint, read_options
+from reshard.engine.journal import Journal
+from reshard.errors import ReshardError
+from reshard.formats.tensorflow import bundle, encoding, graph, sstable
+from reshard.layout.file import format_layouts, parse_layouts
+from reshard.layout.topology import parse_slice
+from reshard.units import parse_count, parse_size
+from tests.formats.orbax import fixtures as orbax
+
+DEMO = Path(reshard.__file__).parent / "cli/demo_checkpoint"
+_LAYOUTS_KEY = f"embedding/{graph.LAYOUTS}{graph.VALUE_SUFFIX}"
+_SMALL = 1 << 20
+
+
+def targets(folder):
+    """{name: (a valid input, a function that may only return or raise a ReshardError)}."""
+    found = {}
+    for group in (_text, _tensorflow, _pytorch, _orbax):
+        found |= {name: (seed, _tolerant(run)) for name, seed, run in group(folder)}
+    return found
+
+
+def _tolerant(run):
+    def accepted(data):
+        with contextlib.suppress(ReshardError):
+            run(data)
+            return True
+        return False
+
+    return accepted
+
+
+def _use(path, **options):
+    """Goes on past parsing, since what a parser lets through must not break a later step."""
+    report = Inspection.of(read_checkpoint(path, read_options(options)))
+    report.to_dict()
+    if sum(item.bytes for item in (*report.stacks, *report.tensors)) < _SMALL:
+        reshard.verify(path, path, workers=1, **options)
+        target = {"to": "v6e-2"} if report.format in ("tf", "orbax") else {"to": "unsharded"}
+        reshard.convert(path, f"{path}-never-written", dry_run=True, **target, **options)
+
+
+def _file(path, checkpoint, seal=bytes, **options):
+    """Tries its input as the file at `path`, once `seal` has put the checksums right."""
+    original = path.read_bytes()
+
+    def run(data):
+        path.write_bytes(seal(data))
+        try:
+            _use(checkpoint, **options)
+        finally:
+            path.write_bytes(original)
+
+    return run
+
+
+def _raw(name, path, checkpoint, **options):
+    return name, path.read_bytes(), _file(path, checkpoint, **options)
+
+
+def _text(folder):
+    layouts = read_checkpoint(DEMO).layouts()
+    for kind in ("text", "json", "binary"):
+        yield f"layouts-{kind}", format_layouts(layouts, kind), lambda d: parse_layouts(d, "file")
+    short = orbax.layouts_file(folder).read_bytes()
+    yield "layouts-short", short, lambda data: parse_layouts(data, "file")
+    yield "slice", b"tpu7x-128", lambda data: parse_slice(data.decode("latin-1"))
+    yield "count", b"1_000.5e2k", lambda data: parse_count(data.decode("latin-1"), "count")
+    yield "size", b"1,024.5 MiB", lambda data: parse_size(data.decode("latin-1"), "size")
+
+    def row_map(data):
+        (folder / "map.npy").write_bytes(data)
+        edit = {"row_map": {"user": folder / "map.npy"}, "to": "v6e-2", "dry_run": True}
+        reshard.convert(DEMO, folder / "never-written", **edit)
+
+    np.save(saved := io.BytesIO(), [3, -1, 0])
+    yield "npy", saved.getvalue(), row_map
+    (journal := Journal(str(folder))).begin("source", "plan")
+    header = folder / "journal/run.json"
+
+    def resume(data):
+        header.write_bytes(data)
+        journal.load("source", "plan")
+
+    yield "journal", header.read_bytes(), resume
+
+
+def _tensorflow(folder):
+    run = shutil.copytree(DEMO, folder / "tf")
+    index, data_file = run / "ckpt-1000.index", run / "ckpt-1000.data-00000-of-00001"
+    (run / "checkpoint").write_text('model_checkpoint_path: "ckpt-1000"\n')
+    yield _raw("tf-state", run / "checkpoint", run)
+    yield _raw("tf-index", index, run)
+    yield _raw("tf-data", data_file, run)
+    items, stored = sstable.parse(index.read_bytes(), ""), data_file.read_bytes()
+    block = sstable._encode_block(sorted(items.items()))
+    yield "tf-entries", block, _file(index, run, _index_of_block)
+
+    def index_with_string(key, value):
+        encoded, checksum = encoding.encode_string(value)
+        data_file.write_bytes(stored + encoded)
+        entry = bundle.BundleEntry.FromString(items[key.encode()])
+        entry.offset, entry.size, entry.crc32c = len(stored), len(encoded), encoding.mask(checksum)
+        return sstable.serialize(items | {key.encode(): entry.SerializeToString()})
+
+    strings = bundle.read_bundle(str(run / "ckpt-1000"))
+    for name, key in ("tf-graph", graph.GRAPH_KEY), ("tf-layouts", _LAYOUTS_KEY):
+        seal = functools.partial(index_with_string, key)
+        yield name, strings.read_string(key), _file(index, run, seal)
+
+
+def _index_of_block(block):
+    def sealed(data):
+        return data + b"\0" + struct.pack("<I", encoding.mask(crc32.iscsi(data + b"\0")))
+
+    def handle(offset, data):
+        return encoding.varint(offset) + encoding.varint(len(data))
+
+    listing = sstable._encode_block([(b"\xff", handle(0, block))])
+    footer = 2 * handle(len(block) + 5, listing)
+    return sealed(block) + sealed(listing) + footer.ljust(40, b"\0") + sstable._MAGIC
+
+
+def _pytorch(folder):
+    names = ("torch", "dcp", "torchsnapshot", "safetensors")
+    flags = {"resize": {"user": 3}, "drop": [*reshard.open(DEMO).tables.keys() - {"user"}]}
+    for name in names:
+        reshard.convert(DEMO, folder / name, format=name, drop_slots="snap" in name, **flags)
+    saved, dcp, snapshot, safetensors = (folder / name for name in names)
+    yield _raw("torch-zip", saved, saved)
+    with zipfile.ZipFile(saved) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    pickle = next(name for name in members if name.endswith("data.pkl"))
+
+    def zipped(data):
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+            for name, member in (members | {pickle: data}).items():
+                archive.writestr(name, member)
+        return file.getvalue()
+
+    yield "torch-pickle", members[pickle], _file(saved, saved, zipped)
+    yield _raw("dcp-metadata", dcp / ".metadata", dcp)
+    yield _raw("dcp-data", next(dcp.glob("*.distcp")), dcp)
+    yield _raw("snapshot-metadata", snapshot / ".snapshot_metadata", snapshot)
+    file = safetensors / "model.safetensors"
+    yield _raw("safetensors", file, file)
+    whole = file.read_bytes()
+    end = 8 + int.from_bytes(whole[:8], "little")
+    yield (
+        "safetensors-header",
+        whole[8:end],
+        _file(file, file, lambda data: struct.pack("<Q", len(data)) + data + whole[end:]),
+    )
+    sharded = shutil.copytree(safetensors, folder / "sharded")
+    keys = [t.key for t in read_checkpoint(file).all_tensors]
+    entries = ",".join(f'"{key}":"model.safetensors"' for key in keys)
+    (index := sharded / "model.safetensors.index.json").write_text(
+        f'{{"weight_map":{{{entries}}}}}'
+    )
+    yield _raw("safetensors-index", index, index)
+
+
+def _orbax(folder):
+    step = shutil.copytree(orbax.STEP, folder / "orbax/7")
+    yield _raw("orbax-step", step / "_CHECKPOINT_METADATA", step)
+    yield _raw("orbax-tree", step / "model/_METADATA", step)
+    yield _raw("orbax-sharding", step / "model/_sharding", step)
+    yield _raw("orbax-spec", step / "embedding_spec/proto.pbtxt", step)
+    yield _raw("orbax-manifest", step / "model/manifest.ocdbt", step)
+    plain = shutil.copytree(orbax.FIXTURE / "zarr3", folder / "zarr3")
+    described = {"source_layouts": orbax.layouts_file(folder)}
+    yield _raw("zarr-metadata", plain / orbax.WIDE / "zarr.json", plain, **described)
+    yield _raw("zarr-chunk", plain / orbax.WIDE / "c/1/0", plain, **described)
+    ours = Path(reshard.convert(step, folder / "ours", to="v6e-2").destination)
+    yield _raw("orbax-checksums", next(ours.rglob("_reshard_crc32c")), ours)

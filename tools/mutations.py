@@ -1,0 +1,99 @@
+"""Plants one bug at a time in a copy of the project, and checks that the main suite goes red.
+
+Run it with .venv-dev/bin/python.
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# The bug, its file, the right text, the wrong text, and the tests that should notice first.
+MUTATIONS = [
+    (
+        "flip the rotation's sign",
+        "layout/table.py",
+        "stride * lane + self.rotation",
+        "stride * lane - self.rotation",
+        "formats/tensorflow",
+    ),
+    (
+        "shift an offset",
+        "layout/table.py",
+        "self.offset + depth\n",
+        "max(0, self.offset - 1) + depth\n",
+        "formats/tensorflow",
+    ),
+    (
+        "skip a slot",
+        "formats/tensorflow/reader.py",
+        "for slot, tensor in in_order if tensor}",
+        'for slot, tensor in in_order if tensor and slot != "linears"}',
+        "formats/tensorflow",
+    ),
+    (
+        "skip the checksums of data",
+        "engine/run.py",
+        "require_intact(phase.checked, read, self.written)",
+        "pass",
+        "api",
+    ),
+    (
+        "skip the checksum of the index",
+        "formats/tensorflow/sstable.py",
+        "!= checksum:",
+        "< 0:",
+        "test_damage.py",
+    ),
+    (
+        "forget the batch size",
+        "formats/tensorflow/prediction.py",
+        "batch_per_core=batch",
+        "batch_per_core=0",
+        "formats/tensorflow",
+    ),
+    ("skip the sync", "engine/run.py", "local.sync(path)", "pass", "engine/test_faults.py"),
+    (
+        "resume another plan",
+        "engine/journal.py",
+        'header["plan"] != plan',
+        "False",
+        "engine/test_resume.py",
+    ),
+    (
+        "compare nothing",
+        "compare/differences.py",
+        "if unequal.any() else None",
+        "if False else None",
+        "api",
+    ),
+]
+
+
+def goes_red(file: str, right: str, wrong: str, tests: str) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("reshard", "tests", "docs"):
+            shutil.copytree(ROOT / name, Path(folder, name))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        path = Path(folder, "reshard", file)
+        if path.read_text().count(right) != 1:
+            raise SystemExit(f"{file} no longer has {right!r} just once. Update this list.")
+        path.write_text(path.read_text().replace(right, wrong))
+        command = [sys.executable, "-m", "pytest", "-q", "-x", f"tests/{tests}"]
+        return subprocess.run(command, cwd=folder, capture_output=True).returncode == 1
+
+
+def main() -> int:
+    survivors = 0
+    for bug, *mutation in MUTATIONS:
+        red = goes_red(*mutation)
+        print(f"{bug}: {'caught' if red else 'NOT CAUGHT'}", flush=True)
+        survivors += not red
+    return survivors
+
+
+if __name__ == "__main__":
+    sys.exit(main())
