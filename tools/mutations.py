@@ -87,6 +87,9 @@ def goes_red(file: str, right: str, wrong: str, tests: str) -> bool:
 
 
 def main() -> int:
+    for tests in sorted({mutation[-1] for mutation in MUTATIONS}):
+        if goes_red("errors.py", "class ReshardError", "class ReshardError", tests):
+            raise SystemExit(f"tests/{tests} fails even with no bug planted.")
     survivors = 0
     for bug, *mutation in MUTATIONS:
         red = goes_red(*mutation)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 from reshard import limits
 from reshard.errors import DamagedError, RefusedError, listing, suggestion
@@ -113,6 +113,8 @@ class Checkpoint:
     notes: Sequence[str] = ()
     obstacles: Sequence[str] = ()
     """Why some tables cannot be read. `inspect` warns; whatever needs the tables refuses."""
+    loose_tables: ClassVar[bool] = False
+    """Whether each table is a tensor by itself, which its framework casts on loading."""
 
     def __post_init__(self) -> None:
         limits.require(len(self.tables), limits.TABLES, f"Tables in {self.path}")

@@ -69,18 +69,27 @@ def fit_into(
     remarks: Remarks,
 ) -> tuple[list[Placed], list[Table]]:
     """`--into`: our tables as the host stores them, and the host's tables that they replace."""
+    if not host.tables:
+        matrices = [key for key, tensor in host.others.items() if len(tensor.shape) == 2]
+        raise RefusedError(
+            f"--into: no tensor of {host.path} is known to be a table. --key says which to "
+            f"replace; its 2-D tensors are {listing(matrices) or 'none'}."
+        )
     wanted = [_Wanted(table.embedding, table.layout) for table in host.tables]
     pairs = pair_up(tables, wanted)
     differences = _differences(tables, wanted, pairs, spare_is_fine=True)
     placed: dict[Table, EditedTable] = {}
     for i, j in pairs.items():
         theirs = host.tables[j]
-        differences += _content_differences(tables[i], theirs)
+        dtypes = {slot: tensor.dtype for slot, tensor in theirs.tensors.items()}
+        if edits.dtype and host.loose_tables:
+            dtypes[PARAMETERS] = edits.dtype
+        differences += _content_differences(tables[i], theirs, dtypes)
         ours = with_slots(tables[i], theirs.slots, edits, arrival, remarks)
-        contents = {s: replace(ours.contents[s], dtype=t.dtype) for s, t in theirs.tensors.items()}
+        contents = {s: replace(ours.contents[s], dtype=dtype) for s, dtype in dtypes.items()}
         placed[theirs] = replace(ours, embedding=theirs.embedding, contents=contents)
     _refuse_differences(differences, host.path)
-    touched = {table.embedding for table in placed}
+    touched = set() if host.loose_tables else {table.embedding for table in placed}
     for table in host.tables:
         if table not in placed:
             remarks.changes.append(f"Table {table.name!r} keeps its values from {host.path}.")
@@ -90,7 +99,7 @@ def fit_into(
     return [(ours, theirs.layout) for theirs, ours in placed.items()], list(placed)
 
 
-def _content_differences(ours: EditedTable, theirs: Table) -> list[str]:
+def _content_differences(ours: EditedTable, theirs: Table, dtypes: Mapping[str, str]) -> list[str]:
     found = []
     spare = [slot for slot in ours.slots if slot not in theirs.slots]
     mine, target = optimizers.identify(ours.slots), optimizers.identify(theirs.slots)
@@ -104,7 +113,7 @@ def _content_differences(ours: EditedTable, theirs: Table) -> list[str]:
             f"{listing(theirs.slots) or 'none'}: {flag}"
         )
     for slot in ours.contents.keys() & theirs.tensors.keys():
-        dtype, wanted = ours.contents[slot].dtype, theirs.tensors[slot].dtype
+        dtype, wanted = ours.contents[slot].dtype, dtypes[slot]
         if dtype != wanted and not (wanted == "float32" and dtype.endswith("16")):
             flag = f"--dtype {wanted}" if slot == PARAMETERS else "--drop-slots"
             found.append(f"{slot} of table {ours.name!r} are {dtype}, not {wanted}: {flag}")
