@@ -30,13 +30,20 @@ class Description:
 @dataclass
 class Describer:
     step: str
-    spec_files: Mapping[str, EmbeddingSpec]
+    spec_files: dict[str, EmbeddingSpec]
     own_layouts: Mapping[str, Sequence[TableLayout]]
     options: ReadOptions
     notes: list[str]
     obstacles: list[str] = field(default_factory=list)
 
     def describe(self, name: str, home: Home) -> Description | None:
+        description = self._describe(name, home)
+        if description and description.spec_file:
+            # Of two specs that are alike, the next embedding then takes the other.
+            self.spec_files[description.spec_file] = self.spec_files.pop(description.spec_file)
+        return description
+
+    def _describe(self, name: str, home: Home) -> Description | None:
         shapes = {stack: slots[PARAMETERS].shape for stack, slots in home.stacks.items()}
         if any(len(shape) != 2 for shape in shapes.values()):
             self.obstacles.append(

@@ -116,12 +116,12 @@ def _chunk_shape(matrix: Matrix) -> tuple[int, int]:
 
 
 def _sharding(devices: int, old: str | None) -> str:
-    """Names no device ids, so that Orbax takes the job's devices in their usual order."""
+    """Only a restore that is given no target reads this."""
     counted = count_devices(old)
     if old and counted == devices:
         return old
     stored = json.loads(old) if old and counted else {}
     if len(stored.get("axis_names", ())) != 1:
         stored = {"axis_names": ["device"], "partition_spec": ["device", None]}
-    stored.pop("device_mesh", None)
+    stored["device_mesh"] = {"mesh": [{"id": device} for device in range(devices)]}
     return json.dumps({**stored, "sharding_type": "NamedSharding", "shape": [devices]})

@@ -44,7 +44,7 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
     candidates = (file for file in files if file.partition("/")[2] == spec.FILE)
     parsed = {file: spec.read_spec(f"{step}/{file}", notes) for file in candidates}
     spec_files = {file: found for file, found in parsed.items() if found is not None}
-    describer = Describer(step, spec_files, _own_layouts(step, files), options, notes)
+    describer = Describer(step, dict(spec_files), _own_layouts(step, files), options, notes)
     homes = find_homes(items.values())
     descriptions = {n: d for n, home in homes.items() if (d := describer.describe(n, home))}
     _require_specs_fit(step, spec_files, homes, descriptions)

@@ -21,7 +21,7 @@ class Rotations:
     ) -> None:
         self._steps: dict[tuple[str, str], int | None] = {}
         """Of each custom stack, by embedding and name. None where its tables rotate unevenly."""
-        self._history = history
+        self._history, self._remarks = history, remarks
         if not isinstance(source, StepCheckpoint):
             return
         for embedding in dict.fromkeys(table.embedding for table in stacked):
@@ -31,10 +31,6 @@ class Rotations:
                 if not layouts[1:] and not layouts[0].rotation:
                     continue
                 if step in _default_steps(layouts[0], description.knows_devices):
-                    remarks.assumptions.append(
-                        "The job leaves rotation at its default, the cores per device, as the "
-                        "source appears to (--layouts)."
-                    )
                     continue
                 self._steps[embedding, stack] = step
                 kept = "custom rotations" if step is None else f"a custom rotation of {step}"
@@ -51,6 +47,10 @@ class Rotations:
         stacks += [stack for stack in self._steps if stack[0] in automatic]
         steps = (self._steps[stack] for stack in stacks if stack in self._steps)
         step = next(steps, topology.cores_per_device)
+        if members[1:] and self._steps.keys().isdisjoint(stacks):
+            self._remarks.assumptions.append(
+                "The job leaves rotation at its default, the cores per device (--layouts)."
+            )
         if step is None:
             return [table.source.layout.rotation if table.source else 0 for table in members]
         return [index * step for index in range(len(members))]

@@ -1,8 +1,10 @@
 """Paths, publishing and options. tests/peers/jax has the real library load the results."""
 
+import multiprocessing
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -146,3 +148,21 @@ def test_samples(tmp_path, name):
     reshard.convert(source, tmp_path / "tf/ckpt", format="tf", to="v5p-8", batch_size=16)
     tables = {table: expected[table]["parameters"].shape for table in sorted(expected)}
     assert_same(Job(tables=tables, optimizer="adam").restore(tmp_path / "tf/ckpt"), expected)
+
+
+def test_two_tensorflow_embeddings_with_the_same_tables(tmp_path):
+    job = Job(3, 2, learning_rates={"zip": 0.5})
+    other, other_values = job.filled(seed=1)
+    values = job.save(tmp_path / "tf/ckpt", other=other)
+    report = reshard.convert(tmp_path / "tf", tmp_path / "jax", format="orbax", to="v6e-4")
+    assert {stack.name for stack in report.stacks_after} == {"item_user", "wide", "zip"}
+    reshard.convert(tmp_path / "jax", tmp_path / "again", to="v5p-8", embedding="model/other")
+    expected = {f"model/embedding:{table}": slots for table, slots in values.items()}
+    expected |= {f"model/other:{table}": slots for table, slots in other_values.items()}
+    assert_same(read_values(tmp_path / "again"), expected)
+
+
+def test_tasks_can_run_in_other_processes(tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        reshard.convert(STEP, tmp_path, to="v6e-8", executor=executor)
+    assert_same(read_values(tmp_path), VALUES)

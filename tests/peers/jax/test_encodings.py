@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from jax_tpu_embedding.sparsecore.lib.flax.linen import embed, embed_optimizer
+from orbax.checkpoint import v1
 from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import (
     BasePyTreeCheckpointHandler,
 )
@@ -153,3 +154,31 @@ def test_two_embeddings_with_the_same_tables(source, layouts, tmp_path):
     restored = restore(tmp_path / "out/0", tree | {"right": stacks_of(target.build()[0])})
     assert_trees_equal(restored["left"], stacks)
     assert_same(target.values_of(restored["right"]), jax.tree.map(np.negative, source.values))
+
+
+def test_into_a_checkpoint_with_no_spec(source, layouts, tmp_path):
+    blank = jax.tree.map(lambda array: array * 0, linen_state(Job(8, 2)))
+    ocp.PyTreeCheckpointer().save(tmp_path / "host", blank)
+    layouts.write_text(layouts.read_text().replace("v5p-8", "v6e-8"))
+    reshard.convert(source.folder, tmp_path / "out", into=tmp_path / "host", layouts=layouts)
+    restored = restore(tmp_path / "out/7", blank)
+    stacks = restored["params"]["Embed_0"][embed.EMBEDDING_PARAM_NAME].value
+    assert_same(Job(8, 2).values_of(stacks), source.values)
+
+
+def test_stacks_in_a_list_keep_their_place(source, layouts, tmp_path):
+    def tree(job):
+        return {"layers": [np.ones(2), job.fill(stacks_of(job.build()[0])), np.zeros(3)]}
+
+    ocp.PyTreeCheckpointer().save(tmp_path / "in", tree(Job()))
+    options = {"source_layouts": layouts, "no_stacking": True}
+    reshard.convert(tmp_path / "in", tmp_path / "out", to="v6e-8", **options)
+    layers = ocp.PyTreeCheckpointer().restore(tmp_path / "out/0")["layers"]
+    assert [len(layer) for layer in layers] == [2, len(TABLES), 3]
+
+
+def test_the_newer_api_of_orbax(source, layouts, tmp_path):
+    v1.save_pytree(tmp_path / "in", {"stacks": stacks_of(source.state[0])})
+    reshard.convert(tmp_path / "in", tmp_path / "out", to="v6e-8", source_layouts=layouts)
+    restored = v1.load_pytree(tmp_path / "out/0", {"stacks": stacks_of(Job(8, 2).build()[0])})
+    assert_same(Job(8, 2).values_of(restored["stacks"]), source.values)

@@ -123,6 +123,12 @@ def test_unsharded_and_back(source, tmp_path):
     assert_restores(Job(8, 2), tmp_path / "back", source.values, source.state)
 
 
+@pytest.fixture(scope="module")
+def even(save):
+    """The library's converter fails unless rows divide over the devices that it finds."""
+    return save(Job(tables={"user": (152, 5), "item": (104, 8), "zip": (72, 8)}))
+
+
 def library_convert(folder, to, topology=None):
     checkpoint_utils.convert_cross_topology_checkpoint(
         input_checkpoint_path=folder,
@@ -131,14 +137,14 @@ def library_convert(folder, to, topology=None):
     )
 
 
-def test_the_librarys_converter_takes_our_output_and_we_take_its(source, tmp_path):
-    reshard.convert(source.folder, tmp_path / "ours", to="v5p-16")
+def test_the_librarys_converter_takes_our_output_and_we_take_its(even, tmp_path):
+    reshard.convert(even.folder, tmp_path / "ours", to="v5p-16")
     library_convert(tmp_path / "ours", tmp_path / "theirs", (8, 2))
     report = reshard.convert(tmp_path / "theirs", tmp_path / "again", to="v5p-8")
     assert any("how many devices" in warning for warning in report.warnings)
-    assert_restores(Job(), tmp_path / "again", source.values, source.state)
-    library_convert(tmp_path / "theirs", tmp_path / "plain")
-    assert_same(read_values(tmp_path / "plain"), source.values)
+    assert_restores(even.job, tmp_path / "again", even.values, even.state)
+    library_convert(even.folder, tmp_path / "plain")
+    assert_same(read_values(tmp_path / "plain"), even.values)
 
 
 def test_plain_tables_beside_a_stale_spec_are_never_taken_for_sharded(save, tmp_path):
@@ -151,3 +157,9 @@ def test_plain_tables_beside_a_stale_spec_are_never_taken_for_sharded(save, tmp_
     reshard.convert(tmp_path / "plain", tmp_path / "back", table=[flag], to="v6e-4")
     assert_same(read_values(tmp_path / "back"), saved.values)
     assert_restores(saved.job.but(cores=2), tmp_path / "back", saved.values, saved.state)
+
+
+def test_into_plain_tables_beside_a_stale_spec(even, tmp_path):
+    library_convert(even.folder, tmp_path / "host")
+    reshard.convert(even.folder, tmp_path / "out", into=tmp_path / "host")
+    assert_same(read_values(tmp_path / "out"), even.values)
