@@ -17,12 +17,25 @@ from reshard.units import MIB
 
 _REMOTE_BLOCK_BYTES = 32 * MIB
 _LOCAL_BLOCK_BYTES = MIB
+_WORTHWHILE_REQUEST_BYTES = MIB
 
 
 def block_bytes(source: Extent, budget: int) -> int:
     """How much of a transfer is read at a time."""
     remote = storage.is_remote(source.file_name)
     return min(_REMOTE_BLOCK_BYTES if remote else _LOCAL_BLOCK_BYTES, budget // 2)
+
+
+def wanted_window(steps: Sequence[Step]) -> int:
+    """A window is spread over the source cores that a tile draws on, each a request of its own."""
+    return max(
+        (
+            step.move.in_order.cores // step.stride * _WORTHWHILE_REQUEST_BYTES
+            for step in steps
+            if isinstance(step, Sweep) and step.move.in_order and _remote_path(step)
+        ),
+        default=0,
+    )
 
 
 def readers(steps: Sequence[Step], tile_budget: int, window_bytes: int) -> dict[Store, RangeReader]:

@@ -19,6 +19,7 @@ from reshard.storage.retry import back_off
 from reshard.units import MIB
 
 _RESTARTS = 2
+_WINDOW_EIGHTHS = 3
 _LEAST_LOCAL_BUDGET = MIB
 _LEAST_BESIDE_UPLOADS = 16 * MIB
 
@@ -33,7 +34,10 @@ class Outcome:
 
 def least_budget(task: Task) -> int:
     """With less than this for each, fewer workers do better than more."""
-    return task.upload_bytes + _LEAST_BESIDE_UPLOADS if task.uploads else _LEAST_LOCAL_BUDGET
+    window = read_ahead.wanted_window(task.steps)
+    reading = window and min(window, task.nbytes) * 8 // _WINDOW_EIGHTHS
+    least = _LEAST_BESIDE_UPLOADS if task.uploads else _LEAST_LOCAL_BUDGET
+    return task.upload_bytes + max(reading, least)
 
 
 def scratch_bytes(budget: int) -> int:
@@ -58,7 +62,7 @@ def run_task(task: Task, budget: int) -> Outcome:
 def _open_reader(task: Task, budget: int) -> tuple[Reader, int]:
     """Also gives the budget that is left for tiles. Two windows of read-ahead take most of it."""
     eighth = (budget - task.upload_bytes) // 8
-    ahead = read_ahead.readers(task.steps, eighth, window_bytes=3 * eighth)
+    ahead = read_ahead.readers(task.steps, eighth, window_bytes=_WINDOW_EIGHTHS * eighth)
     return Reader(scratch_bytes(budget), ahead), eighth if ahead else tile_budget(task, budget)
 
 

@@ -12,7 +12,7 @@ from reshard.model.output import Copy, OutputFile, deal_by_core
 from reshard.model.target import Contents, Matrix
 from reshard.model.tensor import Extent, Packed, Tensor
 from reshard.plan.parts import matrix_tensors, part_extent
-from reshard.plan.streaming import SMALL_MOVE_BYTES
+from reshard.plan.streaming import major
 from reshard.plan.work import Move, Moves
 from reshard.units import ceil_div
 
@@ -49,11 +49,17 @@ def detour(
 
     Returns the moves into that layout, its files, and what is left to do after them.
     """
+    every_move = {move: matrix for matrix, group in moves.items() for move in group}
+    # The tables of one stored stack go together, or each pass would read all of it to check it.
+    cores_between = {
+        move.contents.source: cores
+        for move in major(every_move)
+        if (cores := _cores_between(move, classes.get(every_move[move])))
+    }
     stops: dict[Move, tuple[Matrix, TableLayout]] = {}
-    for matrix, group in moves.items():
-        for move in group:
-            if cores := _cores_between(move, classes.get(matrix, matrix.cores), matrix in classes):
-                stops[move] = _stop(move, str(len(stops)), cores)
+    for move in every_move:
+        if move.in_order and move.kept_rows and move.contents.source in cores_between:
+            stops[move] = _stop(move, str(len(stops)), cores_between[move.contents.source])
     dealt = deal_by_core(matrix for matrix, _ in stops.values())
     files = [OutputFile(f"{prefix}-{i}", parts, "crc32c") for i, parts in enumerate(dealt)]
     tensors = matrix_tensors(files)
@@ -74,12 +80,13 @@ def detour(
     return earlier, files, {m: [later.get(x, x) for x in group] for m, group in moves.items()}
 
 
-def _cores_between(move: Move, classes: int, streamed: bool) -> int | None:
-    source, tensor = move.in_order, move.contents.source
-    if not (source and tensor and move.kept_rows * tensor.row_bytes > SMALL_MOVE_BYTES):
+def _cores_between(move: Move, classes: int | None) -> int | None:
+    """`classes` is None unless the target is streamed."""
+    source, tensor, cores = move.in_order, move.contents.source, move.target_layout.cores
+    if not (source and tensor):
         return None
-    shared = move.widest_stride(classes)
-    if streamed and classes // shared > _MOST_REREADS and classes < move.target_layout.cores:
+    shared = move.widest_stride(classes or cores)
+    if classes and classes // shared > _MOST_REREADS and classes < cores:
         return classes
     lanes = source.cores // shared
     if lanes > _MOST_REMOTE_LANES and tensor.remote:
@@ -90,8 +97,10 @@ def _cores_between(move: Move, classes: int, streamed: bool) -> int | None:
 
 
 def _stop(move: Move, name: str, cores: int) -> tuple[Matrix, TableLayout]:
-    assert move.contents.source
+    assert move.contents.source and move.in_order
     shape, depth = (move.kept_rows, move.shape[1]), ceil_div(move.kept_rows, cores)
     topology, padded = Topology(cores, 1), (depth * cores, shape[1])
     matrix = Matrix("", name, "", move.contents.source.dtype, padded, topology)
-    return matrix, TableLayout(name, name, topology, shape, padded, depth)
+    # Tables that are neighbours on the side with more cores then share tasks, and so requests.
+    rotation = max(move.in_order, move.target_layout, key=lambda side: side.cores).rotation % cores
+    return matrix, TableLayout(name, name, topology, shape, padded, depth, rotation=rotation)

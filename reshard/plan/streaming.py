@@ -6,8 +6,9 @@ side, since those cores draw on the same source cores. Each open file costs one 
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from reshard.errors import RefusedError
 from reshard.model.output import Copy, OutputFile, Rows
@@ -26,8 +27,8 @@ _LARGEST_OBJECT = 5 << 40
 _MOST_OPEN_FILES = 256
 _UPLOAD_SHARE = 5 / 8
 _WHOLE_SHARE = 5 / 16
-SMALL_MOVE_BYTES = 4 * MIB
-"""Reading a table this small several times costs less than any way around it."""
+_MINOR_BYTES = 4 * MIB
+_MINOR_SHARE = 1 / 256
 
 
 def tasks(moves: Moves, files: Sequence[OutputFile], checker: Checker, memory: int) -> list[Task]:
@@ -49,6 +50,18 @@ def core_classes(moves: Moves, files: Sequence[OutputFile], memory: int) -> dict
         for part in _rows(by_core[0]):
             found[part.matrix] = max(classes, found.get(part.matrix, 1))
     return found
+
+
+def major(moves: Iterable[Move]) -> list[Move]:
+    """All but the smallest: reading those several times costs less than any way around it."""
+    by_size = sorted(moves, key=_source_bytes)
+    totals = list(itertools.accumulate(map(_source_bytes, by_size), initial=0))
+    minor = max(_MINOR_BYTES, totals[-1] * _MINOR_SHARE)
+    return [move for move, total in zip(by_size, totals[1:], strict=True) if total > minor]
+
+
+def _source_bytes(move: Move) -> int:
+    return move.kept_rows * move.contents.source.row_bytes if move.contents.source else 0
 
 
 def _rows(file: OutputFile) -> list[Rows]:
@@ -91,8 +104,7 @@ def _classes(moves: Moves, by_core: Sequence[OutputFile], memory: int) -> int:
             f"but it is {format_size(memory)}."
         )
     group = [move for part in _rows(by_core[0]) for move in moves[part.matrix]]
-    large = [move for move in group if move.nbytes > SMALL_MOVE_BYTES]
-    free = math.gcd(cores, *(move.widest_stride(cores) for move in large or group))
+    free = math.gcd(cores, *(move.widest_stride(cores) for move in major(group) or group))
     return next(n for n in range(free, cores + 1, free) if not cores % n and cores // n <= fitting)
 
 

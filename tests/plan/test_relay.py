@@ -19,22 +19,26 @@ from reshard.units import GIB, KIB, MIB
 MEMORY = 128 * MIB
 
 
-def stored(cores, shape, name, whole=False):
+def stored(cores, shapes, name, whole=False):
     topology = Topology(cores, 1)
-    (layout,) = build_stack("t", {"t": shape}, topology)
-    matrix = Matrix("", "t", "", "float32", layout.stack_shape, topology)
+    layouts = build_stack("t", shapes, topology)
+    matrix = Matrix("", "t", "", "float32", layouts[0].stack_shape, topology)
     dealt = enumerate(deal_by_core([matrix], whole))
     files = [OutputFile(f"s3://bucket/{name}-{i}", parts, "crc32c") for i, parts in dealt]
-    return layout, matrix, files, matrix_tensors(files)[matrix]
+    return layouts, matrix, files, matrix_tensors(files)[matrix]
 
 
-def phases(before, after, size=8 * GIB, memory=MEMORY, whole=False):
-    shape = (size // 256, 64)
-    source_layout, _, _, source = stored(before, shape, "source")
-    layout, matrix, files, target = stored(after, shape, "target", whole)
-    contents = Contents(source, "float32", Initializer("constant", 0.0))
-    move = Move("t", shape, shape[0], contents, source_layout, (), target, layout)
-    return build._route({matrix: [move]}, files, "s3://bucket/scratch", memory, depth=0)
+def phases(before, after, size=8 * GIB, memory=MEMORY, whole=False, tables=1):
+    shape = (size // 256 // tables, 64)
+    shapes = {f"t{index:03}": shape for index in range(tables)}
+    source_layouts, _, _, source = stored(before, shapes, "source")
+    layouts, matrix, files, target = stored(after, shapes, "target", whole)
+    contents = Contents(source, "float32", Initializer("constant"))
+    moves = [
+        Move(new.name, shape, shape[0], contents, old, (), target, new)
+        for old, new in zip(source_layouts, layouts, strict=True)
+    ]
+    return build._route({matrix: moves}, files, "s3://bucket/scratch", memory, depth=0)
 
 
 def sweeps(phase):
@@ -52,7 +56,7 @@ def test_passes_keep_reads_and_uploads_within_bounds(before, after, passes):
     for phase in planned:
         read = sum((s.stop - s.start) * len(s.residues) * 256 for s in sweeps(phase))
         assert 8 * GIB <= read <= 2.01 * 8 * GIB
-        assert max(map(tasks.least_budget, phase.tasks)) <= MEMORY
+        assert max(task.upload_bytes for task in phase.tasks) <= MEMORY * 5 / 8
         written = [path for task in phase.tasks for path in task.uploads]
         assert sorted(written) == sorted(file.path for file in phase.files)
 
@@ -85,3 +89,17 @@ def test_a_task_travels_without_the_other_cores_chunks():
     assert len(payload) < 4 * KIB < 500 * KIB < len(pickle.dumps(task))
     (sweep,) = shipping.unpack(payload, []).args[0].steps
     assert {chunk.extent.file for chunk in sweep.move.target.chunks} == task.uploads.keys()
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 1024), (1024, 1)])
+def test_many_small_tables_are_relayed_like_one_large_one(before, after):
+    for phase in phases(before, after, GIB // 2, tables=256):
+        assert sum(s.stop - s.start for s in sweeps(phase)) * 256 <= 1.1 * GIB
+        for task in phase.tasks:
+            # Whatever their rotations, a task's tables come from the same few cores.
+            drawn_on = {
+                row // sweep.move.in_order.stack_rows_per_core
+                for sweep in task.steps
+                for *_, row in sweep.move.in_order.runs(sweep.stride, sweep.residues[0], 0, 1024)
+            }
+            assert len(drawn_on) <= 32

@@ -55,8 +55,7 @@ def test_any_pair_of_topologies(gcs_bucket, small, tmp_path, monkeypatch, before
         # Makes these small tables need several objects per core, and passes in between.
         monkeypatch.setattr(output, "_STREAM_BYTES", 8 * KIB)
         monkeypatch.setattr(streaming, "_MOST_OPEN_FILES", 3)
-        monkeypatch.setattr(streaming, "SMALL_MOVE_BYTES", 20 * KIB)
-        monkeypatch.setattr(relay, "SMALL_MOVE_BYTES", 20 * KIB)
+        monkeypatch.setattr(streaming, "_MINOR_BYTES", 20 * KIB)
         monkeypatch.setattr(relay, "_MOST_REMOTE_LANES", 3)
     reshard.convert(small[0], tmp_path / "ckpt", **to(before, 2))
     source, result = gcs_bucket.upload(tmp_path, "source"), f"{gcs_bucket.url}/out/ckpt"
