@@ -56,7 +56,8 @@ def by_rank(metadata: Mapping[str, Any]) -> list[dict[str, Entry]]:
         dicts = {key: entry for key, entry in entries.items() if entry["type"] in DICTS}
         listed = {(key, str(name)) for key, d in dicts.items() for name in expect(d["keys"], list)}
         for parent, _, name in (key.rpartition("/") for key in entries):
-            if parent in dicts and not listed & {(parent, name), (parent, unquote(name))}:
+            unlisted = parent in dicts and not listed & {(parent, name), (parent, unquote(name))}
+            if unlisted or (parent and parent not in entries):
                 raise ValueError(f"{parent!r} of rank {number} does not list its entry {name!r}")
     return ranks
 
