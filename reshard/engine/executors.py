@@ -16,6 +16,7 @@ from reshard.storage import interruption
 
 _JOBS_IN_FLIGHT = 4096
 _SUBMITTED_AT_ONCE = 64
+_IDLE_SECONDS = 1.0
 
 Result = TypeVar("Result")
 Job = Callable[[], Result]
@@ -115,12 +116,14 @@ def _lost() -> StorageError:
 
 
 def _drain(items: queue.SimpleQueue[Result]) -> list[Result]:
-    drained: list[Result] = []
-    while not drained or not items.empty():
-        try:
-            drained.append(items.get(timeout=interruption.POLL_SECONDS))
-        except queue.Empty:
-            interruption.check()
+    """Empty if nothing comes for a while, which lets the caller catch up on its journal."""
+    try:
+        drained = [items.get(timeout=_IDLE_SECONDS)]
+    except queue.Empty:
+        interruption.check()
+        return []
+    while not items.empty():
+        drained.append(items.get())
     return drained
 
 

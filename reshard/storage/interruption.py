@@ -8,7 +8,7 @@ from concurrent import futures
 from contextvars import ContextVar
 from typing import TypeVar
 
-POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 Result = TypeVar("Result")
 Guard = Callable[[], None]
@@ -46,7 +46,7 @@ def check() -> None:
 def wait(future: futures.Future[Result]) -> Result:
     try:
         while not future.done():
-            futures.wait([future], POLL_SECONDS)
+            futures.wait([future], _POLL_SECONDS)
             check()
     except BaseException:
         future.cancel()

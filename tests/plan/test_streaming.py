@@ -18,6 +18,14 @@ def to(devices, cores=4):
     return {"devices": devices, "cores_per_device": cores} if devices else {"to": "unsharded"}
 
 
+def cramp(monkeypatch):
+    """Makes small tables need several objects per core, and passes in between."""
+    monkeypatch.setattr(output, "_STREAM_BYTES", 8 * KIB)
+    monkeypatch.setattr(streaming, "_MOST_OPEN_FILES", 3)
+    monkeypatch.setattr(streaming, "_MINOR_BYTES", 20 * KIB)
+    monkeypatch.setattr(relay, "_MOST_REMOTE_LANES", 3)
+
+
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
@@ -52,11 +60,7 @@ def test_every_command(bucket, small, tmp_path, cli):
 @pytest.mark.parametrize("cramped", [False, True])
 def test_any_pair_of_topologies(gcs_bucket, small, tmp_path, monkeypatch, before, after, cramped):
     if cramped:
-        # Makes these small tables need several objects per core, and passes in between.
-        monkeypatch.setattr(output, "_STREAM_BYTES", 8 * KIB)
-        monkeypatch.setattr(streaming, "_MOST_OPEN_FILES", 3)
-        monkeypatch.setattr(streaming, "_MINOR_BYTES", 20 * KIB)
-        monkeypatch.setattr(relay, "_MOST_REMOTE_LANES", 3)
+        cramp(monkeypatch)
     reshard.convert(small[0], tmp_path / "ckpt", **to(before, 2))
     source, result = gcs_bucket.upload(tmp_path, "source"), f"{gcs_bucket.url}/out/ckpt"
     report = reshard.convert(source, result, **to(after, 2), memory=256 * KIB if cramped else None)
@@ -89,6 +93,17 @@ def test_edits_that_read_rows_out_of_order(gcs_bucket, small):
     found["zip"] = {slot: cells[:70] for slot, cells in found["zip"].items()}
     reordered = {slot: cells[::-1] for slot, cells in small[1]["item"].items()}
     assert_same(found, small[1] | {"item": reordered})
+
+
+@pytest.mark.parametrize("devices", [0, 5])
+def test_edits_come_through_passes_in_between(gcs_bucket, small, tmp_path, monkeypatch, devices):
+    edits = {"resize": {"user": 1201, "item": 1100}, "drop": ["zip"], "add": {"new": (50, 8)}}
+    edits |= {"init": "normal", **to(devices)} | ({} if devices else {"dtype": "bfloat16"})
+    reshard.convert(small[0], tmp_path / "direct", **edits)
+    cramp(monkeypatch)
+    source, result = gcs_bucket.upload(small[0], "source"), f"{gcs_bucket.url}/out/ckpt"
+    assert reshard.convert(source, result, **edits).scratch_bytes
+    assert_same(read_values(result), read_values(tmp_path / "direct"))
 
 
 def test_a_lost_upload_restarts_its_object_and_not_the_job(proxy, big, tmp_path):

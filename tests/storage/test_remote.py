@@ -1,6 +1,8 @@
 """The object stores, over real HTTP."""
 
+import os
 import random
+import re
 import sys
 
 import pytest
@@ -158,6 +160,28 @@ def test_a_denied_request_is_not_retried(proxy):
     with pytest.raises(StorageError, match=r"Cannot write .*/file: access is denied.*permissions"):
         storage.put(f"{proxy.bucket.url}/file", b"x")
     assert len(seen) == 1
+
+
+@only_gcs
+def test_google_credentials_are_sent(proxy, monkeypatch):
+    from fsspec.config import conf
+    from google.auth.credentials import Credentials
+
+    class Fixed(Credentials):
+        def refresh(self, request):
+            self.token = "dummy"
+
+    monkeypatch.setitem(conf, "gs", {"token": Fixed()})
+    storage.put(f"{proxy.bucket.url}/file", b"x")
+    assert [request.headers["Authorization"] for request in proxy.requests] == ["Bearer dummy"]
+
+
+def test_missing_aws_credentials_are_named(s3_bucket, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        if not re.search("ENDPOINT|METADATA_DISABLED|CONFIG_FILE|CREDENTIALS_FILE", name):
+            monkeypatch.delenv(name)
+    with pytest.raises(StorageError, match=r"Unable to locate credentials.*AWS_PROFILE"):
+        storage.stat(f"{s3_bucket.url}/file")
 
 
 def test_a_missing_bucket_is_named(bucket):

@@ -5,6 +5,7 @@ import http.client
 import threading
 import time
 from dataclasses import dataclass
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -24,8 +25,12 @@ class Request:
     method: str
     path: str
     sent: int
-    ranged: bool
+    headers: Message
     received: int = 0
+
+    @property
+    def ranged(self):
+        return "Range" in self.headers
 
     @property
     def uploads_data(self):
@@ -104,7 +109,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _relay(self):
         size = int(self.headers.get("Content-Length", 0))
-        request = Request(self.command, unquote(self.path), size, "Range" in self.headers)
+        request = Request(self.command, unquote(self.path), size, self.headers)
         self.server.requests.append(request)
         time.sleep(self.server.delay)
         fault = self.server.fault(request)
@@ -117,7 +122,8 @@ class _Handler(BaseHTTPRequestHandler):
         store = http.client.HTTPConnection("127.0.0.1", self.server.bucket.port)
         with self.server.turns, contextlib.closing(store):
             headers = {name: value for name, value in self.headers.items() if name != "Expect"}
-            store.request(self.command, self.path, self._body(size, fault == GARBLED), headers)
+            body = self._body(size, fault == GARBLED) if size else None
+            store.request(self.command, self.path, body, headers)
             self._answer(request, store.getresponse(), fault)
 
     def _body(self, size, garbled):

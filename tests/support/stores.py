@@ -65,11 +65,11 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serve(scheme, **settings):
+def serve(scheme, *flags, **settings):
     """Runs a store in a process of its own, with `settings` in its environment. Gives its port."""
     port = free_port()
     process = subprocess.Popen(
-        [sys.executable, "-m", *_COMMANDS[scheme], str(port)],
+        [sys.executable, "-m", *_COMMANDS[scheme], str(port), *flags],
         env={**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **settings},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

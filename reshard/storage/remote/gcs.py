@@ -73,6 +73,8 @@ class GcsClient(Client):
         sent = dict(headers or {})
         if data is not None:
             sent |= {"Content-Length": str(len(data)), "Content-Type": "application/octet-stream"}
+        elif method == "POST":
+            sent["Content-Type"] = "application/json"
         try:
             self._system.credentials.apply(sent)
             session = await self._system._set_session()
