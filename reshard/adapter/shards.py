@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import mmap
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from reshard.units import MIB, ceil_div
 
 _ITEM_BYTES = np.dtype(DTYPE).itemsize
 _TENSOR_ALIGNMENT = 64
+_HUGE_PAGES_FROM = 4 * MIB
 _LEAST_SPARE = MIB
 _INITIALIZER_COPIES = 4
 
@@ -113,6 +115,9 @@ class Shards:
 def _aligned(shape: tuple[int, int]) -> Array:
     """TensorFlow copies an array that is not aligned as its own tensors are."""
     size = shape[0] * shape[1] * _ITEM_BYTES
+    if size + _TENSOR_ALIGNMENT >= _HUGE_PAGES_FROM:
+        # NumPy would ask for huge pages, which a virtual machine can take far longer to find.
+        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), DTYPE).reshape(shape)
     room = np.empty(size + _TENSOR_ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _TENSOR_ALIGNMENT
     return room[start : start + size].view(DTYPE).reshape(shape)

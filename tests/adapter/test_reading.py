@@ -28,7 +28,9 @@ def bytes_read(monkeypatch):
     return lambda: sum(sizes)
 
 
-@pytest.mark.parametrize("change", [{"devices": 16}, {"stacking": False}, {"devices": None}])
+@pytest.mark.parametrize(
+    "change", [{"devices": 16}, {"devices": 2}, {"stacking": False}, {"devices": None}]
+)
 def test_a_stack_that_fits_is_read_once(checkpoint_of, bytes_read, change):
     prefix, values = checkpoint_of(LARGE)
     with reshard.register(memory=LARGE_BYTES):
