@@ -1,6 +1,6 @@
-"""Digests that tell whether a journal belongs to this source and this plan.
+"""Digests that tell whether a journal belongs to this source, this result and these tasks.
 
-They are part of the journal's format: describe a step differently, and old journals stop matching.
+They are part of the journal's format: describe a move differently, and old journals are refused.
 """
 
 from __future__ import annotations
@@ -18,7 +18,14 @@ def of_sources(files: Mapping[str, FileInfo]) -> str:
     return _digest(sorted((path, info.size, info.version) for path, info in files.items()))
 
 
-def of_plan(plan: Plan) -> str:
+def of_result(plan: Plan) -> str:
+    """The same however the work is cut into tasks."""
+    describer = _Describer()
+    files = [(file.path, file.offsets) for file in plan.phases[-1].files]
+    return _digest([files, [describer.move(move) for move in plan.moves]])
+
+
+def of_tasks(plan: Plan) -> str:
     digest, describer = hashlib.sha256(), _Describer()
     for phase in plan.phases:
         digest.update(repr([(file.path, file.offsets) for file in phase.files]).encode())
@@ -38,12 +45,12 @@ class _Describer:
     def step(self, step: Step) -> object:
         if isinstance(step, Sweep):
             where = (step.stride, step.residues, step.start, step.stop, step.cores, step.checks)
-            return self._move(step.move), where
+            return self.move(step.move), where
         if isinstance(step, Put):
             return _extent(step.target), _digest(step.data) if isinstance(step.data, bytes) else ""
         return _extent(step.source), step.start, step.stop, _extent(step.target), step.checks
 
-    def _move(self, move: Move) -> str:
+    def move(self, move: Move) -> str:
         if move not in self._known:
             contents, fresh = move.contents, move.contents.new_rows
             self._known[move] = _digest(

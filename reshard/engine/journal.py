@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,8 +32,8 @@ class Journal:
     def exists(self) -> bool:
         return storage.stat(f"{self._folder}/{_HEADER}") is not None
 
-    def begin(self, source: str, plan: str) -> None:
-        self._put(_HEADER, {"source": source, "plan": plan})
+    def begin(self, source: str, plan: str, tasks: str) -> None:
+        self._put(_HEADER, {"source": source, "plan": plan, "tasks": tasks})
 
     def clear(self) -> None:
         storage.remove(f"{self._folder}/{_HEADER}")
@@ -49,7 +50,7 @@ class Journal:
     def was_publishing(self) -> bool:
         return storage.stat(f"{self._folder}/publishing.json") is not None
 
-    def load(self, source: str, plan: str) -> dict[TaskId, Outcome]:
+    def load(self, source: str, plan: str, tasks: str) -> dict[TaskId, Outcome]:
         """The finished tasks. Refuses a journal of another source or another plan."""
         header = self._get(_HEADER)
         if header is None:
@@ -63,6 +64,12 @@ class Journal:
                 "Cannot resume: the plan has changed. Give the interrupted run's flags again. "
                 + _START_OVER
             )
+        if header["tasks"] != tasks:
+            logging.getLogger("reshard").warning(
+                "The interrupted run cut its work differently, as another --memory or another "
+                "version does, so it starts over."
+            )
+            return {}
         done = {}
         for name in storage.children(self._folder):
             if name.startswith("tasks-") and (number := name[6:-5]).isdigit():

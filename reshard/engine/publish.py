@@ -104,7 +104,11 @@ def write_checkpoint(
 def _start(
     plan: Plan, output: Output, sources: Mapping[str, FileInfo], journal: Journal, resume: bool
 ) -> dict[TaskId, Outcome]:
-    digests = fingerprint.of_sources(sources), fingerprint.of_plan(plan)
+    digests = (
+        fingerprint.of_sources(sources),
+        fingerprint.of_result(plan),
+        fingerprint.of_tasks(plan),
+    )
     output.prepare()
     if resume and journal.exists() and (done := _still_there(plan, journal.load(*digests))):
         return done

@@ -109,7 +109,7 @@ class Run:
                     if time.monotonic() - recorded_at > interval:
                         self._record(phase)
                         recorded_at = time.monotonic()
-                    if self._resources.progress:
+                    if batch and self._resources.progress:
                         self._resources.progress(self._done_bytes, self._total_bytes)
         except BaseException:
             with contextlib.suppress(Exception):

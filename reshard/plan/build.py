@@ -26,10 +26,11 @@ def build_plan(
         for matrix in stack.matrices
         if matrix.nbytes
     }
-    sources = (move.contents.source for group in moves.values() for move in group)
+    direct = [move for group in moves.values() for move in group]
+    sources = (move.contents.source for move in direct)
     unpacking, unpacked = unpack_plan(filter(None, sources), scratch, memory)
     moves = {matrix: [_from(move, unpacked) for move in group] for matrix, group in moves.items()}
-    return Plan([*unpacking.phases, *_route(moves, files, scratch, memory, depth=0)])
+    return Plan([*unpacking.phases, *_route(moves, files, scratch, memory, depth=0)], direct)
 
 
 def unpack_plan(

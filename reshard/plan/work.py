@@ -169,6 +169,8 @@ class Phase:
 @dataclass(frozen=True)
 class Plan:
     phases: Sequence[Phase]
+    moves: Sequence[Move] = ()
+    """What the phases achieve together, as if in one pass."""
 
     @property
     def nbytes(self) -> int:

@@ -41,6 +41,8 @@ def normalize(path: PathLike) -> str:
     if not text or "\0" in text:
         raise RefusedError(f"{text!r} is not a path.")
     if is_remote(text):
+        if not text.partition("://")[2].strip("/"):
+            raise RefusedError(f"{text} names no bucket.")
         return text.rstrip("/")
     text = os.path.expanduser(text)
     # After a symbolic link, ".." does not undo the name before it.

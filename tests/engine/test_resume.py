@@ -65,6 +65,12 @@ def test_another_plan_is_refused(interrupted, flags):
     assert reshard.convert(*interrupted, resume=True, **FLAGS).bytes_reused
 
 
+def test_the_same_result_in_other_tasks_starts_over(interrupted, tmp_path, monkeypatch):
+    monkeypatch.setattr(seeking, "_TASK_BYTES", 5000)
+    assert reshard.convert(*interrupted, resume=True, **FLAGS).bytes_reused == 0
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
 def test_another_source_is_refused(interrupted):
     Job().save(interrupted[0] / "ckpt-7", seed=1)
     with pytest.raises(RefusedError, match="source has changed"):

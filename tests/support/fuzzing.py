@@ -90,12 +90,12 @@ def _text(folder):
 
     np.save(saved := io.BytesIO(), [3, -1, 0])
     yield "npy", saved.getvalue(), row_map
-    (journal := Journal(str(folder))).begin("source", "plan")
+    (journal := Journal(str(folder))).begin("source", "plan", "tasks")
     header = folder / "journal/run.json"
 
     def resume(data):
         header.write_bytes(data)
-        journal.load("source", "plan")
+        journal.load("source", "plan", "tasks")
 
     yield "journal", header.read_bytes(), resume
 

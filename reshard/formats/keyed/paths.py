@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from reshard import limits, storage
-from reshard.errors import DamagedError, RefusedError, listing
+from reshard.errors import DamagedError
+from reshard.formats.series import latest
 from reshard.storage.base import FileInfo
 
-_NUMBERED = re.compile(r"(.*?)(\d{1,30})(\D*)", re.DOTALL)
 _MOST_STEPS = 64
-
-
-def latest(folder: str, names: Sequence[str]) -> tuple[str, list[str]]:
-    """The only one of the names, or the last of a numbered series. With a note that says so."""
-    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
-    if len(numbered) == len(names) and len({(match[1], match[3]) for match in numbered}) == 1:
-        name = max(numbered, key=lambda match: int(match[2]))[0]
-    elif len(names) == 1:
-        name = names[0]
-    else:
-        raise RefusedError(f"{folder} holds several checkpoints. Name one of {listing(names)}.")
-    return f"{folder}/{name}", [f"Using {folder}/{name}, the latest checkpoint in {folder}."]
 
 
 def files_ending(folder: str, suffixes: tuple[str, ...]) -> list[str]:

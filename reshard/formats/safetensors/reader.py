@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from reshard import storage
 from reshard.errors import DamagedError
+from reshard.formats import series
 from reshard.formats.keyed import paths
 from reshard.formats.keyed.finding import KeyedCheckpoint, find_tables
 from reshard.formats.keyed.parsing import expect, json_object, parsing, text
@@ -80,4 +81,4 @@ def _resolve(path: str) -> tuple[str, list[str]]:
     for name in (INDEX, SINGLE):
         if name in found:
             return f"{path}/{name}", []
-    return paths.latest(path, sorted([n for n in names if n.endswith(INDEX_SUFFIX)] or names))
+    return series.latest(path, sorted([n for n in names if n.endswith(INDEX_SUFFIX)] or names))

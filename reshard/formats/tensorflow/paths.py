@@ -8,41 +8,37 @@ import time
 
 from reshard import storage
 from reshard.errors import DamagedError, RefusedError, listing
+from reshard.formats import series
 from reshard.protos.bundle_pb2 import CheckpointState
 
 STATE_FILE = "checkpoint"
 DATA_FILE = re.compile(r"(.*)\.data-\d{5,}-of-(\d{5,})", re.DOTALL)
-_NUMBERED = re.compile(r"(.*?)(\d+)", re.DOTALL)
 
 
-def resolve(path: str) -> tuple[str, str | None] | None:
+def resolve(path: str) -> tuple[str, list[str]] | None:
     """The prefix, and a note if it had to be chosen. None if the path is not TensorFlow's."""
     folder, name = posixpath.split(path)
     if storage.stat(f"{path}.index"):
-        return path, None
+        return path, []
     if storage.stat(path):
         if data_file := DATA_FILE.fullmatch(path):
-            return data_file[1], None
+            return data_file[1], []
         if name in (STATE_FILE, "saved_model.pb", "saved_model.pbtxt"):
             return _in_folder(folder)
-        return (path.removesuffix(".index"), None) if name.endswith(".index") else None
+        return (path.removesuffix(".index"), []) if name.endswith(".index") else None
     return _in_folder(path)
 
 
-def _in_folder(folder: str) -> tuple[str, str | None] | None:
+def _in_folder(folder: str) -> tuple[str, list[str]] | None:
     children = storage.children(folder)
     names = [name.removesuffix(".index") for name in children if name.endswith(".index")]
     if "variables" in children and storage.stat(f"{folder}/variables/variables.index"):
         saved_model = "saved_model.pb" in children or "saved_model.pbtxt" in children
         if saved_model or not names:
-            return f"{folder}/variables/variables", None
+            return f"{folder}/variables/variables", []
     if children.get(STATE_FILE):
-        prefix = _latest_by_state(folder, names)
-    elif names:
-        prefix = f"{folder}/{_latest_by_number(folder, names)}"
-    else:
-        return None
-    return prefix, f"Using {prefix}, the latest checkpoint in {folder}."
+        return series.chosen(_latest_by_state(folder, names), folder)
+    return series.latest(folder, names) if names else None
 
 
 def _latest_by_state(folder: str, names: list[str]) -> str:
@@ -65,15 +61,6 @@ def _latest_by_state(folder: str, names: list[str]) -> str:
 
 def _store_name(path: str) -> list[str]:
     return path.split("/")[:3] if storage.is_remote(path) else []
-
-
-def _latest_by_number(folder: str, names: list[str]) -> str:
-    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
-    if len(numbered) == len(names) and len({match[1] for match in numbered}) == 1:
-        return max(numbered, key=lambda match: int(match[2]))[0]
-    if len(names) > 1:
-        raise RefusedError(f"{folder} holds several checkpoints. Name one of {listing(names)}.")
-    return names[0]
 
 
 def read_state(folder: str) -> CheckpointState:

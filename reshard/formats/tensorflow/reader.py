@@ -39,12 +39,12 @@ def read(path: str, options: ReadOptions) -> BundleCheckpoint:
     resolved = paths.resolve(path)
     if resolved is None:
         raise RefusedError(f"There is no TensorFlow checkpoint at {path}.")
-    prefix, note = resolved
-    return describe(prefix, read_bundle(prefix), options, note)
+    prefix, notes = resolved
+    return describe(prefix, read_bundle(prefix), options, notes)
 
 
 def describe(
-    prefix: str, bundle: Bundle, options: ReadOptions, note: str | None = None
+    prefix: str, bundle: Bundle, options: ReadOptions, notes: Sequence[str] = ()
 ) -> BundleCheckpoint:
     has_graph = graphs.GRAPH_KEY in bundle.tensors
     stored_graph = bundle.read_string(graphs.GRAPH_KEY) if has_graph else None
@@ -65,7 +65,7 @@ def describe(
         others=others,
         files=bundle.files,
         bookkeeping=bookkeeping,
-        notes=[note] if note else [],
+        notes=notes,
         obstacles=scan.obstacles,
         bundle=bundle,
         graph=stored_graph,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from reshard import storage
 from reshard.formats.base import Format
-from reshard.formats.keyed.paths import files_ending, latest
+from reshard.formats.keyed.paths import files_ending
+from reshard.formats.series import latest
 from reshard.model.checkpoint import Checkpoint, ReadOptions
 from reshard.model.output import Output, WriteRequest
 
