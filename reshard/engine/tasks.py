@@ -19,7 +19,9 @@ from reshard.storage.retry import back_off
 from reshard.units import MIB
 
 _RESTARTS = 2
-_WINDOW_EIGHTHS = 3
+# Of the budget beside the uploads. The rest is for the connections' own buffers.
+_WINDOWS_IN_BUDGET = 3
+_TILES_IN_BUDGET = 12
 _LEAST_LOCAL_BUDGET = MIB
 _LEAST_BESIDE_UPLOADS = 16 * MIB
 
@@ -35,7 +37,7 @@ class Outcome:
 def least_budget(task: Task) -> int:
     """With less than this for each, fewer workers do better than more."""
     window = read_ahead.wanted_window(task.steps)
-    reading = window and min(window, task.nbytes) * 8 // _WINDOW_EIGHTHS
+    reading = window and min(window, task.nbytes) * _WINDOWS_IN_BUDGET
     least = _LEAST_BESIDE_UPLOADS if task.uploads else _LEAST_LOCAL_BUDGET
     return task.upload_bytes + max(reading, least)
 
@@ -61,9 +63,10 @@ def run_task(task: Task, budget: int) -> Outcome:
 
 def _open_reader(task: Task, budget: int) -> tuple[Reader, int]:
     """Also gives the budget that is left for tiles. Two windows of read-ahead take most of it."""
-    eighth = (budget - task.upload_bytes) // 8
-    ahead = read_ahead.readers(task.steps, eighth, window_bytes=_WINDOW_EIGHTHS * eighth)
-    return Reader(scratch_bytes(budget), ahead), eighth if ahead else tile_budget(task, budget)
+    room = budget - task.upload_bytes
+    tile = room // _TILES_IN_BUDGET
+    ahead = read_ahead.readers(task.steps, tile, window_bytes=room // _WINDOWS_IN_BUDGET)
+    return Reader(scratch_bytes(budget), ahead), tile if ahead else tile_budget(task, budget)
 
 
 def _attempt(task: Task, budget: int) -> Outcome:
