@@ -2,6 +2,7 @@
 
 A task writes the files of every core in one class (equal modulo the number of classes) side by
 side, since those cores draw on the same source cores. Each open file costs one upload buffer.
+Where a file holds all the cores of a device, the task writes one class of cores after another.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ def core_classes(moves: Moves, files: Sequence[OutputFile], memory: int) -> dict
     for by_core in _file_sets(files):
         classes = _classes(moves, by_core, memory)
         for part in _rows(by_core[0]):
-            found[part.matrix] = max(classes, found.get(part.matrix, 1))
+            found[part.matrix] = max(classes * _span(part), found.get(part.matrix, 1))
     return found
 
 
@@ -68,11 +69,20 @@ def _rows(file: OutputFile) -> list[Rows]:
     return [part for part in file.parts if isinstance(part, Rows) and part.size]
 
 
+def _depth(part: Rows) -> int:
+    return part.matrix.shape[0] // part.matrix.cores
+
+
+def _span(part: Rows) -> int:
+    """How many cores it has rows of."""
+    return ceil_div(part.stop - part.start, _depth(part))
+
+
 def _file_sets(files: Sequence[OutputFile]) -> list[list[OutputFile]]:
     """Files that hold the same rows of different cores, each set in the order of its cores."""
     sets: dict[Hashable, dict[int, OutputFile]] = {}
     for file in files:
-        places = [(p, *divmod(p.start, p.matrix.shape[0] // p.matrix.cores)) for p in _rows(file)]
+        places = [(p, *divmod(p.start, _depth(p) * _span(p))) for p in _rows(file)]
         bands = tuple((part.matrix, depth, part.size) for part, _, depth in places)
         sets.setdefault(bands or file.path, {})[places[0][1] if places else 0] = file
     return [[by_core[core] for core in range(len(by_core))] for by_core in sets.values()]
@@ -104,7 +114,9 @@ def _classes(moves: Moves, by_core: Sequence[OutputFile], memory: int) -> int:
             f"but it is {format_size(memory)}."
         )
     group = [move for part in _rows(by_core[0]) for move in moves[part.matrix]]
-    free = math.gcd(cores, *(move.widest_stride(cores) for move in major(group) or group))
+    span = max(map(_span, _rows(by_core[0])), default=1)
+    widest = math.gcd(*(move.widest_stride(cores * span) for move in major(group) or group))
+    free = math.gcd(cores, widest // math.gcd(widest, span))
     return next(n for n in range(free, cores + 1, free) if not cores % n and cores // n <= fitting)
 
 
@@ -115,7 +127,10 @@ def _steps(
     for band in _rows(by_core[0]):
         for steps in others:
             yield from next(steps)
-        yield from filter(None, (_sweep(move, band, cores) for move in moves[band.matrix]))
+        span = _span(band)
+        for first in range(cores.start * span, (cores.start + 1) * span):
+            in_turn = range(first, cores.stop * span, cores.step * span)
+            yield from filter(None, (_sweep(move, band, in_turn) for move in moves[band.matrix]))
     for steps in others:
         yield from next(steps)
 
