@@ -49,7 +49,6 @@ class Reader(Handles):
         self, scratch_bytes: int = 4 * MIB, readers: Mapping[Store, RangeReader] | None = None
     ) -> None:
         self.tally = Tally()
-        self.bytes_read = 0
         self._scratch_bytes = scratch_bytes
         self._readers = dict(readers or {})
         self._reader_of: dict[str, RangeReader] = {}
@@ -64,7 +63,6 @@ class Reader(Handles):
         batches: dict[RangeReader, list[tuple[str, int, memoryview]]] = {}
         for extent, offset, buffer in wanted:
             file = extent.file
-            self.bytes_read += len(buffer)
             if isinstance(file, str):
                 reader = self._reader_of.get(file) or self._open(file)
                 batches.setdefault(reader, []).append((file, extent.offset + offset, buffer))
@@ -137,15 +135,6 @@ class Reader(Handles):
         if block.size:
             self.read_runs(tensor, [(start, flat(block))])
         return block
-
-    def array(self, tensor: Tensor) -> Array:
-        """A whole tensor of numbers."""
-        whole = np.empty(tensor.shape, numpy_dtype(tensor.dtype))
-        if not tensor.shape:
-            self.read([(tensor.chunks[0].extent, tensor.chunks[0].skip, flat(whole))])
-        elif whole.size:
-            self.read_runs(tensor, [(0, flat(whole))])
-        return whole
 
     def take(self, tensor: Tensor, positions: NDArray[np.int64]) -> Array:
         """The rows at these positions, read in stored order and in as few ranges as pays."""

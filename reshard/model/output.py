@@ -56,8 +56,8 @@ def size_of(part: Part) -> int:
 
 @dataclass(frozen=True, eq=False)
 class OutputFile:
-    """Where files are streamed, a sharded matrix must be cut as `deal_by_core` cuts it: no part
-    spans two cores, and files come in sets, one file per core, with the same rows of each."""
+    """Where files are streamed, a sharded matrix must be cut as `deal_by_core` cuts it: files come in
+    sets, one file per core or per device, with the same rows of each."""
 
     path: str
     parts: Sequence[Part]
@@ -152,32 +152,44 @@ def work_folder(path: str) -> str:
 
 _STREAM_BYTES = 256 * MIB
 _MOST_BANDS = 1024
+_MANY_CORES = 256
 
 
-def deal_by_core(matrices: Iterable[Matrix], whole: bool = False) -> Iterator[list[Rows]]:
+def deal_by_core(
+    matrices: Iterable[Matrix], whole: bool = False, few_parts: bool = False
+) -> Iterator[list[Rows]]:
     """The parts of files that can be streamed: few, but small enough to spread and to redo.
 
-    With `whole`, the rows of a core are never cut.
+    With `whole`, the rows of a core are never cut. With `few_parts`, many small cores are dealt
+    by device.
     """
-    by_cores: dict[int, list[Matrix]] = {}
+    by_cores: dict[tuple[int, int], list[Matrix]] = {}
     for matrix in matrices:
-        by_cores.setdefault(matrix.cores, []).append(matrix)
-    for cores, group in by_cores.items():
+        span = _cores_per_part(matrix) if few_parts else 1
+        by_cores.setdefault((matrix.cores, span), []).append(matrix)
+    for (cores, span), group in by_cores.items():
         sets: list[list[Rows]] = [[]]
         filled = 0
-        for band in (band for matrix in group for band in _bands(matrix, whole)):
+        for band in (band for matrix in group for band in _bands(matrix, whole, span)):
             if sets[-1] and filled + band.size > _STREAM_BYTES:
                 sets.append([])
                 filled = 0
             sets[-1].append(band)
             filled += band.size
         for bands in sets:
-            for core in range(cores):
+            for core in range(0, cores, span):
                 yield [_on_core(band, core) for band in bands]
 
 
-def _bands(matrix: Matrix, whole: bool) -> list[Rows]:
-    depth = matrix.shape[0] // matrix.cores
+def _cores_per_part(matrix: Matrix) -> int:
+    topology = matrix.topology
+    if topology and topology.cores > _MANY_CORES:
+        return topology.cores_per_device if matrix.nbytes <= topology.devices * _STREAM_BYTES else 1
+    return 1
+
+
+def _bands(matrix: Matrix, whole: bool, span: int) -> list[Rows]:
+    depth = matrix.shape[0] // matrix.cores * span
     wanted = ceil_div(depth * matrix.row_bytes, _STREAM_BYTES)
     count = 1 if whole else max(1, min(wanted, depth, _MOST_BANDS // matrix.cores))
     return [Rows(matrix, depth * i // count, depth * (i + 1) // count) for i in range(count)]

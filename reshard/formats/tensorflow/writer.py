@@ -100,7 +100,9 @@ class BundleOutput(Output):
         if streaming:
             # TensorFlow restores float16 only from a tensor that is stored in one piece.
             whole = any(matrix.dtype == "float16" for matrix in matrices)
-            dealt = list(deal_by_core((matrix for matrix in matrices if matrix.nbytes), whole))
+            filled = [matrix for matrix in matrices if matrix.nbytes]
+            # Its restore takes time in proportion to devices x slices.
+            dealt = list(deal_by_core(filled, whole, few_parts=True))
             dealt += [[*_device_slices(matrix)] for matrix in matrices if not matrix.nbytes]
         else:
             dealt = _deal_by_device(matrices)
