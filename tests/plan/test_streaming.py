@@ -3,6 +3,7 @@
 import pytest
 
 import reshard
+from reshard import formats
 from reshard.errors import DamagedError, RefusedError, StorageError
 from reshard.model import output
 from reshard.plan import relay, streaming
@@ -68,6 +69,23 @@ def test_any_pair_of_topologies(gcs_bucket, small, tmp_path, monkeypatch, before
     assert gcs_bucket.keys("out/.") == []
     if 0 in (before, after):
         assert bool(report.scratch_bytes) == cramped
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 6), (3, 4), (4, 8), (12, 3)])
+@pytest.mark.parametrize("cramped", [False, True])
+def test_many_cores_get_a_slice_per_device(
+    gcs_bucket, small, tmp_path, monkeypatch, before, after, cramped
+):
+    if cramped:
+        cramp(monkeypatch)
+        monkeypatch.setattr(output, "_STREAM_BYTES", 32 * KIB)
+    monkeypatch.setattr(output, "_MANY_CORES", 8)
+    reshard.convert(small[0], tmp_path / "ckpt", **to(before, 2))
+    source, target = gcs_bucket.upload(tmp_path, "source"), to(after) | {"batch_size": 16}
+    reshard.convert(source, f"{gcs_bucket.url}/out/ckpt", **target, first_table="user")
+    fetched = gcs_bucket.download("out", tmp_path / "out") / "ckpt"
+    assert max(len(tensor.chunks) for tensor in formats.read(str(fetched)).all_tensors) == after
+    assert_same(SMALL.but(devices=after).restore(fetched), small[1])
 
 
 def test_each_byte_moves_once_in_few_requests(proxy, big, tmp_path):

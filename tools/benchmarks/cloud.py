@@ -113,7 +113,7 @@ def _report_memory(bench: Bench, case: str, ours: Sample, interpreter_mib: float
 
 def _restore(bench: Bench, runs: Runs, local: Path, size: float) -> None:
     """Both from a local disk, since TensorFlow's own client cannot be pointed at an emulator."""
-    for devices in (16, 64):
+    for devices in (16, 64, 256):
         runs.convert(local, runs.fresh_out(), devices)
         ours = runs.proxy.bucket.download(runs.out, bench.folder / "streamed") / "ckpt"
         own = tf_side.write_checkpoint(bench.folder / "own", size, devices)
