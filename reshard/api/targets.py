@@ -99,9 +99,8 @@ def _topology(
     if not format.sparsecore:
         return None
     topologies = {table.layout.topology for table in source.tables}
-    if len(topologies) != 1 or not keywords.given(
-        options, (*keywords.EDITS, *keywords.STACKING, "format", "key")
-    ):
+    changes = keywords.given(options, (*keywords.EDITS, *keywords.STACKING, "format", "key"))
+    if len(topologies) != 1 or not (source.knows_devices and changes):
         raise RefusedError(f"Say where the tables are going: {_CHOICES}.")
     (topology,) = topologies
     remarks.assumptions.append(f"The target is {topology or 'unsharded'}, as the source is (--to).")

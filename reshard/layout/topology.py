@@ -39,6 +39,7 @@ _GENERATIONS = {
     "v6e": _Generation(counted_per_chip=1, devices_per_chip=1, cores_per_device=2),
     "tpu7x": _Generation(counted_per_chip=2, devices_per_chip=2, cores_per_device=2),
 }
+CORES_PER_DEVICE = sorted({generation.cores_per_device for generation in _GENERATIONS.values()})
 _ALIASES = {"7x": "tpu7x", "v7x": "tpu7x", "ironwood": "tpu7x", "trillium": "v6e"}
 _UNSUPPORTED = {"v2", "v3", "v4", "v4i", "v5e", "v5lite", "v5litepod"}
 

@@ -113,6 +113,8 @@ class Checkpoint:
     notes: Sequence[str] = ()
     obstacles: Sequence[str] = ()
     """Why some tables cannot be read. `inspect` warns; whatever needs the tables refuses."""
+    knows_devices: bool = True
+    """False where only the number of cores is stored."""
     loose_tables: ClassVar[bool] = False
     """Whether each table is a tensor by itself, which its framework casts on loading."""
 

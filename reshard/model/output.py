@@ -56,8 +56,8 @@ def size_of(part: Part) -> int:
 
 @dataclass(frozen=True, eq=False)
 class OutputFile:
-    """Where files are streamed, a sharded matrix must be cut as `deal_by_core` cuts it: files come in
-    sets, one file per core or per device, with the same rows of each."""
+    """Where files are streamed, a sharded matrix must be cut as `deal_by_core` cuts it: files come
+    in sets, one file per core or per device, with the same rows of each."""
 
     path: str
     parts: Sequence[Part]

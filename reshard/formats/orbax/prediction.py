@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from reshard.errors import RefusedError, listing
 from reshard.formats.orbax.history import History
 from reshard.formats.orbax.rotations import Rotations
+from reshard.formats.tensorflow.groups import source_groups
 from reshard.layout import jax_stacking
-from reshard.layout.stacking import Candidate, infer_groups
+from reshard.layout.stacking import Candidate
 from reshard.layout.table import TableLayout, by_stack, pad_width
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, Table
@@ -142,7 +143,7 @@ class _Job:
             table: spec.optimizer for table, spec in self.history.specs.items()
         }
         if source_format == "tf":
-            labels = _tensorflow_groups(self.stacked)
+            labels = source_groups(self.stacked, StackingHints())
         kinds = {n: (pad_width(t.shape[1]), *t.slots) for n, t in self.tables.items()}
         kept = {
             name: labels[table.source]
@@ -161,19 +162,3 @@ class _Job:
             )
             for name, kind in kinds.items()
         }
-
-
-def _tensorflow_groups(stacked: Sequence[Table]) -> dict[Table | None, Hashable]:
-    groups: dict[Table | None, Hashable] = {}
-    for embedding in {table.embedding for table in stacked}:
-        tables = {table.name: table for table in stacked if table.embedding == embedding}
-        topology = next(iter(tables.values())).layout.topology
-        assert topology
-        stacks: dict[str, list[Candidate]] = {}
-        for name, table in tables.items():
-            samples = table.layout.batch_per_core * topology.cores_per_device
-            candidate = Candidate(name, table.shape, tuple(table.slots), samples)
-            stacks.setdefault(table.layout.stack, []).append(candidate)
-        for index, names in enumerate(infer_groups(stacks.values(), topology)):
-            groups |= {tables[name]: (embedding, index) for name in names}
-    return groups

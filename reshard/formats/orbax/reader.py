@@ -71,6 +71,7 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
         files={f"{step}/{file}": info for file, info in files.items()},
         notes=notes,
         obstacles=describer.obstacles,
+        knows_devices=all(description.knows_devices for description in descriptions.values()),
         metadata=metadata,
         items=items,
         homes=homes,

@@ -8,11 +8,9 @@ from reshard.formats.orbax.history import History
 from reshard.formats.orbax.reader import StepCheckpoint
 from reshard.layout.jax_stacking import rotation_step
 from reshard.layout.table import TableLayout, by_stack
-from reshard.layout.topology import Topology
+from reshard.layout.topology import CORES_PER_DEVICE, Topology
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.target import EditedTable, Remarks
-
-_CORES_PER_DEVICE = (2, 4)
 
 
 class Rotations:
@@ -58,5 +56,5 @@ class Rotations:
 
 def _default_steps(layout: TableLayout, knows_devices: bool) -> list[int]:
     assert layout.topology
-    choices = [layout.topology.cores_per_device] if knows_devices else _CORES_PER_DEVICE
+    choices = [layout.topology.cores_per_device] if knows_devices else CORES_PER_DEVICE
     return [cores % layout.cores for cores in choices]

@@ -6,9 +6,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from reshard.errors import RefusedError, listing
-from reshard.layout.stacking import Candidate, infer_groups, stack_tables
+from reshard.formats.tensorflow.groups import source_groups, stored_samples
+from reshard.layout.stacking import Candidate, stack_tables
 from reshard.layout.table import TableLayout, build_stack, by_stack, pad_width
-from reshard.layout.topology import Topology
+from reshard.layout.topology import CORES_PER_DEVICE, Topology
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.target import EditedTable, Remarks, StackingHints
 
@@ -55,8 +56,7 @@ def predict(
                 f"TensorFlow's limits split --stack {','.join(names)}. A job that pins its "
                 "layouts can keep them together; pass those with --layouts."
             )
-    if source.format == "tf":
-        _warn_of_pinned_layouts(stacked, remarks)
+    _warn_of_pinned_layouts(stacked, source, remarks)
     remarks.warnings.append(_WARNING)
     extras = {t.name: t.source.layout.other_fields for t in tables if t.source}
     layouts = [replace(at, other_fields=extras.get(at.name, b"")) for at in layouts]
@@ -69,17 +69,13 @@ def predict(
     ]
 
 
-def _stored_samples(layout: TableLayout) -> int:
-    return layout.batch_per_core * (layout.topology.cores_per_device if layout.topology else 0)
-
-
 def _first_feature(
     tables: Sequence[EditedTable], stacked: Sequence[Table], hints: StackingHints, remarks: Remarks
 ) -> _FirstFeature:
     marked = next((table for table in stacked if table.layout.features), None)
     carried = next((table.name for table in tables if marked and table.source is marked), None)
     name = hints.first_table or carried or min(table.name for table in tables)
-    samples = hints.batch_size or (_stored_samples(marked.layout) if marked else None)
+    samples = hints.batch_size or (stored_samples(marked.layout) if marked else None)
     stored = hints.tf_version >= _FIRST_WITH_BATCH if hints.tf_version else samples is not None
     assume = remarks.assumptions.append
     if not hints.first_table:
@@ -113,7 +109,7 @@ def _groups(
     """For each table, a value that it shares with the tables of the same optimizer."""
     if hints.no_stacking:
         return {table.name: table.name for table in tables}
-    carried = _source_groups(stacked, hints) if from_tf else {}
+    carried = source_groups(stacked, hints) if from_tf else {}
     chosen = {name: index for index, names in enumerate(hints.stacks) for name in names}
     kinds = {t.name: (pad_width(t.shape[1]), tuple(t.slots)) for t in tables}
     labels: dict[str, Hashable] = {t.name: carried[t.source] for t in tables if t.source in carried}
@@ -143,37 +139,26 @@ def _groups(
     return groups
 
 
-def _source_groups(stacked: Sequence[Table], hints: StackingHints) -> dict[Table | None, Hashable]:
-    groups: dict[Table | None, Hashable] = {}
-    for embedding in {table.embedding for table in stacked}:
-        tables = {table.name: table for table in stacked if table.embedding == embedding}
-        layouts = [table.layout for table in tables.values()]
-        samples = {layout.name: _stored_samples(layout) for layout in layouts}
-        if hints.batch_size and not any(samples.values()):
-            # Before 2.21 the batch is not stored, but it limited stacks all the same.
-            samples[hints.first_table or min(tables)] = hints.batch_size
-        stacks = [
-            [
-                Candidate(t.name, t.shape, tuple(tables[t.name].slots), samples[t.name])
-                for t in stack
-            ]
-            for stack in by_stack(layouts).values()
-        ]
-        assert layouts[0].topology
-        for index, names in enumerate(infer_groups(stacks, layouts[0].topology)):
-            groups |= {tables[name]: (embedding, index) for name in names}
-    return groups
-
-
-def _warn_of_pinned_layouts(stacked: Sequence[Table], remarks: Remarks) -> None:
+def _warn_of_pinned_layouts(stacked: Sequence[Table], source: Checkpoint, remarks: Remarks) -> None:
     for embedding in sorted({table.embedding for table in stacked}):
-        for stack, layouts in by_stack(
-            t.layout for t in stacked if t.embedding == embedding
-        ).items():
-            shapes = dict(sorted((layout.name, layout.shape) for layout in layouts))
-            assert layouts[0].topology
-            if set(layouts) != set(build_stack("_".join(shapes), shapes, layouts[0].topology)):
+        stacks = by_stack(table.layout for table in stacked if table.embedding == embedding)
+        for stack, layouts in stacks.items():
+            if _is_custom(layouts, source):
                 remarks.warnings.append(
                     f"Stack {stack!r} has a custom name, order or rotation, which the prediction "
                     "does not keep. If the target job pins its layouts too, pass --layouts."
                 )
+
+
+def _is_custom(layouts: Sequence[TableLayout], source: Checkpoint) -> bool:
+    topology = layouts[0].topology
+    assert topology
+    if source.format == "tf":
+        shapes = dict(sorted((layout.name, layout.shape) for layout in layouts))
+        return set(layouts) != set(build_stack("_".join(shapes), shapes, topology))
+    # Another framework names and orders its stacks in its own way, but rotates alike.
+    steps = [topology.cores_per_device] if source.knows_devices else CORES_PER_DEVICE
+    return all(
+        any((at.rotation - index * step) % at.cores for index, at in enumerate(layouts))
+        for step in steps
+    )

@@ -72,6 +72,8 @@ def test_a_custom_rotation_is_kept_and_reported(save, tmp_path, rotation):
     job = Job(rotation=rotation)
     report = move_and_restore(save(job), job.but(devices=16, cores=2), tmp_path)
     assert any(f"custom rotation of {rotation}" in warning for warning in report.warnings)
+    report = reshard.convert(report.source, tmp_path / "tf", format="tf", dry_run=True)
+    assert any("custom name, order or rotation" in warning for warning in report.warnings)
 
 
 def test_stacking_flags(source, tmp_path):
@@ -142,6 +144,10 @@ def test_the_librarys_converter_takes_our_output_and_we_take_its(even, tmp_path)
     library_convert(tmp_path / "ours", tmp_path / "theirs", (8, 2))
     report = reshard.convert(tmp_path / "theirs", tmp_path / "again", to="v5p-8")
     assert any("how many devices" in warning for warning in report.warnings)
+    with pytest.raises(reshard.RefusedError, match="Say where"):
+        reshard.convert(tmp_path / "theirs", tmp_path / "tf", format="tf")
+    crossed = reshard.convert(tmp_path / "theirs", tmp_path / "tf", format="tf", to="v5p-8")
+    assert not any("custom" in warning for warning in crossed.warnings)
     assert_restores(even.job, tmp_path / "again", even.values, even.state)
     library_convert(even.folder, tmp_path / "plain")
     assert_same(read_values(tmp_path / "plain"), even.values)
