@@ -9,7 +9,6 @@
 processes reach the store too. A Bucket's own methods use plain HTTP and none of our code.
 """
 
-import atexit
 import contextlib
 import functools
 import json
@@ -88,11 +87,11 @@ def serve(scheme, *flags, **settings):
         process.wait()
 
 
-@functools.cache
-def _shared_port(scheme):
-    cleanup = contextlib.ExitStack()
-    atexit.register(cleanup.close)
-    return cleanup.enter_context(serve(scheme))
+@pytest.fixture(scope="session")
+def store_port():
+    """Gives the port of a scheme's store, which starts when it is first asked for."""
+    with contextlib.ExitStack() as cleanup:
+        yield functools.cache(lambda scheme: cleanup.enter_context(serve(scheme)))
 
 
 @dataclass(frozen=True)
@@ -176,8 +175,8 @@ class Bucket:
         return Path(path)
 
 
-def _new_bucket(scheme, monkeypatch):
-    port = _shared_port(scheme)
+def _new_bucket(scheme, store_port, monkeypatch):
+    port = store_port(scheme)
     for name, value in environment(scheme, port).items():
         monkeypatch.setenv(name, value)
     made = Bucket.create(scheme, port)
@@ -188,15 +187,15 @@ def _new_bucket(scheme, monkeypatch):
 
 
 @pytest.fixture(params=["gs", "s3"])
-def bucket(request, monkeypatch):
-    yield from _new_bucket(request.param, monkeypatch)
+def bucket(request, store_port, monkeypatch):
+    yield from _new_bucket(request.param, store_port, monkeypatch)
 
 
 @pytest.fixture
-def gcs_bucket(monkeypatch):
-    yield from _new_bucket("gs", monkeypatch)
+def gcs_bucket(store_port, monkeypatch):
+    yield from _new_bucket("gs", store_port, monkeypatch)
 
 
 @pytest.fixture
-def s3_bucket(monkeypatch):
-    yield from _new_bucket("s3", monkeypatch)
+def s3_bucket(store_port, monkeypatch):
+    yield from _new_bucket("s3", store_port, monkeypatch)
