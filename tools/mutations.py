@@ -18,6 +18,13 @@ MUTATIONS = [
         "layout/table.py",
         "stride * lane + self.rotation",
         "stride * lane - self.rotation",
+        "engine/test_mover.py",
+    ),
+    (
+        "flip the rotation's sign for small tables",
+        "layout/table.py",
+        "np.arange(self.cores) - self.rotation",
+        "np.arange(self.cores) + self.rotation",
         "formats/tensorflow",
     ),
     (
@@ -25,7 +32,7 @@ MUTATIONS = [
         "layout/table.py",
         "self.offset + depth\n",
         "max(0, self.offset - 1) + depth\n",
-        "formats/tensorflow",
+        "engine/test_mover.py",
     ),
     (
         "skip a slot",
@@ -55,7 +62,13 @@ MUTATIONS = [
         "batch_per_core=0",
         "formats/tensorflow",
     ),
-    ("skip the sync", "engine/run.py", "local.sync(path)", "pass", "engine/test_faults.py"),
+    (
+        "skip the sync",
+        "engine/run.py",
+        "local.sync(path, uncache)",
+        "pass",
+        "engine/test_faults.py",
+    ),
     (
         "resume another plan",
         "engine/journal.py",

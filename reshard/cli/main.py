@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -16,6 +17,8 @@ REFUSED, FAILED, INTERRUPTED = 2, 3, 130
 def run() -> None:
     # NumPy's linear algebra goes unused, and starting its threads takes time and memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Plans are many small objects with few cycles, which frequent collections only walk over.
+    gc.set_threshold(200_000)
     # A pre-empted machine sends SIGTERM. Like Ctrl-C, it lets the journal catch up first.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main())

@@ -1,9 +1,9 @@
-"""The row mover. A tile is one range from each source core, one gather, one range to each target
-core. Tiles stay in cache between the read, the checksums and the write."""
+"""The row mover. A tile is one range from each source core, gathered into one range for each target
+core. It is gathered in pieces that stay in cache for the checksum and the write."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,30 +17,46 @@ from reshard.model.tensor import Array, Tensor, numpy_dtype
 from reshard.plan.work import Move, Sweep
 from reshard.units import KIB, MIB, ceil_div, format_size
 
-_TILE_BYTES = MIB
+_PIECE_BYTES = MIB
 _RANGE_BYTES = 512 * KIB
-_INDEX_BYTES = 40
+_INDEX_BYTES = 8
+_POSITION_BYTES = 40
 _LOOKUP_BYTES = 100
 
 Ids = NDArray[np.int64]
+
+
+def work_bytes(move: Move) -> int:
+    """What a row needs from the gather on."""
+    source = move.contents.source
+    gathered = source.row_bytes if source else 0
+    return gathered + Finisher(move).bytes_per_row + _POSITION_BYTES
+
+
+def _piece_rows(move: Move, budget: int) -> int:
+    return max(
+        1, min(_PIECE_BYTES // max(1, move.target.row_bytes), budget // 4 // work_bytes(move))
+    )
 
 
 def tile_rows(move: Move, stride: int, budget: int) -> int:
     """How many rows of one class a tile takes, within `budget` bytes."""
     source = move.contents.source
     source_bytes = source.row_bytes if source else 0
-    cost = 2 * source_bytes + Finisher(move).bytes_per_row + _INDEX_BYTES
-    cost += _LOOKUP_BYTES * bool(move.lookups)
-    lanes = max(move.target_layout.cores, move.in_order.cores if move.in_order else 1) // stride
+    if move.lookups:
+        cost, piece = source_bytes + work_bytes(move) + _LOOKUP_BYTES, 0
+    else:
+        cost, piece = source_bytes + _INDEX_BYTES, _piece_rows(move, budget) * work_bytes(move)
+    lanes = move.lanes(stride)
     # A tile that does not end on a period has up to two more rows on each lane.
-    rows = budget // cost - 2 * lanes
+    rows = (budget - piece) // cost - 2 * lanes
     if rows < lanes:
         raise RefusedError(
-            f"Moving {move.label} needs {format_size(3 * lanes * cost)} per worker, but --memory "
-            f"leaves {format_size(budget)}. Raise --memory, or lower --workers."
+            f"Moving {move.label} needs {format_size(4 * lanes * cost + piece)} per worker, but "
+            f"--memory leaves {format_size(budget)}. Raise --memory, or lower --workers."
         )
     if not (move.lookups or (source and source.remote)):
-        wanted = max(_TILE_BYTES, lanes * _RANGE_BYTES)
+        wanted = max(_PIECE_BYTES, lanes * _RANGE_BYTES)
         rows = min(rows, max(lanes, wanted // max(source_bytes, move.target.row_bytes, 1)))
     period = move.period(stride)
     return rows - rows % period if rows >= period else rows
@@ -52,7 +68,9 @@ class Mover:
     def __init__(self, reader: Reader, writer: Writer, budget: int) -> None:
         self._reader, self._writer, self._budget = reader, writer, budget
         self._buffers: dict[str, NDArray[np.uint8]] = {}
-        self._index: tuple[object, Ids] | None = None
+        self._indexes: list[Ids] = []
+        self._indexes_key: object = None
+        self._piece_rows = 1
         self._row_bytes: tuple[int, int] | None = None
 
     def run(self, sweep: Sweep) -> None:
@@ -64,13 +82,14 @@ class Mover:
             self._row_bytes = row_bytes
         finisher = Finisher(move)
         step = tile_rows(move, sweep.stride, self._budget)
+        self._piece_rows = _piece_rows(move, self._budget)
         for residue in sweep.residues:
             for start in range(sweep.start, sweep.stop, step):
                 self._tile(sweep, finisher, residue, start, min(start + step, sweep.stop))
 
     def release(self) -> None:
         self._buffers.clear()
-        self._index = None
+        self._indexes_key, self._indexes = None, []
 
     def _tile(self, sweep: Sweep, finisher: Finisher, residue: int, start: int, stop: int) -> None:
         move, stride, layout = sweep.move, sweep.stride, sweep.move.target_layout
@@ -84,20 +103,20 @@ class Mover:
         if not runs:
             return
         lanes = layout.cores // stride
+        # Scattered reads gain from being many, so a row map's tile is not cut.
+        most = stop - start if move.lookups else self._piece_rows
         plain = residue + stride * (stop - 1) < move.kept_rows and not move.lookups
-        ids = None if plain else residue + stride * _positions(runs, lanes)
-        block, fresh = None, None
-        if ids is not None:
-            fresh = ids >= move.kept_rows
-        if read is not None and source_layout:
-            block = self._gather(read, source_layout.cores // stride, runs, lanes, start)
-        elif source and ids is not None and fresh is not None:
-            block = self._look_up(move, source, ids, fresh)
-        data = flat(finisher.finish(block, ids, fresh, sum(run[2] for run in runs)))
-        offset, row_bytes = 0, move.target.row_bytes
-        for _, _, count, row in runs:
-            self._writer.write_rows(move.target, row, data[offset : offset + count * row_bytes])
-            offset += count * row_bytes
+        if read is not None:
+            self._keep_indexes(read, runs, lanes, start, most)
+        for number, piece in enumerate(_pieces(runs, most)):
+            ids = None if plain else residue + stride * _positions(piece, lanes)
+            block, fresh = None, None if ids is None else ids >= move.kept_rows
+            if read is not None:
+                block = self._gather(read, number, piece, lanes, start)
+            elif source and ids is not None and fresh is not None:
+                block = self._look_up(move, source, ids, fresh)
+            data = flat(finisher.finish(block, ids, fresh, sum(run[2] for run in piece)))
+            self._writer.write_runs(move.target, [(row, n) for _, _, n, row in piece], data)
 
     def _read(
         self, sweep: Sweep, source: Tensor, layout: TableLayout, residue: int, start: int, stop: int
@@ -114,21 +133,28 @@ class Mover:
         self._reader.read_runs(source, wanted, sweep.checks and sweep.move.checks)
         return buffer.reshape(lanes, depths, row_bytes)
 
+    def _keep_indexes(
+        self, read: Array, runs: Sequence[Run], lanes: int, start: int, most: int
+    ) -> None:
+        """Tiles that start on a period gather alike, so indexes are rarely made again."""
+        origin = start - start % len(read)
+        key = (read.shape, lanes, most, [(a + d * lanes - origin, n) for a, d, n, _ in runs])
+        if key != self._indexes_key:
+            self._indexes_key, self._indexes = key, []
+
     def _gather(
-        self, read: Array, source_lanes: int, runs: Sequence[Run], lanes: int, start: int
+        self, read: Array, number: int, piece: Sequence[Run], lanes: int, start: int
     ) -> Array:
-        """The rows of the target's runs, one run after the other."""
-        _, depths, row_bytes = read.shape
+        """The rows of the piece's runs, one run after the other."""
+        source_lanes, depths, row_bytes = read.shape
         rows = read.reshape(-1, row_bytes)
         if source_lanes == lanes == 1:
-            return rows[: runs[0][2]]
-        # Tiles that start on a period gather alike, so the index is rarely made again.
-        origin = start - start % source_lanes
-        key = (source_lanes, lanes, depths, [(a + d * lanes - origin, n) for a, d, n, _ in runs])
-        if self._index is None or self._index[0] != key:
-            depth, lane = np.divmod(_positions(runs, lanes) - origin, source_lanes)
-            self._index = key, lane * depths + depth
-        index = self._index[1]
+            return rows[piece[0][1] - start :][: piece[0][2]]
+        if number == len(self._indexes):
+            origin = start - start % source_lanes
+            depth, lane = np.divmod(_positions(piece, lanes) - origin, source_lanes)
+            self._indexes.append(lane * depths + depth)
+        index = self._indexes[number]
         gathered = self._buffer("gathered", len(index) * row_bytes).reshape(-1, row_bytes)
         # Any mode but "raise" writes straight into `out`.
         return np.take(rows, index, axis=0, out=gathered, mode="clip")
@@ -156,6 +182,21 @@ class Mover:
             self._buffers.pop(name, None)
             self._buffers[name] = np.empty(size, np.uint8)
         return self._buffers[name][:size]
+
+
+def _pieces(runs: Sequence[Run], most: int) -> Iterator[list[Run]]:
+    """Groups of at most `most` rows. Only a run that is longer than that is cut."""
+    piece: list[Run] = []
+    filled = 0
+    for lane, depth, count, row in runs:
+        for done in range(0, count, most):
+            size = min(most, count - done)
+            if filled + size > most:
+                yield piece
+                piece, filled = [], 0
+            piece.append((lane, depth + done, size, row + done))
+            filled += size
+    yield piece
 
 
 def _positions(runs: Sequence[Run], lanes: int) -> Ids:

@@ -29,17 +29,22 @@ def flat(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def pieces(tensor: Tensor, row: int, data: memoryview) -> Iterator[Piece]:
+def pieces(tensor: Tensor, row: int, data: memoryview) -> list[Piece]:
     """Where whole rows lie in a tensor that is cut by rows alone."""
     starts, row_bytes = tensor.row_starts, tensor.row_bytes
     assert starts is not None
     index = bisect.bisect_right(starts, row) - 1
     skip = (row - starts[index]) * row_bytes
+    found = []
     while data:
         chunk = tensor.chunks[index]
         room = chunk.shape[0] * row_bytes - skip
-        yield chunk.extent, chunk.skip + skip, data[:room]
+        if len(data) <= room:
+            found.append((chunk.extent, chunk.skip + skip, data))
+            break
+        found.append((chunk.extent, chunk.skip + skip, data[:room]))
         data, index, skip = data[room:], index + 1, 0
+    return found
 
 
 class Reader(Handles):

@@ -123,7 +123,10 @@ class Run:
         if self._journal and outcomes:
             # Scratch files need no sync: whoever reads them checks them.
             if not phase.scratch:
-                _sync({share[0] for _, outcome in outcomes for share in outcome.written})
+                paths = {share[0] for _, outcome in outcomes for share in outcome.written}
+                # Written pages only push others out of the cache. But short writes return to
+                # half-filled ones, which would have to be read again.
+                _sync(paths, uncache=not phase.scatters)
             self._journal.record(outcomes)
 
     def _finish_files(self, phase: Phase) -> None:
@@ -140,7 +143,7 @@ class Run:
             _sync(unsynced | {file.path.rpartition("/")[0] or "/" for file in phase.files})
 
 
-def _sync(paths: set[str]) -> None:
+def _sync(paths: set[str], uncache: bool = False) -> None:
     for path in sorted(paths, reverse=True):
         if not storage.is_remote(path):
-            local.sync(path)
+            local.sync(path, uncache)

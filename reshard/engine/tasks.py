@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from reshard.engine import read_ahead
+from reshard.engine import batches, read_ahead
 from reshard.engine.checksums import Ledger, Share
 from reshard.engine.mover import Mover
 from reshard.engine.reader import Reader
@@ -73,10 +73,13 @@ def _attempt(task: Task, budget: int) -> Outcome:
     reader, for_tiles = _open_reader(task, budget)
     with reader, Writer(task.uploads) as writer:
         mover = Mover(reader, writer, for_tiles)
-        for step in task.steps:
+        for step in batches.batched(task.steps, for_tiles):
             interruption.check()
             if isinstance(step, Sweep):
                 mover.run(step)
+            elif isinstance(step, list):
+                mover.release()
+                batches.move_batch(step, reader, writer)
             elif isinstance(step, Transfer):
                 mover.release()
                 _transfer(step, reader, writer, for_tiles)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from reshard import storage
 from reshard.engine.checksums import Tally
@@ -34,6 +34,10 @@ class Writer(Handles):
         self._files = self._files or self._open(extent.file_name)
         self._files.write(extent.file_name, extent.offset + offset, data)
 
-    def write_rows(self, tensor: Tensor, row: int, data: memoryview) -> None:
-        for piece in pieces(tensor, row, data):
-            self.write(*piece)
+    def write_runs(self, tensor: Tensor, runs: Iterable[tuple[int, int]], data: memoryview) -> None:
+        """Each run is a first row and a number of rows. `data` has them one after the other."""
+        offset, row_bytes = 0, tensor.row_bytes
+        for row, count in runs:
+            for piece in pieces(tensor, row, data[offset : offset + count * row_bytes]):
+                self.write(*piece)
+            offset += count * row_bytes

@@ -58,6 +58,11 @@ class TableLayout:
         core = (lane + self.rotation) % self.cores
         return np.asarray(core * self.stack_rows_per_core + self.offset + depth, np.int64)
 
+    def ids_by_core(self) -> NDArray[np.int64]:
+        """The logical row at each depth of each core, padding included."""
+        firsts = (np.arange(self.cores) - self.rotation) % self.cores
+        return np.asarray(firsts[:, None] + np.arange(self.rows_per_core) * self.cores, np.int64)
+
     def runs(self, stride: int, residue: int, start: int, stop: int) -> Iterator[Run]:
         """Where the logical rows `residue + stride * j` lie, for j in [start, stop).
 

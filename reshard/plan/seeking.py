@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from reshard.model.output import Copy, OutputFile, Trailer
 from reshard.plan.parts import Checker, part_extent, put_step
 from reshard.plan.work import Move, Moves, Put, Step, Sweep, Task
-from reshard.units import GIB, MIB, ceil_div, round_up
+from reshard.units import GIB, KIB, MIB, ceil_div, round_up
 
 _TASK_BYTES = 32 * MIB
 _LARGEST_TASK_BYTES = 2 * GIB
 _TASKS_WANTED = 10_000
 _MOST_STEPS = 2_000
 _CLASS_BYTES = MIB
+_LANE_BYTES = 256 * KIB
 
 
 def tasks(
@@ -42,6 +43,7 @@ def sweeps(move: Move, task_bytes: int = _TASK_BYTES) -> Iterator[Sweep]:
     row_bytes = max(1, move.target.row_bytes)
     stride = _stride(move, move.swept_rows * row_bytes)
     depth = ceil_div(move.swept_rows, stride)
+    task_bytes = max(task_bytes, min(move.lanes(stride) * _LANE_BYTES, _LARGEST_TASK_BYTES))
     residues_per_sweep = max(1, task_bytes // max(1, depth * row_bytes))
     pieces = max(1, depth * row_bytes // task_bytes)
     step = max(1, ceil_div(depth, pieces))

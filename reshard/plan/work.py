@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
@@ -13,6 +14,8 @@ from reshard.model.target import Contents, EditedTable, Matrix
 from reshard.model.tensor import Extent, Tensor
 from reshard.storage.base import Upload
 from reshard.units import ceil_div
+
+_MANY_LANES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +68,10 @@ class Move:
         """Rows that differ modulo this share neither a source core nor a class of target cores."""
         return math.gcd(self.in_order.cores if self.in_order else 0, target_classes)
 
+    def lanes(self, stride: int) -> int:
+        """Over how many cores a class is spread, on the side that has more."""
+        return max(self.target_layout.cores, self.in_order.cores if self.in_order else 1) // stride
+
     def period(self, stride: int) -> int:
         """After this many rows of a class, every source and target core has had its equal share."""
         source_cores = self.in_order.cores if self.in_order else stride
@@ -88,6 +95,13 @@ class Sweep:
     """If given, only these target cores are written."""
     checks: bool = True
     """False where another sweep checksums the same source rows."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it does all that its move asks."""
+        rows = len(self.residues) * (self.stop - self.start)
+        every_class = len(self.residues) == self.stride and self.cores is None
+        return every_class and self.checks and not self.start and rows >= self.move.swept_rows
 
     @property
     def nbytes(self) -> int:
@@ -164,6 +178,12 @@ class Phase:
     """Written once all the tasks are done."""
     scratch: bool = False
     """Whether only a later phase needs the files."""
+
+    @cached_property
+    def scatters(self) -> bool:
+        """Whether it writes to so many cores at once that each write is short."""
+        sweeps = (step for task in self.tasks for step in task.steps if isinstance(step, Sweep))
+        return any(s.move.target_layout.cores // s.stride > _MANY_LANES for s in sweeps)
 
 
 @dataclass(frozen=True)

@@ -125,14 +125,13 @@ def _reserve_blocks(descriptor: int, size: int) -> None:
         fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
-def sync(path: str) -> None:
+def sync(path: str, uncache: bool = False) -> None:
     """Makes a file's bytes, or a folder's names, durable."""
     with reporting("write", path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
-            # Written pages would only push others out of the cache, and hide the disk from verify.
-            if hasattr(os, "posix_fadvise"):
+            if uncache and hasattr(os, "posix_fadvise"):
                 with contextlib.suppress(OSError):
                     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         except OSError as error:

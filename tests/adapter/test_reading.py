@@ -38,7 +38,7 @@ def test_a_stack_that_fits_is_read_once(checkpoint_of, bytes_read, change):
     assert LARGE_BYTES < bytes_read() < 1.01 * LARGE_BYTES
 
 
-@pytest.mark.parametrize(("memory", "least", "most"), [("2MiB", 0, 3), (None, 8, 16)])
+@pytest.mark.parametrize(("memory", "least", "most"), [("2MiB", 0, 3), (None, 8, 40)])
 def test_memory_obeys_the_budget(checkpoint_of, memory, least, most, monkeypatch):
     # A CPU device keeps the array that it is given. Copy it, as a TPU would.
     convert = tf.convert_to_tensor

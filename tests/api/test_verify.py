@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -61,12 +62,11 @@ def test_other_tensors_are_compared_bit_for_bit(tmp_path, ours, theirs):
 
 
 def test_a_mistake_in_the_movers_arithmetic_is_caught(saved, tmp_path, monkeypatch, cli):
-    runs = TableLayout.runs
+    def with_no_rotation(method):
+        return lambda layout, *arguments: method(replace(layout, rotation=0), *arguments)
 
-    def with_no_rotation(layout, *arguments):
-        return runs(TableLayout(**vars(layout) | {"rotation": 0}), *arguments)
-
-    monkeypatch.setattr(TableLayout, "runs", with_no_rotation)
+    for name in ("runs", "locate", "ids_by_core"):
+        monkeypatch.setattr(TableLayout, name, with_no_rotation(getattr(TableLayout, name)))
     status, output, _ = cli("convert", saved[0], tmp_path / "b", "--to", "v6e-3", "--verify")
     assert status == 1
     assert "Table 'user' differs at row 0" in output

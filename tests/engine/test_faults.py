@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import reshard
-from reshard.errors import StorageError
+from reshard.errors import ReshardError
 from tests.support.faults import Crash, Disk
 from tests.support.files import contents
 from tests.support.formats import WRITERS, published
@@ -77,7 +77,7 @@ def test_a_failure_at_every_storage_operation(
     assert operations > 50
     assert not same(before, after)
     for position in range(operations):
-        with contextlib.suppress(Crash, StorageError):
+        with contextlib.suppress(Crash, ReshardError):
             convert(position)
             assert same(published(out / name), after), position
         found = published(out / name)

@@ -8,11 +8,14 @@ import pytest
 import tensorflow as tf
 
 import reshard
+from reshard.engine import mover
 from reshard.layout.file import format_layouts
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
 from reshard.plan import seeking
+from tests.support.faults import Disk
 from tests.support.tf_job import Job
+from tests.support.values import assert_same
 
 SHAPES = {"a": (1500, 8), "b": (1, 3), "c": (777, 7), "d": (4096, 8)}
 
@@ -26,7 +29,8 @@ def source(tmp_path_factory):
 def random_layouts(rng):
     topology = Topology(rng.choice([1, 2, 3, 5, 6, 8, 12, 48]), rng.choice([1, 2, 4]))
     cores, width = topology.cores, rng.choice([8, 16])
-    names = rng.sample(sorted(SHAPES), len(SHAPES))
+    # Tables that stay neighbours are moved in batches.
+    names = rng.choice([sorted(SHAPES), rng.sample(sorted(SHAPES), len(SHAPES))])
     depths = [-(-SHAPES[name][0] // cores) + rng.choice([0, 0, 1, 9]) for name in names]
     return [
         TableLayout(
@@ -44,6 +48,8 @@ def test_a_chain_of_random_layouts(source, tmp_path, monkeypatch, seed):
     for hop in range(3):
         monkeypatch.setattr(seeking, "_TASK_BYTES", rng.choice([5_000, 30_000, 1 << 20]))
         monkeypatch.setattr(seeking, "_CLASS_BYTES", rng.choice([100, 5_000, 1 << 20]))
+        monkeypatch.setattr(seeking, "_LANE_BYTES", 0)
+        monkeypatch.setattr(mover, "_PIECE_BYTES", rng.choice([700, 1 << 20]))
         layouts = random_layouts(rng)
         (tmp_path / "layouts").write_bytes(format_layouts({"": layouts}))
         budget = {"memory": rng.choice(["160k", "8M"]), "workers": rng.choice([1, 3])}
@@ -60,6 +66,14 @@ def test_a_chain_of_random_layouts(source, tmp_path, monkeypatch, seed):
                 expected[place, : at.shape[1]] = values[at.name][slot]
             found = tf.train.load_variable(prefix, f"embedding/{key}/.ATTRIBUTES/VARIABLE_VALUE")
             np.testing.assert_array_equal(found, expected)
+
+
+def test_small_neighbours_share_their_reads_and_writes(tmp_path, monkeypatch):
+    job = Job(5, 2, {f"t{index:02}": (90 + index, 7) for index in range(40)})
+    values, disk = job.save(tmp_path / "a"), Disk(monkeypatch)
+    reshard.convert(tmp_path / "a", tmp_path / "b", to="v5p-6")
+    assert sum(name in ("preadv", "pwrite") for name, _ in disk.log) < 2 * (10 + 12) + 10
+    assert_same(job.but(devices=3, cores=4).restore(tmp_path / "b"), values)
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,7 @@ FLAGS = {"to": "v6e-3", "workers": 1}
 def interrupted(saved, tmp_path, monkeypatch, cli):
     """A source, and a destination on a disk that filled up half-way."""
     monkeypatch.setattr(seeking, "_TASK_BYTES", 2000)
+    monkeypatch.setattr(seeking, "_LANE_BYTES", 0)
     source = shutil.copytree(saved[0].parent, tmp_path / "source")
     with monkeypatch.context() as patch:
         disk = Disk(patch)
