@@ -34,9 +34,8 @@ def work_bytes(move: Move) -> int:
 
 
 def _piece_rows(move: Move, budget: int) -> int:
-    return max(
-        1, min(_PIECE_BYTES // max(1, move.target.row_bytes), budget // 4 // work_bytes(move))
-    )
+    in_cache = _PIECE_BYTES // max(1, move.target.row_bytes)
+    return max(1, min(in_cache, budget // 4 // work_bytes(move)))
 
 
 def tile_rows(move: Move, stride: int, budget: int) -> int:

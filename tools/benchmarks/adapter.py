@@ -20,7 +20,8 @@ def run(bench: Bench) -> None:
     cases = {devices: f"1 GiB, 8 to {devices} devices" for devices in (16, 64)}
     cases = {devices: case for devices, case in cases.items() if bench.wants(case)}
     if cases:
-        source = tf_side.write_checkpoint(bench.folder / "source", size)
+        # No slots: the stock adapter would drop them, and so move only half as much.
+        source = tf_side.write_checkpoint(bench.folder / "source", size, slots=0)
     for devices, case in cases.items():
         _compare(bench, case, source, size, devices)
 
@@ -74,7 +75,7 @@ def main() -> None:
     for name in ("size", "devices", "memory"):
         parser.add_argument(f"--{name}", type=int)
     arguments = parser.parse_args()
-    model = tf_side.embedding(arguments.size, arguments.devices)
+    model = tf_side.embedding(arguments.size, arguments.devices, slots=0)
 
     import tensorflow as tf
     from fastcrc import crc32

@@ -34,10 +34,12 @@ def run(bench: Bench) -> None:
 
     if bench.wants("1 GiB"):
         size = GIB * bench.scale
-        prefix = tf_side.write_checkpoint(source, size)
+        # No slots: stock TensorFlow would drop them, and so move only half as much.
+        prefix = tf_side.write_checkpoint(source, size, slots=0)
         (ours,) = bench.race(to(16))
+        paths = prefix, bench.out / "ckpt"
         stock = bench.once(
-            tf_side.command("restore-and-save", prefix, bench.out / "ckpt", size=size, devices=16)
+            tf_side.command("restore-and-save", *paths, size=size, devices=16, slots=0)
         )
         detail = f"{ours.seconds:.2f} s against {stock.seconds:.1f} s and {stock.peak_mib:.0f} MiB"
         speedup = stock.seconds / ours.seconds

@@ -87,11 +87,12 @@ class Bench:
         return command() if callable(command) else measure(command)
 
     def race(self, *commands: Command | Callable[[], Sample], repeats: int = 0) -> list[Sample]:
-        """Runs the commands in turn, after a warm-up. For each: the median time, the most memory.
+        """Repeats each command after a warm-up. For each: the median time, the most memory.
 
-        The last command's files are left in `out`, for the caller to check.
+        They do not take turns: in a virtual machine, `cp` is far slower unless the run before it
+        has just freed a page cache. The last command's files are left in `out`, to be checked.
         """
-        rounds = [[self.once(c) for c in commands] for _ in range((repeats or self.repeats) + 1)]
+        series = [[self.once(c) for _ in range((repeats or self.repeats) + 1)] for c in commands]
         return [
             Sample(
                 statistics.median(sample.seconds for sample in samples),
@@ -99,7 +100,7 @@ class Bench:
                 max(sample.bytes_read for sample in samples),
                 samples[-1].output,
             )
-            for samples in zip(*rounds[1:], strict=True)
+            for _, *samples in series
         ]
 
     def report(

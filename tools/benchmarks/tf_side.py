@@ -20,21 +20,21 @@ def write_checkpoint(folder: Path, size: float, devices: int = 8, **options: int
     return folder / "ckpt"
 
 
-def embedding(size: int, devices: int, cores: int = 4, tables: int = 4, width: int = 64):
+def embedding(size: int, devices: int, cores: int = 4, tables: int = 4, width: int = 64, slots=1):
     """Not built yet."""
     os.environ["RESHARD_TEST_DEVICES"] = str(max(1, devices))
     from tests.support.tf_job import Job
 
-    rows = size // (2 * tables * width * 4)
+    rows = size // ((1 + slots) * tables * width * 4)
     shapes = {f"t{index:03}": (rows, width) for index in range(tables)}
-    return Job(devices or None, cores, shapes, batch=128).embedding()
+    return Job(devices or None, cores, shapes, "adagrad" if slots else "sgd", batch=128).embedding()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("action", choices=["write", "restore-and-save"])
     parser.add_argument("paths", nargs="+")
-    for name in ("size", "devices", "cores", "tables", "width"):
+    for name in ("size", "devices", "cores", "tables", "width", "slots"):
         parser.add_argument(f"--{name}", type=int, default=argparse.SUPPRESS)
     options = vars(parser.parse_args())
     action, paths = options.pop("action"), options.pop("paths")
