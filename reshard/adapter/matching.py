@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from reshard.adapter import renames
 from reshard.adapter.job import JobTable
 from reshard.errors import RefusedError, listing
 from reshard.layout import optimizers
@@ -61,7 +62,8 @@ def match(
     """The job's variables, and the warnings. `where` opens every message."""
     matcher = _Matcher(options, where)
     by_name = {table.layout.name: table for table in job}
-    sources = matcher.sources(stored, by_name)
+    shapes = {name: table.layout.shape for name, table in by_name.items()}
+    sources = renames.by_job_name(stored, shapes, options.rename, where, matcher.warnings)
     edited = {name: matcher.edit(table, sources.get(name)) for name, table in by_name.items()}
     used = set(sources.values())
     if unread := [table.name for table in stored if table not in used]:
@@ -80,21 +82,6 @@ class _Matcher:
     def __init__(self, options: Options, where: str) -> None:
         self.options, self.where = options, where
         self.warnings: list[str] = []
-
-    def sources(self, stored: Sequence[Table], job: Mapping[str, JobTable]) -> dict[str, Table]:
-        """A rename that does not apply is ignored: the job's own checkpoints have the new names."""
-        rename, renamed, kept = self.options.rename, dict[str, Table](), {}
-        for table in stored:
-            name = rename.get(f"{table.embedding}:{table.name}", rename.get(table.name, ""))
-            name = name.removeprefix(f"{table.embedding}:")
-            if name not in job:
-                kept[table.name] = table
-            elif (other := renamed.setdefault(name, table)) is not table:
-                raise RefusedError(
-                    f"{self.where}: rename= gives both {other.name!r} and {table.name!r} the name "
-                    f"{name!r}. Keep one of the two."
-                )
-        return {name: table for name, table in (kept | renamed).items() if name in job}
 
     def edit(self, table: JobTable, source: Table | None) -> EditedTable:
         layout = table.layout

@@ -20,10 +20,10 @@ from reshard.formats.base import Format
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.output import Output, WriteRequest
-from reshard.model.target import Remarks, Stack
+from reshard.model.target import EditedTable, Remarks, Stack
 from reshard.plan.build import build_plan
 from reshard.plan.edits import require_known_slots, unchanged
-from reshard.plan.matching import Placed, fit_into, make_stacks
+from reshard.plan.matching import Placed, make_stacks
 from reshard.storage import PathLike, recall
 from reshard.storage.base import FileInfo
 from reshard.units import parse_count
@@ -111,13 +111,15 @@ def _describe(source: Checkpoint, dst: PathLike, options: ConvertOptions) -> _Jo
     base = host or (source if source.format == target.format.name else None)
     placed: list[Placed]
     if host:
-        placed, replaced = fit_into(tables, host, edited.edits, edited.arrival, remarks)
+        placed, replaced = editing.fit_host(tables, host, edited, options, remarks)
     else:
         placed = targets.place(tables, target, source, options, remarks)
         replaced = edited.selected if base else []
     require_known_slots(edited.edits, [table for table, _ in placed])
     if base is not source:
         _list_left_behind(source, edited.selected, remarks)
+    else:
+        _warn_of_unmoved_state(source, tables, remarks)
     destination, step = storage.normalize(dst), options.get("step")
     request = WriteRequest(
         destination=destination,
@@ -145,6 +147,24 @@ def _list_left_behind(source: Checkpoint, selected: Sequence[Table], remarks: Re
         remarks.changes.append(f"Left behind, in the source only: {listing(left, len(left))}.")
 
 
+def _warn_of_unmoved_state(
+    source: Checkpoint, tables: Sequence[EditedTable], remarks: Remarks
+) -> None:
+    """A dense optimizer keeps its state for a plain table where nothing marks it as a slot."""
+    by_shape: dict[tuple[int, ...], list[str]] = {}
+    for key, tensor in source.others.items():
+        by_shape.setdefault(tensor.shape, []).append(key)
+    for table in tables:
+        old = table.source
+        moved = old and not old.layout.topology and (table.row_map or table.shape != old.shape)
+        if old and moved and (alike := by_shape.get(old.shape)):
+            remarks.warnings.append(
+                f"The rows of table {old.name!r} change, but not those of {listing(alike)}, of "
+                "the same shape. If that is its optimizer state or a tied weight, name it with "
+                "--table too, and give it the same edit."
+            )
+
+
 def _summary(stack: Stack) -> StackSummary:
     dtypes = {matrix.slot: matrix.dtype for matrix in stack.matrices}
     return StackSummary.of(stack.embedding, stack.layouts, dtypes)
@@ -170,11 +190,24 @@ def _verify(job: _Job, resources: Resources, result: Checkpoint | None = None) -
     return compare([result], expected, base, result, request.source.path, resources)
 
 
+def _has_our_places(job: _Job, result: Checkpoint) -> bool:
+    """What a comparison of the rows does not show, and yet decides whether they restore."""
+
+    def place(embedding: str, layout: TableLayout) -> object:
+        return embedding if layout.topology else None, layout, layout.batch_per_core
+
+    stored = {place(table.embedding, table.layout) for table in result.tables}
+    keys = {tensor.key for tensor in result.all_tensors}
+    stacks = job.request.stacks
+    return keys >= set(job.output.matrix_keys) and all(
+        place(stack.embedding, layout) in stored for stack in stacks for layout in stack.layouts
+    )
+
+
 def _is_finished(job: _Job, resources: Resources) -> bool:
     try:
         result = _read_result(job)
-        stored = {(t.layout, t.layout.batch_per_core) for t in result.tables}
-        wanted = {(at, at.batch_per_core) for stack in job.request.stacks for at in stack.layouts}
-        return wanted <= stored and _verify(job, replace(resources, progress=None), result).ok
+        quiet = replace(resources, progress=None)
+        return _has_our_places(job, result) and _verify(job, quiet, result).ok
     except (DamagedError, RefusedError):
         return False

@@ -22,7 +22,6 @@ from reshard.model.target import EditedTable, Remarks
 from reshard.model.tensor import Tensor
 from reshard.plan.build import check_plan, unpack_plan
 from reshard.plan.edits import unchanged
-from reshard.plan.matching import fit_into
 from reshard.storage import PathLike, local
 from reshard.units import MIB, format_size
 
@@ -59,8 +58,13 @@ def _verify_pair(first: Checkpoint, b: PathLike, options: VerifyOptions) -> Veri
     edited = editing.edit(plain_first, target, sharded, options, Remarks())
     expected, replaced = editing.with_means(edited.tables), edited.selected
     base = host or (plain_first if first.format == second.format else None)
+    if base is None and not expected:
+        raise RefusedError(
+            f"{first.path} has no tables, and across formats only tables are compared. "
+            "--table NAME=KEY makes one of a 2-D tensor."
+        )
     if host:
-        placed, replaced = fit_into(expected, host, edited.edits, edited.arrival, Remarks())
+        placed, replaced = editing.fit_host(expected, host, edited, options, Remarks())
         expected = [table for table, _ in placed]
     untouched = [table for table in base.tables if table not in replaced] if base else []
     expected += [unchanged(table, target.initial_value) for table in untouched]

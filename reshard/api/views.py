@@ -56,7 +56,10 @@ class TableView:
         with Reader() as reader:
             found = stored_rows(reader, self._table, self._slot, ids.reshape(-1))
         whole = np.ascontiguousarray(found).reshape(*ids.shape, self.shape[1])
-        return whole[(..., *columns)] if columns else whole
+        if rows is Ellipsis or isinstance(rows, slice):
+            return whole[(rows if rows is Ellipsis else slice(None), *columns)]
+        # Index arrays for rows and for columns pair up, as in NumPy.
+        return whole[(*np.indices(ids.shape, sparse=True), *columns)] if columns else whole
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)

@@ -95,7 +95,7 @@ def _target_flags(parser: argparse.ArgumentParser) -> None:
     _one(target, "--like", "CKPT", "exactly the layouts of this checkpoint")
     formats = "tf, orbax, safetensors, dcp, torchsnapshot or torch (default: the source's)"
     _one(target, "--format", "NAME", formats)
-    _one(target, "--step", "N", "the step to write, if the source has none")
+    _one(target, "--step", "N", "the step to write into a run's folder (default: the source's)")
     guess = parser.add_argument_group(
         "prediction", "With --to or --devices the job's layouts are predicted. These correct that."
     )

@@ -13,6 +13,10 @@ from reshard.plan.work import Move
 _FRESH_CELLS = 1 << 13
 
 
+class Overflow(RefusedError):
+    """A stored value does not fit the dtype, however often it is tried."""
+
+
 class Finisher:
     def __init__(self, move: Move) -> None:
         self._move, source = move, move.contents.source
@@ -74,7 +78,7 @@ class Finisher:
                 return
             overflowed = np.isinf(into)
             if overflowed.any() and (overflowed := overflowed & np.isfinite(values)).any():
-                raise RefusedError(
+                raise Overflow(
                     f"Cannot cast {self._move.label} to {into.dtype}: {values[overflowed][0]} "
                     "would overflow. Choose a --dtype with more range."
                 )

@@ -21,7 +21,10 @@ def of_sources(files: Mapping[str, FileInfo]) -> str:
 def of_result(plan: Plan) -> str:
     """The same however the work is cut into tasks."""
     describer = _Describer()
-    files = [(file.path, file.offsets) for file in plan.phases[-1].files]
+    files = [
+        (file.path, file.offsets, [_digest(part) for part in file.parts if isinstance(part, bytes)])
+        for file in plan.phases[-1].files
+    ]
     return _digest([files, [describer.move(move) for move in plan.moves]])
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from reshard.engine.cells import Finisher
 from reshard.engine.reader import Reader, flat
 from reshard.engine.writer import Writer
-from reshard.errors import RefusedError
+from reshard.errors import DamagedError, RefusedError
 from reshard.layout.table import Run, TableLayout
 from reshard.model.tensor import Array, Tensor, numpy_dtype
 from reshard.plan.work import Move, Sweep
@@ -161,14 +161,18 @@ class Mover:
     def _look_up(self, move: Move, source: Tensor, ids: Ids, fresh: NDArray[np.bool_]) -> Array:
         """Follows row maps. Marks the rows that they make new in `fresh`."""
         assert move.source_layout
-        places = np.flatnonzero(~fresh)
+        places, stored_rows = np.flatnonzero(~fresh), move.source_layout.shape[0]
         rows = ids[places]
         for lookup in move.lookups:
             rows = self._reader.take(lookup, rows).astype(np.int64)
+            if lookup is move.row_index and ((rows < 0) | (rows >= stored_rows)).any():
+                raise DamagedError(
+                    f"{lookup.key!r} names rows that {move.label} does not have. Save it again."
+                )
             fresh[places[rows < 0]] = True
             places, rows = places[rows >= 0], rows[rows >= 0]
-        if len(rows) and rows.max() >= move.source_layout.shape[0]:
-            raise RefusedError(f"The row map of {move.label} changed while it was in use.")
+        if len(rows) and rows.max() >= stored_rows:
+            raise DamagedError(f"The row map of {move.label} changed while it was in use.")
         found = self._reader.take(source, move.source_layout.locate(rows))
         if len(places) == len(ids):
             return found

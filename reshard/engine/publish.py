@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from reshard import storage
 from reshard.engine import fingerprint
+from reshard.engine.cells import Overflow
 from reshard.engine.journal import Journal, TaskId
 from reshard.engine.run import Resources, Run
 from reshard.engine.tasks import Outcome
@@ -81,16 +82,7 @@ def write_checkpoint(
                 return plan.nbytes
             if not overwrite:
                 raise _exists(output)
-        done = _start(plan, output, sources, journal, resume)
-        run = Run(plan, resources, journal, done)
-        try:
-            run.execute()
-            _require_unchanged(sources)
-        except (DamagedError, RefusedError):
-            # Resuming would only fail again.
-            with contextlib.suppress(StorageError):
-                _clear(output, journal)
-            raise
+        run = _execute(plan, output, sources, resources, journal, resume)
         written = [file.path for phase in plan.phases for file in phase.files]
         storage.store_for(output.path).abort_uploads(written)
         held.confirm()
@@ -98,6 +90,31 @@ def write_checkpoint(
         output.commit(lambda file, index: run.written.total(part_extent(file, index)))
         _finish(output, journal)
         return run.bytes_reused
+
+
+def _execute(
+    plan: Plan,
+    output: Output,
+    sources: Mapping[str, FileInfo],
+    resources: Resources,
+    journal: Journal,
+    resume: bool,
+) -> Run:
+    done = _start(plan, output, sources, journal, resume)
+    run = Run(plan, resources, journal, done)
+    try:
+        run.execute()
+        _require_unchanged(sources)
+    except (DamagedError, Overflow) as error:
+        # Resuming would only fail again.
+        with contextlib.suppress(StorageError):
+            _clear(output, journal)
+        # Scratch files are not synced, so a power cut may have cost the ones that were reused.
+        if not (isinstance(error, DamagedError) and any(plan.phases[n].scratch for n, _ in done)):
+            raise
+        _require_unchanged(sources)
+        return _execute(plan, output, sources, resources, Journal(output.work), resume=False)
+    return run
 
 
 @recall.remembering()

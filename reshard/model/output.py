@@ -120,6 +120,8 @@ class Output(ABC):
     """The files and folders now at the destination that a run would overwrite or delete."""
     table_keys: Mapping[str, str] = {}
     """The `--table` flags needed to read the result, if it does not describe itself."""
+    matrix_keys: Sequence[str] = ()
+    """Where the tables and slots are stored, in a format that lets `--key` choose."""
 
     @property
     def work(self) -> str:

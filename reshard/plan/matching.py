@@ -129,10 +129,16 @@ def _differences(
     found = []
     taken = set(pairs.values())
     spare = {w.name: w.layout.shape for j, w in enumerate(wanted) if j not in taken}
-    names = Names(tables)
+    names, owners = Names(tables), dict[str, list[str]]()
+    for theirs in wanted:
+        owners.setdefault(theirs.name, []).append(theirs.embedding)
     for i, table in enumerate(tables):
         label = names.label(table)
         old = label.removesuffix(table.name) + table.source.name if table.source else label
+        if i not in pairs and len(homes := owners.get(table.name, [])) > 1:
+            flag = "--key PATH" if spare_is_fine else "--key PATH or --embedding PATH"
+            found.append(f"table {label!r} could belong to any of {listing(homes)}: {flag}")
+            continue
         if i not in pairs:
             alike = [name for name, shape in spare.items() if shape[1] == table.shape[1]]
             alike = [name for name in alike if spare[name] == table.shape] or alike

@@ -33,6 +33,8 @@ class Move:
     target_layout: TableLayout
     checks: bool = False
     """Whether it also reads the source's padding, and checksums all that it reads."""
+    row_index: Tensor | None = None
+    """The one of `lookups` that the source itself stores. Only the others may call for new rows."""
 
     @classmethod
     def of(cls, table: EditedTable, slot: str, target: Tensor, layout: TableLayout) -> Move:
@@ -48,6 +50,7 @@ class Move:
             lookups=tuple(lookup for lookup in lookups if lookup),
             target=target,
             target_layout=layout,
+            row_index=source.row_index if source else None,
         )
 
     @property

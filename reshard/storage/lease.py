@@ -1,4 +1,4 @@
-"""A lock on an object store. It needs only what every store has: a listing that is up to date.
+"""A lock where the kernel has none. It needs only what every store has: an up-to-date listing.
 
 A run puts a ticket into `lock/`, and holds the lock if a listing then shows no other. It renews by
 putting its next ticket, and still holds the lock if its last one is there. A rival removes tickets
@@ -67,7 +67,11 @@ class Lease:
         """Gives the tickets that are there afterwards."""
         self._left_there.add(self._ticket(number))
         storage.put(f"{self._folder}/{self._ticket(number)}", b"sparsecore-reshard\n")
-        return set(storage.children(self._folder))
+        return self._tickets()
+
+    def _tickets(self) -> set[str]:
+        # A file system also shows the hidden draft of a ticket that is being put.
+        return {name for name in storage.children(self._folder) if not name.startswith(".")}
 
     def _remove(self, *tickets: str) -> None:
         storage.store_for(self._folder).remove_files(f"{self._folder}/{name}" for name in tickets)
@@ -91,7 +95,7 @@ class Lease:
         while rivals:
             # Of two runs that came at once and both stepped back, one returns first.
             time.sleep(_LOOK_SECONDS * random.uniform(0.2, 1))
-            waited, present = time.monotonic() - since, set(storage.children(self._folder))
+            waited, present = time.monotonic() - since, self._tickets()
             if present - rivals or any(map(_is_alive, present)):
                 raise busy(self._work)
             rivals = present

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import math
 import os
 import resource
 import shutil
 import stat
 from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 from reshard.errors import StorageError
 from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Store, Upload, truncated
@@ -17,6 +19,7 @@ from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Store, Uplo
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 # macOS refuses a single transfer of 2 GiB or more.
 _LARGEST_TRANSFER = 1 << 30
+_MOST_OPEN = 64
 
 
 def failure(action: str, path: str, error: OSError) -> StorageError:
@@ -145,24 +148,32 @@ def sync(path: str, uncache: bool = False) -> None:
 class _Descriptors:
     """Keeps a few files open: a checkpoint may have more than a process may hold."""
 
+    _in_process: ClassVar[set[int]] = set()
+
     def __init__(self, flags: int) -> None:
         self._flags = flags
         self._open: dict[str, int] = {}
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most = 64 if allowed < 0 else max(1, min(64, allowed // 64))
+        self._most_in_process = allowed // 4 if allowed > 0 else math.inf
 
     def descriptor(self, path: str) -> int:
         if path not in self._open:
-            if len(self._open) >= self._most:
-                os.close(self._open.pop(next(iter(self._open))))
+            crowded = len(self._in_process) >= self._most_in_process
+            if len(self._open) >= (1 if crowded else _MOST_OPEN):
+                self._close(next(iter(self._open)))
             self._open[path] = os.open(path, self._flags)
+            self._in_process.add(self._open[path])
         return self._open[path]
 
+    def _close(self, path: str) -> None:
+        descriptor = self._open.pop(path)
+        self._in_process.discard(descriptor)
+        with reporting("close", path):
+            os.close(descriptor)
+
     def close(self, failed: bool = False) -> None:
-        while self._open:
-            path, descriptor = self._open.popitem()
-            with reporting("close", path):
-                os.close(descriptor)
+        for path in list(self._open):
+            self._close(path)
 
 
 class _Reader(_Descriptors, RangeReader):

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from reshard import storage
 from reshard.errors import RefusedError
 from reshard.storage import local
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class Held(Protocol):
@@ -24,13 +27,20 @@ def busy(work: str) -> RefusedError:
     )
 
 
-def lock(work: str) -> contextlib.AbstractContextManager[Held]:
+@contextlib.contextmanager
+def lock(work: str) -> Iterator[Held]:
     """Holds `work/lock`. On release, `work` goes too if nothing else is in it."""
-    if storage.is_remote(work):
+    path = f"{work}/lock"
+    with contextlib.ExitStack() as holding:
+        if not storage.is_remote(work):
+            local.make_folders(work)
+            if not os.path.isdir(path) and _lock_file(work, holding):
+                yield _KernelLock()
+                return
+            holding.callback(_tidy, os.rmdir, work)
         from reshard.storage.lease import Lease
 
-        return Lease(work)
-    return _file_lock(work)
+        yield holding.enter_context(Lease(work))
 
 
 class _KernelLock:
@@ -38,27 +48,31 @@ class _KernelLock:
         """The kernel holds it for as long as the process lives."""
 
 
-@contextlib.contextmanager
-def _file_lock(work: str) -> Iterator[Held]:
+def _lock_file(work: str, holding: contextlib.ExitStack) -> bool:
+    """False on a file system that has no locks."""
     path = f"{work}/lock"
-    local.make_folders(work)
     with local.reporting("lock", path):
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        with local.reporting("lock", path):
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise busy(work) from None
-            status = os.fstat(descriptor)
-        # The last holder may have unlinked the file between our opening and locking it.
-        if local.identity(path) != (status.st_dev, status.st_ino):
-            raise busy(work)
+        holding.callback(os.close, descriptor)
         try:
-            yield _KernelLock()
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-                os.rmdir(work)
-    finally:
-        os.close(descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise busy(work) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            holding.close()
+            os.unlink(path)
+            return False
+        status = os.fstat(descriptor)
+    # The last holder may have unlinked the file between our opening and locking it.
+    if local.identity(path) != (status.st_dev, status.st_ino):
+        raise busy(work)
+    holding.callback(_tidy, os.unlink, work)
+    return True
+
+
+def _tidy(remove: Callable[[str], None], work: str) -> None:
+    with contextlib.suppress(OSError):
+        remove(f"{work}/lock")
+        os.rmdir(work)

@@ -121,6 +121,7 @@ def test_a_slot_that_shares_only_its_name_is_not_carried(checkpoint_of):
         ({"user": "account", "absent": "zip"}, {"user": "account"}),
         ({"embedding:wide": "broad"}, {"wide": "broad"}),
         ({"item": "zip", "zip": "item"}, {"item": "zip", "zip": "item"}),
+        ({"item": "zip", "zip": "code"}, {"item": "zip", "zip": "code"}),
     ],
 )
 def test_renames_are_followed(checkpoint_of, rename, names, warnings):
@@ -164,3 +165,27 @@ def test_nothing_is_consumed_before_the_build(checkpoint_of):
     status = tf.train.Checkpoint(embedding=Job(2).embedding()).read(checkpoint_of(Job())[0])
     with pytest.raises(AssertionError, match="Unresolved object"):
         status.expect_partial().assert_consumed()
+
+
+@pytest.mark.parametrize(
+    ("rename", "tables"),
+    [
+        ({"item": "zip", "zip": "item"}, renamed(TABLES, item="zip", zip="item")),
+        ({"item": "zip", "zip": "code"}, renamed(TABLES, item="zip", zip="code")),
+        ({"item": "thing"}, renamed(TABLES, item="thing") | {"item": (60, 8)}),
+    ],
+    ids=["swap", "chain", "reused"],
+)
+def test_a_rename_is_not_applied_to_the_jobs_own_checkpoint(checkpoint_of, rename, tables):
+    prefix, values = checkpoint_of(Job(tables=tables))
+    with reshard.register(rename=rename):
+        assert_same(Job(3, tables=tables).restore(prefix), values)
+
+
+def test_a_rename_that_may_have_been_applied_is_refused(checkpoint_of):
+    job = Job(tables=TABLES | {"zip": TABLES["item"]})
+    with (
+        reshard.register(rename={"item": "zip", "zip": "item"}),
+        pytest.raises(reshard.RefusedError, match="saved after the rename"),
+    ):
+        job.restore(checkpoint_of(job)[0])

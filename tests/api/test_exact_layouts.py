@@ -8,7 +8,7 @@ from tensorflow.core.tpu.kernels.sparse_core_layout_pb2 import SparseCoreTableLa
 
 import reshard
 from reshard.errors import RefusedError
-from tests.support.tf_job import TABLES, Job
+from tests.support.tf_job import TABLES, Job, values_of
 from tests.support.values import assert_same
 
 
@@ -133,3 +133,17 @@ def test_into_a_plain_variable_of_a_cpu_model(saved, tmp_path):
 def test_a_target_that_makes_no_sense(saved, tmp_path, target, message):
     with pytest.raises(RefusedError, match=message):
         reshard.convert(saved[0], tmp_path / "b", **target)
+
+
+def test_key_picks_one_of_the_hosts_embeddings(saved, tmp_path):
+    (left, values), (right, _) = Job(3).filled(seed=1), Job(3).filled(seed=2)
+    model = tf.train.Checkpoint(left=left, right=right)
+    model.write(str(tmp_path / "job"))
+    with pytest.raises(RefusedError, match="any of 'left', 'right': --key PATH"):
+        reshard.convert(saved[0], tmp_path / "b", into=tmp_path / "job")
+    flags = {"into": tmp_path / "job", "key": "right"}
+    reshard.convert(saved[0], tmp_path / "b", **flags)
+    assert reshard.verify(saved[0], tmp_path / "b", **flags).ok
+    model.read(str(tmp_path / "b")).assert_consumed()
+    assert_same(values_of(left), values)
+    assert_same(values_of(right), saved[1])

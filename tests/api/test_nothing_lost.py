@@ -74,3 +74,20 @@ def test_layouts_that_contradict_their_tensors(tmp_path, cli, other):
     status, _, message = cli("convert", tmp_path / "a", tmp_path / "b", "--to", "v6e-3")
     assert (status, message.count("\n")) == (3, 1)
     assert "contradict" in message
+
+
+def test_a_file_named_checkpoint_is_not_taken_for_a_state_file(source, tmp_path):
+    (tmp_path / "checkpoint").write_bytes(b"\x80 someone's weights")
+    with pytest.raises(RefusedError, match="no state file"):
+        reshard.convert(source, tmp_path / "b", to="v6e-3", set_latest=True)
+    assert "no state file" in str(reshard.convert(source, tmp_path / "b", to="v6e-3").warnings)
+    assert (tmp_path / "checkpoint").read_bytes() == b"\x80 someone's weights"
+
+
+def test_state_that_keeps_its_rows_is_pointed_out(tmp_path):
+    cells = tf.ones([9, 4])
+    tf.train.Checkpoint(w=tf.Variable(cells), m=tf.Variable(cells)).write(str(tmp_path / "a"))
+    flags = {"table": "t=w", "to": "unsharded", "dry_run": True}
+    assert not reshard.convert(tmp_path / "a", tmp_path / "b", rename="t=u", **flags).warnings
+    (warning,) = reshard.convert(tmp_path / "a", tmp_path / "b", resize="t=12", **flags).warnings
+    assert "'m/.ATTRIBUTES" in warning

@@ -14,7 +14,10 @@ def test_tables_read_as_tensorflow_wrote_them(saved):
 
 @pytest.mark.parametrize(
     "index",
-    [5, -1, [3, 17, 3], [], slice(10, 100, 7), slice(None, None, -1), (7, 2), np.eye(2, dtype=int)],
+    [
+        *(5, -1, [3, 17, 3], [], slice(10, 100, 7), slice(None, None, -1), np.eye(2, dtype=int)),
+        *((7, 2), ([3, 17], [0, 1]), ([3, 17], slice(2)), (slice(9), [0, 1]), (..., 1)),
+    ],
     ids=str,
 )
 def test_rows_are_indexed_as_in_numpy(saved, index):

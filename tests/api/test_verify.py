@@ -70,3 +70,10 @@ def test_a_mistake_in_the_movers_arithmetic_is_caught(saved, tmp_path, monkeypat
     status, output, _ = cli("convert", saved[0], tmp_path / "b", "--to", "v6e-3", "--verify")
     assert status == 1
     assert "Table 'user' differs at row 0" in output
+
+
+def test_with_nothing_to_compare_nothing_is_called_equal(saved, tmp_path):
+    tf.train.Checkpoint(x=tf.Variable([[1.0]])).write(str(tmp_path / "a"))
+    reshard.convert(tmp_path / "a", tmp_path / "b.safetensors", table="t=x", format="safetensors")
+    with pytest.raises(reshard.RefusedError, match="--table"):
+        reshard.verify(tmp_path / "a", tmp_path / "b.safetensors")

@@ -1,3 +1,6 @@
+import errno
+import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -6,11 +9,14 @@ import threading
 import pytest
 
 import reshard
-from reshard.engine import tasks
+from reshard.engine import batches, fingerprint, tasks
+from reshard.engine.mover import Mover
 from reshard.errors import RefusedError
 from reshard.plan import seeking
+from tests.formats.orbax.fixtures import STEP
 from tests.support.faults import Disk
 from tests.support.files import contents
+from tests.support.fuzzing import DEMO
 from tests.support.tf_job import Job
 from tests.support.values import assert_same
 
@@ -59,7 +65,9 @@ def test_without_resume_it_starts_over(interrupted, tmp_path):
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("flags", [{"to": "v6e-4"}, {"slot_init": "accumulators=1"}])
+@pytest.mark.parametrize(
+    "flags", [{"to": "v6e-4"}, {"slot_init": "accumulators=1"}, {"batch_size": 32}]
+)
 def test_another_plan_is_refused(interrupted, flags):
     with pytest.raises(RefusedError, match="plan has changed"):
         reshard.convert(*interrupted, resume=True, **FLAGS | flags)
@@ -98,12 +106,44 @@ def test_resuming_what_is_finished_changes_nothing(saved, tmp_path):
     before = contents(tmp_path)
     report = reshard.convert(saved[0], tmp_path / "b", resume=True, **FLAGS)
     assert report.bytes_reused == report.bytes_to_move
-    with pytest.raises(RefusedError, match="already exists"):
-        reshard.convert(saved[0], tmp_path / "b", resume=True, to="v6e-4")
+    for other in {"to": "v6e-4"}, {"batch_size": 32}, {"key": "elsewhere"}:
+        with pytest.raises(RefusedError, match="already exists"):
+            reshard.convert(saved[0], tmp_path / "b", resume=True, **FLAGS | other)
     assert contents(tmp_path) == before
 
 
-def test_two_runs_never_interleave(saved, tmp_path):
+def test_a_refusal_keeps_what_was_done(interrupted, monkeypatch):
+    def refuse(*_):
+        raise RefusedError("denied")
+
+    with monkeypatch.context() as patch, pytest.raises(RefusedError, match="denied"):
+        patch.setattr(tasks, "run_task", refuse)
+        reshard.convert(*interrupted, resume=True, **FLAGS)
+    assert reshard.convert(*interrupted, resume=True, **FLAGS).bytes_reused
+
+
+def test_scratch_files_that_a_power_cut_emptied_are_made_again(tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Mover, "run", stop)
+        patch.setattr(batches, "move_batch", stop)
+        reshard.convert(STEP, tmp_path, **FLAGS)
+    scratch = [path for path in tmp_path.glob(".*/scratch/**/*") if path.is_file()]
+    assert scratch
+    for path in scratch:
+        path.write_bytes(bytes(path.stat().st_size))
+    assert reshard.convert(STEP, tmp_path, resume=True, verify=True, **FLAGS).verification.ok
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_two_runs_never_interleave(saved, tmp_path, monkeypatch, has_locks):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", unsupported)
     inside, go_on = threading.Event(), threading.Event()
 
     def pause(*_):
@@ -124,3 +164,25 @@ def test_two_runs_never_interleave(saved, tmp_path):
         go_on.set()
         first.join()
     assert_same(Job(3, 2).restore(tmp_path / "b"), saved[1])
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_journal_of_version_1_still_fits_its_run(tmp_path, monkeypatch):
+    """If this fails, runs that the last release left unfinished can no longer be resumed."""
+    source = shutil.copytree(DEMO, tmp_path / "source")
+    for file in source.iterdir():
+        os.utime(file, ns=(1, 1))
+    digest = fingerprint._digest
+    monkeypatch.setattr(
+        fingerprint, "_digest", lambda x: digest(repr(x).replace(str(tmp_path), ""))
+    )
+    body = {
+        "source": "d3043033e222e917fff6b312563f65ab0d48a9b1066fdddae5b05484544e69a9",
+        "plan": "f1688dc8817813ab7f7cc07afc9842415b9564b38453a6dc94c7ece385b0a218",
+        "tasks": "cut by another version",
+    }
+    record = {"version": 1, "sha256": hashlib.sha256(json.dumps(body).encode()).hexdigest()}
+    (journal := tmp_path / ".b.reshard/journal").mkdir(parents=True)
+    (journal / "run.json").write_text(json.dumps(record | {"body": body}))
+    flags = {"to": "v6e-3", "resize": "user=400", "resume": True}
+    assert reshard.convert(source, tmp_path / "b", verify=True, **flags).verification.ok

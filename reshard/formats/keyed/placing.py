@@ -159,6 +159,7 @@ class KeyedOutput(Output):
     def adopt(self, placement: Placement) -> None:
         """A subclass must call this."""
         self.table_keys, self._reordered = placement.table_keys, placement.reordered
+        self.matrix_keys = list(placement.keys.values())
 
     def as_stored(self, stacks: Sequence[Stack]) -> Sequence[Stack]:
         return [

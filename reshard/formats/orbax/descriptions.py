@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from reshard.errors import RefusedError
+from reshard.errors import RefusedError, listing
 from reshard.formats.orbax import spec as specs
 from reshard.formats.orbax.items import SHARDING, count_devices
 from reshard.formats.orbax.stored import damaged, parsing
@@ -49,6 +49,12 @@ class Describer:
             self.obstacles.append(
                 f"{self.step}: the stacks of {name!r} have a device axis, as under pmap. Save them "
                 "as two-dimensional arrays."
+            )
+            return None
+        if strays := home.strays:
+            self.obstacles.append(
+                f"{self.step}: {listing(map('.'.join, strays))} lies in a stack but is neither its "
+                "table nor a slot, so its rows cannot be followed. Save it outside the stack."
             )
             return None
         with parsing(f"{self.step}/{home.item.label(SHARDING)}"):

@@ -40,6 +40,13 @@ class Home:
         return [path for path in inside if path[depth + 1 :] and path[depth] in self.stacks]
 
     @property
+    def strays(self) -> list[Path]:
+        """Arrays below a stack that are neither its table nor a slot."""
+        known = {tensor for slots in self.stacks.values() for tensor in slots.values()}
+        arrays = self.item.arrays
+        return [at for at in self.leaves if at in arrays and arrays[at].tensor not in known]
+
+    @property
     def sharding(self) -> str | None:
         return self.item.sharding((*self.path, next(iter(self.stacks)), TABLE))
 

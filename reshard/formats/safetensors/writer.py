@@ -21,8 +21,10 @@ from reshard.storage import local
 from reshard.units import GIB
 
 SHARD_BYTES = GIB
-_WEIGHTS = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|gguf|onnx|onnx_data)(\.index\.json)?",
+_MODEL_COPY = re.compile(
+    r"((pytorch_|tf_|flax_|rust_)?model|consolidated)[^/]*"
+    r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot)(\.index\.json)?"
+    r"|(onnx|openvino|original)/.*|.*\.(gguf|onnx|onnx_data)",
     re.DOTALL,
 )
 
@@ -90,7 +92,7 @@ def _deal(entries: Sequence[Entry]) -> list[list[Entry]]:
 def _companions(
     request: WriteRequest, base: SafetensorsCheckpoint | None, one_file: bool
 ) -> dict[str, Copy]:
-    """The config, the tokenizer and the like. Other weights would still hold the old tables."""
+    """The config, the tokenizer and the like. Copies of the model would hold the old tables."""
     if base is None or base.folder is None:
         return {}
     copies, left = {}, []
@@ -98,7 +100,7 @@ def _companions(
         path = f"{base.folder}/{name}"
         if path in base.files or "/." in f"/{name}" or path.startswith(f"{request.destination}/"):
             continue
-        if one_file or _WEIGHTS.fullmatch(name):
+        if one_file or _MODEL_COPY.fullmatch(name):
             left.append(name)
         else:
             copies[name] = Copy(Extent(path, 0, info.size))

@@ -10,9 +10,11 @@ from reshard import storage
 from reshard.errors import DamagedError, RefusedError, listing
 from reshard.formats import series
 from reshard.protos.bundle_pb2 import CheckpointState
+from reshard.units import MIB
 
 STATE_FILE = "checkpoint"
 DATA_FILE = re.compile(r"(.*)\.data-\d{5,}-of-(\d{5,})", re.DOTALL)
+_STATE_BYTES = 16 * MIB
 
 
 def resolve(path: str) -> tuple[str, list[str]] | None:
@@ -36,7 +38,8 @@ def _in_folder(folder: str) -> tuple[str, list[str]] | None:
         saved_model = "saved_model.pb" in children or "saved_model.pbtxt" in children
         if saved_model or not names:
             return f"{folder}/variables/variables", []
-    if children.get(STATE_FILE):
+    # With no index beside it, a file of that name may well be another framework's.
+    if children.get(STATE_FILE) and (names or latest_name(folder)):
         return series.chosen(_latest_by_state(folder, names), folder)
     return series.latest(folder, names) if names else None
 
@@ -78,6 +81,9 @@ def read_state(folder: str) -> CheckpointState:
 
 def latest_name(folder: str) -> str | None:
     """The base name of the checkpoint that a job would resume from, if the state file says."""
+    info = storage.stat(f"{folder}/{STATE_FILE}")
+    if info is None or info.size > _STATE_BYTES:
+        return None
     try:
         return posixpath.basename(read_state(folder).model_checkpoint_path)
     except DamagedError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 
 from reshard import storage
@@ -45,7 +46,7 @@ class BundleOutput(Output):
         self._set_latest = request.set_latest
         self._entries: dict[bytes, BundleEntry] = {}
         rewrite = Rewrite(request, base)
-        self.table_keys = rewrite.table_keys
+        self.table_keys, self.matrix_keys = rewrite.table_keys, list(rewrite.keys.values())
         loose = [self._add_string(key, value) for key, value in rewrite.strings.items()]
         loose += self._carry_over(base, rewrite.removed, request) if base else []
         self._contents = self._lay_out(rewrite, loose, request.streaming)
@@ -133,10 +134,18 @@ class BundleOutput(Output):
     def _warn_if_not_latest(self, request: WriteRequest) -> None:
         folder, name = posixpath.split(self.path)
         state = f"{folder}/{paths.STATE_FILE}"
-        if not request.set_latest and storage.stat(state) and paths.latest_name(folder) != name:
+        if not storage.stat(state) or (latest := paths.latest_name(folder)) == name:
+            return
+        if latest is None and request.set_latest:
+            raise RefusedError(
+                f"--set-latest would replace {state}, which is no state file. Move it away first."
+            )
+        if latest is None:
+            request.remarks.warnings.append(f"{state} is no state file, and is left as it is.")
+        elif not request.set_latest:
             request.remarks.warnings.append(
-                f"{state} still names {paths.latest_name(folder)!r}, so a job would resume from "
-                f"that and not from {name!r}. --set-latest changes it."
+                f"{state} still names {latest!r}, so a job would resume from that and not from "
+                f"{name!r}. --set-latest changes it."
             )
 
     def _data_files(self) -> dict[str, int]:
@@ -189,10 +198,18 @@ def _warn_of_several_embeddings(request: WriteRequest) -> None:
 def _prefix(request: WriteRequest) -> str:
     path = request.destination
     if request.names_folder:
-        named_after = request.base.path if request.base else f"ckpt-{request.step or 0}"
-        return f"{path}/{posixpath.basename(named_after)}"
+        return f"{path}/{_base_name(request)}"
     data_file = paths.DATA_FILE.fullmatch(path)
     return data_file[1] if data_file else path.removesuffix(".index")
+
+
+def _base_name(request: WriteRequest) -> str:
+    if request.step is not None:
+        return f"ckpt-{request.step}"
+    if request.base:
+        return posixpath.basename(request.base.path)
+    number = re.search(r"(?<![^/_-])\d{1,18}$", request.source.path)
+    return f"ckpt-{int(number[0]) if number else 0}"
 
 
 def _deal_by_device(matrices: Sequence[Matrix]) -> list[list[Rows]]:

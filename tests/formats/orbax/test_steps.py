@@ -166,3 +166,20 @@ def test_tasks_can_run_in_other_processes(tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
         reshard.convert(STEP, tmp_path, to="v6e-8", executor=executor)
     assert_same(read_values(tmp_path), VALUES)
+
+
+@pytest.mark.parametrize(("step", "name"), [(None, "ckpt-7"), (9, "ckpt-9")])
+def test_tensorflow_gets_the_step(tmp_path, step, name):
+    report = reshard.convert(STEP, tmp_path, format="tf", to="v6e-4", step=step)
+    assert report.destination == str(tmp_path / name)
+
+
+def test_an_unknown_array_in_a_stack_is_not_left_in_its_old_order(tmp_path):
+    source = shutil.copytree(FIXTURE / "zarr3", tmp_path / "in")
+    (slot,) = source.glob("*.slot.accumulator")
+    slot.rename(str(slot).replace(".slot.", ".other."))
+    metadata = source / "_METADATA"
+    text = metadata.read_text().replace("'slot', 'accumulator'", "'other', 'accumulator'")
+    metadata.write_text(text.replace('"slot"', '"other"', 1))
+    with pytest.raises(RefusedError, match=r"other\.accumulator.*neither its table nor a slot"):
+        reshard.open(source, source_layouts=layouts_file(tmp_path))

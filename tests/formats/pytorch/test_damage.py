@@ -102,3 +102,11 @@ def test_a_snapshot_cannot_lead_outside(saved, cli, tmp_path):
     marker.write_text(marker.read_text().replace("batched/", "../"))
     status, _, error = cli("inspect", tmp_path / "in")
     assert (status, "outside" in error) == (3, True)
+
+
+def test_overwriting_a_snapshot_spares_a_numbered_folder(saved, tmp_path):
+    reshard.convert(saved[0], tmp_path / "out", format="torchsnapshot")
+    (tmp_path / "out/1000").mkdir()
+    (tmp_path / "out/1000/weights").write_text("another step")
+    with pytest.raises(reshard.RefusedError, match="would delete '1000/weights'"):
+        reshard.convert(saved[0], tmp_path / "out", format="torchsnapshot", overwrite=True)

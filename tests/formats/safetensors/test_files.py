@@ -28,6 +28,7 @@ def make_folder(folder, sharded):
     for name in ("config.json", "tokenizer.json", "pooling/config.json", "pytorch_model.bin"):
         (folder / name).write_text(name)
     (folder / "empty.txt").touch()
+    (folder / "optimizer.pt").write_text("no copy of the model")
     names = [
         f"model-0000{n}-of-00002.safetensors" if sharded else "model.safetensors" for n in "12"
     ]
@@ -150,3 +151,11 @@ def test_berts_embeddings_are_no_collection(tmp_path):
     tensors = {f"embeddings.{name}.weight": distinct((4, 8), name) for name in ("word", "position")}
     save_file(tensors | {"embeddings.LayerNorm.weight": np.ones(8)}, tmp_path / "in.safetensors")
     assert list(read_values(tmp_path, table="words=embeddings.word.weight")) == ["words"]
+
+
+@pytest.mark.parametrize("entry", [-1, 50])
+def test_an_idx_map_that_leaves_its_table_is_damage(tmp_path, entry):
+    tensors = {"weight": TENSORS[KEY], "idx_map": np.array([entry, *range(1, 50)])}
+    save_file(tensors, tmp_path / "in.safetensors")
+    with pytest.raises(reshard.DamagedError, match="idx_map"):
+        reshard.convert(tmp_path / "in.safetensors", tmp_path / "out", format="tf", to="v6e-4")

@@ -97,14 +97,36 @@ def test_a_missing_rank_is_noticed(cli, tmp_path):
     assert (status, "rank 2" in error) == (3, True)
 
 
+def collection(seed=0):
+    random = torch.Generator().manual_seed(seed)
+    bags = {
+        name: torch.nn.EmbeddingBag.from_pretrained(torch.rand(shape, generator=random))
+        for name, shape in SHAPES.items()
+    }
+    return torch.nn.ModuleDict({"embedding_bags": torch.nn.ModuleDict(bags)})
+
+
+def test_tables_that_differ_by_rank_are_no_copies(tmp_path):
+    def work():
+        Snapshot.take(str(tmp_path), {"model": collection(torch.distributed.get_rank())})
+
+    on_ranks(2, work)
+    with pytest.raises(reshard.RefusedError, match="Each rank has a different"):
+        reshard.open(tmp_path)
+
+
+def test_overwrite_replaces_the_folders_of_the_ranks(sparsecore, tmp_path):
+    take(tmp_path / "out", batched=False)
+    assert (tmp_path / "out/2").is_dir()
+    source = sparsecore.adagrad
+    reshard.convert(source.path, tmp_path / "out", format="torchsnapshot", overwrite=True)
+    assert_same(read_values(tmp_path / "out"), source.values)
+
+
 @pytest.mark.parametrize("replicated", [[], ["**"]])
 def test_data_parallel_tables(sparsecore, tmp_path, replicated):
-    def collection():
-        bags = {name: torch.nn.EmbeddingBag(*shape) for name, shape in SHAPES.items()}
-        return torch.nn.ModuleDict({"embedding_bags": torch.nn.ModuleDict(bags)})
-
     def restored(path):
-        Snapshot(str(path)).restore({"model": (model := collection())})
+        Snapshot(str(path)).restore({"model": (model := collection(seed=1))})
         return {
             t: {"parameters": b.weight.detach().numpy()} for t, b in model.embedding_bags.items()
         }

@@ -17,6 +17,9 @@ from reshard.formats.pytorch.snapshot.manifest import CHUNKED, SHARDED, Entry, e
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.tensor import Chunk, Tensor
 from reshard.storage.base import FileInfo, truncated
+from reshard.units import KIB
+
+_SAMPLE_BYTES = 64 * KIB
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,13 +58,13 @@ def read(folder: str, notes: list[str], options: ReadOptions) -> SnapshotCheckpo
     for key, (first, *rest) in copies.items():
         if key in found["others"]:
             found["others"] |= {tensor.key: tensor for tensor in rest}
-        elif any(tensor.shape != first.shape for tensor in rest):
+        elif not all(_look_alike(first, tensor) for tensor in rest):
             found["obstacles"].append(
                 f"Each rank has a different {key!r} of its own, with no offsets to join them by. "
                 "Save it as a ShardedTensor."
             )
         elif any(_places(tensor) != _places(first) for tensor in rest):
-            found["notes"].append(f"Each rank saved its own {key!r}. The first rank's is used.")
+            found["notes"].append(f"Each rank saved a copy of {key!r}. The first rank's is used.")
             spare += rest
     return SnapshotCheckpoint(
         format="torchsnapshot",
@@ -75,6 +78,24 @@ def read(folder: str, notes: list[str], options: ReadOptions) -> SnapshotCheckpo
 
 def _places(tensor: Tensor) -> list[tuple[str, int]]:
     return [chunk.extent.address for chunk in tensor.chunks]
+
+
+def _look_alike(one: Tensor, other: Tensor) -> bool:
+    """Tells copies from tables that were sharded by hand, without reading them whole."""
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return _places(one) == _places(other) or _samples(one) == _samples(other)
+
+
+def _samples(tensor: Tensor) -> list[bytes]:
+    """From its start, middle and end."""
+    samples = []
+    for half in range(3) if tensor.chunks else ():
+        extent = tensor.chunks[(len(tensor.chunks) - 1) * half // 2].extent
+        size = min(extent.size, _SAMPLE_BYTES)
+        offset = extent.offset + (extent.size - size) * half // 2
+        samples.append(storage.read_range(extent.file_name, offset, size))
+    return samples
 
 
 def _copies(

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from urllib.parse import unquote
 
-from reshard.errors import RefusedError
+from reshard import storage
+from reshard.errors import DamagedError, RefusedError
 from reshard.formats.keyed.folders import KeyedFolder
-from reshard.formats.keyed.parsing import parsing
+from reshard.formats.keyed.parsing import json_object, parsing
 from reshard.formats.keyed.placing import Placement, Style
 from reshard.formats.pytorch import shards
 from reshard.formats.pytorch.snapshot import MARKER
@@ -107,7 +109,19 @@ class SnapshotOutput(KeyedFolder):
 
     def owns(self, name: str) -> bool:
         folder, slash, _ = name.partition("/")
-        return name == MARKER or (bool(slash) and (folder in _FOLDERS or folder.isdigit()))
+        if slash and folder.isdigit():
+            # Named after a rank, or just as well someone's step.
+            return name in self._listed_before
+        return name == MARKER or (bool(slash) and folder in _FOLDERS)
+
+    @cached_property
+    def _listed_before(self) -> set[str]:
+        try:
+            with parsing(self.marker, "the manifest of a snapshot"):
+                entries = json_object(storage.read_file(self.marker))["manifest"].values()
+                return {part["location"] for entry in entries for part in stored_parts(entry)}
+        except DamagedError:
+            return set()
 
     def metadata(self, checksums: Checksums) -> Mapping[str, bytes]:
         manifest = {
