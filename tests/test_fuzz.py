@@ -3,6 +3,8 @@
 import random
 import tracemalloc
 
+import pytest
+
 from tests.support import fuzzing
 
 _EDGES = [b"\0", b"\xff" * 9, b"\x7f", b"-1", b"9" * 19, b"1e999", b"null", b"[]", b"{}", b'""']
@@ -18,6 +20,7 @@ def mutated(data, rng):
     return data
 
 
+@pytest.mark.slow
 def test_no_parser_gives_a_traceback_or_takes_much_memory(tmp_path):
     targets = fuzzing.targets(tmp_path)
     for name, (seed, accepts) in targets.items():

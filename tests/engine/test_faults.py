@@ -48,8 +48,11 @@ def visible(folder):
 
 @pytest.mark.parametrize(
     ("crashes", "overwrite"),
-    [(True, False), (True, True), (False, True)],
-    ids=["crash", "crash while overwriting", "error while overwriting"],
+    [
+        pytest.param(True, False, id="crash"),
+        pytest.param(True, True, id="crash while overwriting", marks=pytest.mark.slow),
+        pytest.param(False, True, id="error while overwriting", marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_failure_at_every_storage_operation(
