@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -154,20 +154,19 @@ def work_folder(path: str) -> str:
 
 _STREAM_BYTES = 256 * MIB
 _MOST_BANDS = 1024
-_MANY_CORES = 256
 
 
 def deal_by_core(
-    matrices: Iterable[Matrix], whole: bool = False, few_parts: bool = False
+    matrices: Iterable[Matrix], whole: bool = False, by_device: Container[Matrix] = ()
 ) -> Iterator[list[Rows]]:
     """The parts of files that can be streamed: few, but small enough to spread and to redo.
 
-    With `whole`, the rows of a core are never cut. With `few_parts`, many small cores are dealt
-    by device.
+    With `whole`, the rows of a core are never cut. The matrices in `by_device` get a part per
+    device, if that is small enough.
     """
     by_cores: dict[tuple[int, int], list[Matrix]] = {}
     for matrix in matrices:
-        span = _cores_per_part(matrix) if few_parts else 1
+        span = _cores_per_part(matrix) if matrix in by_device else 1
         by_cores.setdefault((matrix.cores, span), []).append(matrix)
     for (cores, span), group in by_cores.items():
         sets: list[list[Rows]] = [[]]
@@ -185,8 +184,8 @@ def deal_by_core(
 
 def _cores_per_part(matrix: Matrix) -> int:
     topology = matrix.topology
-    if topology and topology.cores > _MANY_CORES:
-        return topology.cores_per_device if matrix.nbytes <= topology.devices * _STREAM_BYTES else 1
+    if topology and matrix.nbytes <= topology.devices * _STREAM_BYTES:
+        return topology.cores_per_device
     return 1
 
 

@@ -5,6 +5,7 @@ import pytest
 import reshard
 from reshard import formats
 from reshard.errors import DamagedError, RefusedError, StorageError
+from reshard.formats.tensorflow import writer
 from reshard.model import output
 from reshard.plan import relay, streaming
 from reshard.units import KIB, MIB
@@ -79,7 +80,7 @@ def test_many_cores_get_a_slice_per_device(
     if cramped:
         cramp(monkeypatch)
         monkeypatch.setattr(output, "_STREAM_BYTES", 32 * KIB)
-    monkeypatch.setattr(output, "_MANY_CORES", 8)
+    monkeypatch.setattr(writer, "_MANY_CORES", 8)
     reshard.convert(small[0], tmp_path / "ckpt", **to(before, 2))
     source, target = gcs_bucket.upload(tmp_path, "source"), to(after) | {"batch_size": 16}
     reshard.convert(source, f"{gcs_bucket.url}/out/ckpt", **target, first_table="user")
@@ -96,7 +97,7 @@ def test_each_byte_moves_once_in_few_requests(proxy, big, tmp_path):
     # A task for each source core reads its three tables together, and then their slots.
     assert len(reads) <= 16 * 2 + 4
     assert size * 0.99 < sum(reads) < size * 1.01
-    assert sum(request.uploads_data for request in proxy.requests) == 32 + 1
+    assert sum(request.uploads_data for request in proxy.requests) == 8 + 1
     writes = [r.path for r in proxy.requests if r.sent and ".reshard/" not in r.path]
     assert [path.rpartition("/")[2] for path in writes[-2:]] == ["ckpt.index", "checkpoint"]
     fetched = proxy.bucket.download("out", tmp_path)
@@ -144,7 +145,7 @@ def test_overwrite_keeps_the_old_checkpoint_and_resume_finishes(proxy, small, tm
     with pytest.raises(RefusedError, match="--overwrite"):
         reshard.convert(small[0], result, **to(4))
 
-    proxy.fail(lambda request: request.uploads_data, 403, times=99, after=6)
+    proxy.fail(lambda request: request.uploads_data, 403, times=99, after=2)
     with pytest.raises(StorageError, match="access is denied"):
         reshard.convert(small[0], result, **to(4), overwrite=True, workers=1)
     assert {key: bucket.get(key) for key in old} == old
@@ -153,7 +154,7 @@ def test_overwrite_keeps_the_old_checkpoint_and_resume_finishes(proxy, small, tm
     with pytest.raises(RefusedError, match="the plan has changed"):
         reshard.convert(small[0], result, **to(2), overwrite=True, resume=True)
     assert reshard.convert(small[0], result, **to(4), overwrite=True, resume=True).bytes_reused
-    assert len(uploads) == 17 - 6
+    assert len(uploads) == 5 - 2
     assert sorted(old.keys() & bucket.keys()) == ["out/checkpoint", "out/ckpt.index"]
     assert_same(SMALL.restore(bucket.download("out", tmp_path) / "ckpt"), small[1])
 

@@ -24,10 +24,11 @@ from reshard.model.output import (
     deal_by_core,
     size_of,
 )
-from reshard.model.target import Matrix
+from reshard.model.target import Matrix, Stack
 from reshard.protos.bundle_pb2 import BundleEntry, BundleHeader
 from reshard.units import MIB
 
+_MANY_CORES = 256
 _MOST_LOCAL_FILES = 16
 _LOCAL_FILE_BYTES = 32 * MIB
 _COPIES_PER_OBJECT_BYTES = 256 * MIB
@@ -49,7 +50,7 @@ class BundleOutput(Output):
         self.table_keys, self.matrix_keys = rewrite.table_keys, list(rewrite.keys.values())
         loose = [self._add_string(key, value) for key, value in rewrite.strings.items()]
         loose += self._carry_over(base, rewrite.removed, request) if base else []
-        self._contents = self._lay_out(rewrite, loose, request.streaming)
+        self._contents = self._lay_out(rewrite, loose, request)
         # Data files are named by their count. With another, the old checkpoint stays whole.
         if len(self._contents) == self._published_count():
             self._contents.append([])
@@ -96,14 +97,16 @@ class BundleOutput(Output):
             )
         return list(copies)
 
-    def _lay_out(self, rewrite: Rewrite, loose: list[Keyed], streaming: bool) -> list[list[Keyed]]:
-        matrices = list(rewrite.keys)
+    def _lay_out(
+        self, rewrite: Rewrite, loose: list[Keyed], request: WriteRequest
+    ) -> list[list[Keyed]]:
+        matrices, streaming = list(rewrite.keys), request.streaming
         if streaming:
             # TensorFlow restores float16 only from a tensor that is stored in one piece.
             whole = any(matrix.dtype == "float16" for matrix in matrices)
             filled = [matrix for matrix in matrices if matrix.nbytes]
-            # Its restore takes time in proportion to devices x slices.
-            dealt = list(deal_by_core(filled, whole, few_parts=True))
+            by_device = {m for s in request.stacks if _wants_device_slices(s) for m in s.matrices}
+            dealt = list(deal_by_core(filled, whole, by_device))
             dealt += [[*_device_slices(matrix)] for matrix in matrices if not matrix.nbytes]
         else:
             dealt = _deal_by_device(matrices)
@@ -210,6 +213,18 @@ def _base_name(request: WriteRequest) -> str:
         return posixpath.basename(request.base.path)
     number = re.search(r"(?<![^/_-])\d{1,18}$", request.source.path)
     return f"ckpt-{int(number[0]) if number else 0}"
+
+
+def _wants_device_slices(stack: Stack) -> bool:
+    """TensorFlow restores those fastest, but streaming them may take another pass over the rows."""
+    topology = stack.topology
+    if topology is None:
+        return False
+    # With other slices, a restore takes time in proportion to devices x slices.
+    if topology.cores > _MANY_CORES:
+        return True
+    sources = (table.source.layout for table, _ in stack.members if table.source)
+    return all(source.cores % topology.cores_per_device == 0 for source in sources)
 
 
 def _deal_by_device(matrices: Sequence[Matrix]) -> list[list[Rows]]:

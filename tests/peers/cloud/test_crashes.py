@@ -23,12 +23,12 @@ def started(*words):
 
 
 def test_kill_and_resume(proxy, job, source, cli, tmp_path):
-    bucket, flags = proxy.bucket, ["--devices=8", "--cores-per-device=4", "--workers=1"]
+    bucket, flags = proxy.bucket, ["--devices=16", "--cores-per-device=2", "--workers=1"]
     url = bucket.upload(source[0], "source")
     convert = ["convert", url, f"{bucket.url}/out/ckpt", *flags]
     # Slow enough for the journal to be written on the way.
-    proxy.delay = 0.05
-    with proxy.holding(lambda r: r.uploads_data, after=28) as held, started(*convert) as run:
+    proxy.delay = 0.1
+    with proxy.holding(lambda r: r.uploads_data, after=14) as held, started(*convert) as run:
         held()
         proxy.delay = 0
         status, _, errors = cli(*convert, "--resume")
@@ -41,12 +41,12 @@ def test_kill_and_resume(proxy, job, source, cli, tmp_path):
     status, report, errors = cli(*convert, "--resume", "--json")
     assert (status, "Waiting" in errors) == (0, False)
     assert json.loads(report)["bytes_reused"] > 0
-    assert len(uploads) < 33
+    assert len(uploads) < 17
 
     assert cli("convert", url, f"{bucket.url}/whole/ckpt", *flags)[0] == 0
     resumed, whole = (bucket.download(name, tmp_path / name) for name in ("out", "whole"))
     assert contents(resumed) == contents(whole)
-    assert_same(job.but(devices=8).restore(resumed / "ckpt"), source[1])
+    assert_same(job.but(devices=16, cores=2).restore(resumed / "ckpt"), source[1])
 
 
 @pytest.mark.parametrize("bucket", ["s3"], indirect=True)

@@ -19,7 +19,7 @@ from tests.support.files import contents
 from tests.support.stores import free_port
 from tests.support.values import assert_same
 
-TARGET = {"devices": 8, "cores_per_device": 4}
+TARGET = {"devices": 16, "cores_per_device": 2}
 # The dashboard is off, but its port would still serve health checks on every interface.
 LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
 only_s3 = pytest.mark.parametrize("bucket", ["s3"], indirect=True)
@@ -68,7 +68,7 @@ def until(condition):
 
 
 def test_the_same_result_as_on_one_machine(start_dask, job, source, cli, tmp_path, monkeypatch):
-    dask, flags = start_dask(), ["--devices=8", "--cores-per-device=4"]
+    dask, flags = start_dask(), ["--devices=16", "--cores-per-device=2"]
     assert cli("convert", source[0], tmp_path / "alone/ckpt", *flags)[0] == 0
     remote = ["--dask", dask.address]
     with distributed.get_task_stream(dask.client) as stream:
@@ -112,7 +112,9 @@ def test_a_worker_is_killed_mid_run(start_dask, proxy, job, source, tmp_path, mo
     assert sum(request.received for request in proxy.requests) > 12_000_000
     assert reshard.verify(url, result, dask=dask.address).ok
     assert bucket.keys("out/.") == bucket.open_uploads() == []
-    assert_same(job.but(devices=8).restore(bucket.download("out", tmp_path) / "ckpt"), source[1])
+    assert_same(
+        job.but(devices=16, cores=2).restore(bucket.download("out", tmp_path) / "ckpt"), source[1]
+    )
 
 
 @only_s3
@@ -161,6 +163,6 @@ def test_any_executor(job, source, tmp_path):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         report = reshard.convert(source[0], tmp_path / "ckpt", **TARGET, executor=pool, verify=True)
     assert report.verification.ok
-    assert_same(job.but(devices=8).restore(tmp_path / "ckpt"), source[1])
+    assert_same(job.but(devices=16, cores=2).restore(tmp_path / "ckpt"), source[1])
     with pytest.raises(RefusedError, match="goes in dask="):
         reshard.verify(source[0], executor="tcp://127.0.0.1:1")
