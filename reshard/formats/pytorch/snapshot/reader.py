@@ -58,7 +58,7 @@ def read(folder: str, notes: list[str], options: ReadOptions) -> SnapshotCheckpo
     for key, (first, *rest) in copies.items():
         if key in found["others"]:
             found["others"] |= {tensor.key: tensor for tensor in rest}
-        elif not all(_look_alike(first, tensor) for tensor in rest):
+        elif not _look_alike(first, rest):
             found["obstacles"].append(
                 f"Each rank has a different {key!r} of its own, with no offsets to join them by. "
                 "Save it as a ShardedTensor."
@@ -80,11 +80,13 @@ def _places(tensor: Tensor) -> list[tuple[str, int]]:
     return [chunk.extent.address for chunk in tensor.chunks]
 
 
-def _look_alike(one: Tensor, other: Tensor) -> bool:
+def _look_alike(first: Tensor, rest: list[Tensor]) -> bool:
     """Tells copies from tables that were sharded by hand, without reading them whole."""
-    if (one.shape, one.dtype) != (other.shape, other.dtype):
+    if any((tensor.shape, tensor.dtype) != (first.shape, first.dtype) for tensor in rest):
         return False
-    return _places(one) == _places(other) or _samples(one) == _samples(other)
+    elsewhere = [tensor for tensor in rest if _places(tensor) != _places(first)]
+    expected = _samples(first) if elsewhere else []
+    return all(_samples(tensor) == expected for tensor in elsewhere)
 
 
 def _samples(tensor: Tensor) -> list[bytes]:
