@@ -62,7 +62,7 @@ class BundleOutput(Output):
             )
             for shard, contents in enumerate(self._contents)
         ]
-        self._warn_if_not_latest(request)
+        self._check_state_file(request)
         _warn_of_several_embeddings(request)
 
     def _new_entry(self, key: bytes, dtype: int, shape: Sequence[int]) -> BundleEntry:
@@ -134,7 +134,7 @@ class BundleOutput(Output):
         self._new_entry(key, self._entries[name].dtype, [length for _, length in bounds])
         return key, rows
 
-    def _warn_if_not_latest(self, request: WriteRequest) -> None:
+    def _check_state_file(self, request: WriteRequest) -> None:
         folder, name = posixpath.split(self.path)
         state = f"{folder}/{paths.STATE_FILE}"
         if not storage.stat(state) or (latest := paths.latest_name(folder)) == name:
