@@ -12,15 +12,11 @@ import pytest
 import reshard
 from reshard.errors import RefusedError
 from tests.formats.orbax.fixtures import FIXTURE, STEP, VALUES, layouts_file, open_array
+from tests.support.files import contents
 from tests.support.samples import sample
 from tests.support.stores import bucket  # noqa: F401
 from tests.support.tf_job import Job
 from tests.support.values import assert_same, load_npz, read_values
-
-
-def contents(folder):
-    files = filter(lambda path: path.is_file(), folder.rglob("*"))
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def test_a_managers_folder_means_its_latest_finished_step(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 
 import reshard
 from reshard.formats.pytorch import shards
+from tests.support.files import contents
 from tests.support.stores import gcs_bucket  # noqa: F401
 from tests.support.tf_job import Job
 from tests.support.values import assert_same, read_values
@@ -21,10 +22,6 @@ folder_formats = pytest.mark.parametrize("format", ["dcp", "torchsnapshot"])
 def many_shards_and_files(monkeypatch):
     monkeypatch.setattr(shards, "SHARD_BYTES", 1500)
     monkeypatch.setattr(shards, "_FILE_BYTES", 9000)
-
-
-def contents(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 @every_format
