@@ -11,12 +11,12 @@ import numpy as np
 from reshard.adapter.internals import ReshardCallback, tf
 from reshard.adapter.job import variable_name
 from reshard.adapter.matching import Variable
-from reshard.adapter.moving import Movers
 from reshard.adapter.shards import Shards
 from reshard.adapter.stored import StoredCheckpoint
 from reshard.errors import RefusedError
 from reshard.formats.tensorflow.graph import VALUE_SUFFIX, escape
 from reshard.model.tensor import Array, Tensor
+from reshard.restore.filling import Movers
 
 
 class Callback(ReshardCallback):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import by_stack
 from reshard.model.checkpoint import Table
-from reshard.model.target import Contents, EditedTable, Initializer, Stack
+from reshard.model.target import EditedTable, Initializer, SlotSource, Stack
 from reshard.model.tensor import Tensor
 from reshard.units import GIB
 
@@ -132,13 +132,13 @@ class _Matcher:
         return {slot: source.tensors[slot] for slot in (PARAMETERS, *shared)}
 
 
-def _contents(table: JobTable, slot: str, source: Tensor | None) -> Contents:
+def _contents(table: JobTable, slot: str, source: Tensor | None) -> SlotSource:
     """The job's initializer, where there is one, overwrites the new rows afterwards."""
     initializer = table.initializers[slot]
     if slot == PARAMETERS:
         usual = Initializer("truncated_normal", 1 / math.sqrt(max(1, table.layout.shape[1])))
-        return Contents(source, DTYPE, usual if initializer is None else Initializer("constant"))
+        return SlotSource(source, DTYPE, usual if initializer is None else Initializer("constant"))
     value = getattr(initializer, "value", None)
     if not isinstance(value, int | float):
         value = optimizers.tensorflow_initial_value(slot, table.initializers)
-    return Contents(source, DTYPE, Initializer("constant", value), padding=value)
+    return SlotSource(source, DTYPE, Initializer("constant", value), padding=value)

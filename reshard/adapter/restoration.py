@@ -14,12 +14,12 @@ from reshard.adapter import internals, job
 from reshard.adapter.callback import Callback, slice_spec
 from reshard.adapter.internals import tf
 from reshard.adapter.matching import Options, Variable, match
-from reshard.adapter.moving import Movers
 from reshard.adapter.status import Awaited, Status
 from reshard.adapter.stored import StoredCheckpoint, StoredEmbedding
 from reshard.api.running import warn
 from reshard.errors import RefusedError
 from reshard.formats.tensorflow.graph import LAYOUTS, VALUE, VARIABLES
+from reshard.restore.filling import Movers
 
 _OPENED: weakref.WeakKeyDictionary[Any, StoredCheckpoint] = weakref.WeakKeyDictionary()
 

@@ -12,9 +12,9 @@ import numpy as np
 from reshard.adapter.internals import ShardInfo, tf
 from reshard.adapter.job import JobTable
 from reshard.adapter.matching import DTYPE, Variable
-from reshard.adapter.moving import Movers
 from reshard.model.tensor import Array, Chunk, Extent, Memory, Tensor
 from reshard.plan.work import Move
+from reshard.restore.filling import Movers
 from reshard.units import MIB, ceil_div
 
 _ITEM_BYTES = np.dtype(DTYPE).itemsize

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from reshard.adapter import internals, job
 from reshard.adapter.callback import Callback
 from reshard.adapter.job import JobTable, variable_name
 from reshard.adapter.matching import DTYPE, Options, Variable, match
-from reshard.adapter.moving import Movers
 from reshard.adapter.stored import StoredCheckpoint
 from reshard.api.running import warn
 from reshard.errors import RefusedError
@@ -17,6 +18,7 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout, by_stack
 from reshard.model.checkpoint import Table
 from reshard.model.tensor import Tensor
+from reshard.restore.filling import Movers
 from reshard.storage import PathLike
 
 

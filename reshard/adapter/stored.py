@@ -94,7 +94,7 @@ class StoredCheckpoint:
 
 def _open(prefix: str) -> Bundle | None:
     path = storage.normalize(prefix)
-    if not storage.is_remote(path):
+    if not storage.bucket_of(path):
         return read_bundle(path)
     if path.startswith(_OBJECT_STORES):
         try:

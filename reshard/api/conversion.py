@@ -6,13 +6,15 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Unpack
+
+from typing_extensions import Unpack
 
 from reshard import storage
 from reshard.api import editing, running, targets
 from reshard.api.options import ConvertOptions, require_known
-from reshard.api.reports import Conversion, StackSummary, Verification, summarize_stacks
+from reshard.api.reports import Conversion, StackSummary, summarize_stacks
 from reshard.api.sources import read_checkpoint, read_options
+from reshard.compare.checkpoints import Verification
 from reshard.engine import publish
 from reshard.engine.run import Resources, share_out
 from reshard.errors import DamagedError, RefusedError, listing
@@ -22,9 +24,9 @@ from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, Remarks, Stack
 from reshard.plan.build import build_plan
-from reshard.plan.edits import require_known_slots, unchanged
-from reshard.plan.matching import Placed, make_stacks
-from reshard.storage import PathLike, recall
+from reshard.resolve.edits import require_known_slots, unchanged
+from reshard.resolve.matching import Placed, make_stacks
+from reshard.storage import PathLike, stat_cache
 from reshard.storage.base import FileInfo
 from reshard.units import parse_count
 
@@ -47,12 +49,12 @@ def convert(src: PathLike, dst: PathLike, **options: Unpack[ConvertOptions]) -> 
     require_known(options, ConvertOptions.__annotations__)
     started = time.monotonic()
     dry_run, overwrite, resume = (bool(options.get(n)) for n in ("dry_run", "overwrite", "resume"))
-    with recall.remembering():
+    with stat_cache.remembering():
         job = _describe(read_checkpoint(src, read_options(options)), dst, options)
         request, output, remarks = job.request, job.output, job.request.remarks
         marker = storage.stat(output.marker)
         publish.require_free(output, overwrite, resume)
-    remote = any(map(storage.is_remote, (output.path, *job.inputs)))
+    remote = any(storage.store_for(path).distant for path in (output.path, *job.inputs))
     reused, verification = 0, None
     with running.resources(options, remote, connect=not dry_run) as resources:
         scratch = publish.scratch_folder(output)
@@ -121,6 +123,7 @@ def _describe(source: Checkpoint, dst: PathLike, options: ConvertOptions) -> _Jo
     else:
         _warn_of_unmoved_state(source, tables, remarks)
     destination, step = storage.normalize(dst), options.get("step")
+    step = None if step is None else parse_count(step, "--step", least=0)
     request = WriteRequest(
         destination=destination,
         names_folder=os.fspath(dst).endswith("/") or storage.is_folder(destination),
@@ -128,10 +131,11 @@ def _describe(source: Checkpoint, dst: PathLike, options: ConvertOptions) -> _Jo
         source=source,
         base=base,
         replaced=replaced,
-        streaming=storage.is_remote(destination),
+        streaming=not storage.store_for(destination).seekable,
         remarks=remarks,
         key=options.get("key"),
-        step=None if step is None else parse_count(step, "--step", least=0),
+        step=next((n for n in (step, (host or source).step, source.step) if n is not None), 0),
+        step_is_given=step is not None,
         set_latest=bool(options.get("set_latest")),
     )
     output = target.format.write(request)
@@ -179,7 +183,7 @@ def _read_result(job: _Job) -> Checkpoint:
 
 
 def _verify(job: _Job, resources: Resources, result: Checkpoint | None = None) -> Verification:
-    from reshard.api.verification import compare
+    from reshard.compare.checkpoints import compare
 
     request, result = job.request, result or _read_result(job)
     base, replaced = request.base, set(request.replaced)

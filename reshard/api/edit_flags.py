@@ -12,7 +12,7 @@ from reshard.api.row_maps import load_row_map
 from reshard.errors import RefusedError, suggestion
 from reshard.layout.optimizers import parse_optimizer
 from reshard.layout.table import Shape
-from reshard.plan.edits import Edits
+from reshard.resolve.edits import Edits
 from reshard.storage.base import FileInfo
 from reshard.units import parse_count
 

@@ -16,8 +16,8 @@ from reshard.formats.base import Format
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.target import EditedTable, Remarks
-from reshard.plan.edits import Arrival, Edits, apply_edits
-from reshard.plan.matching import Placed, fit_into
+from reshard.resolve.edits import Edits, TargetRules, apply_edits
+from reshard.resolve.matching import Placed, fit_into
 from reshard.storage import PathLike
 from reshard.storage.base import FileInfo
 
@@ -28,7 +28,7 @@ class Edited:
     selected: list[Table]
     """The source's tables that were taken up, dropped ones included."""
     edits: Edits
-    arrival: Arrival
+    rules: TargetRules
     files: dict[str, FileInfo]
     """Row maps."""
 
@@ -40,13 +40,13 @@ def edit(
     edits, files = parse_edits(options)
     if sharded and edits.dtype not in (None, "float32"):
         raise RefusedError(f"--dtype {edits.dtype} is for exports: SparseCore tables are float32.")
-    arrival = Arrival(
+    rules = TargetRules(
         sharded=sharded,
-        enters_sparsecore_format=target.sparsecore and target.name != source.format,
-        zero_accumulators=not formats.named(source.format).sparsecore,
+        enters_sparsecore_format=target.prefers_stacks and target.name != source.format,
+        zero_accumulators=formats.named(source.format).zero_accumulators,
         initial_value=target.initial_value,
     )
-    return Edited(apply_edits(selected, edits, arrival, remarks), selected, edits, arrival, files)
+    return Edited(apply_edits(selected, edits, rules, remarks), selected, edits, rules, files)
 
 
 def select(source: Checkpoint, embedding: str | None) -> list[Table]:
@@ -103,7 +103,7 @@ def fit_host(
     path = (options.get("key") or "").strip("/")
     if path and path in host.layouts():
         tables = [replace(table, embedding=path) for table in tables]
-    return fit_into(tables, host, edited.edits, edited.arrival, remarks)
+    return fit_into(tables, host, edited.edits, edited.rules, remarks)
 
 
 def with_means(tables: Sequence[EditedTable]) -> list[EditedTable]:

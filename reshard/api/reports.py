@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
-from reshard.model.checkpoint import Checkpoint, Names, Table
+from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.names import Names
+from reshard.model.report import Report
 from reshard.model.tensor import numpy_dtype
 
 if TYPE_CHECKING:
-    from reshard.compare.differences import Difference
-
-
-class _Report:
-    def to_dict(self: Any) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(dataclasses.asdict(self))))
+    from reshard.compare.checkpoints import Verification
 
 
 @dataclass(frozen=True)
@@ -94,7 +89,7 @@ class TensorSummary:
 
 
 @dataclass(frozen=True)
-class Inspection(_Report):
+class Inspection(Report):
     path: str
     format: str
     bytes: int
@@ -139,23 +134,7 @@ class Inspection(_Report):
 
 
 @dataclass(frozen=True)
-class Verification(_Report):
-    ok: bool
-    paths: list[str]
-    bytes_checked: int
-    """Those that a stored checksum covers."""
-    tables_compared: int
-    tensors_compared: int
-    differences: list[Difference]
-    """The first of each table, slot and tensor."""
-    warnings: list[str]
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-
-@dataclass(frozen=True)
-class Conversion(_Report):
+class Conversion(Report):
     source: str
     destination: str
     format: str

@@ -13,7 +13,7 @@ from reshard import storage
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError
 from reshard.model.tensor import Chunk, Extent, Tensor
-from reshard.plan.edits import RowMap
+from reshard.resolve.edits import RowMap
 from reshard.storage.base import FileInfo, truncated
 
 _HEADER_BYTES = 10_000
@@ -51,7 +51,8 @@ def _open_npy(path: str, files: dict[str, FileInfo]) -> Tensor:
     header = io.BytesIO(storage.read_range(path, 0, min(info.size, _HEADER_BYTES)))
     npy = np.lib.format
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             old = npy.read_magic(header) == (1, 0)
             shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
                 header

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator
 
 from reshard.api.options import RunOptions
 from reshard.engine import executors
-from reshard.engine.run import Resources
+from reshard.engine.run import DEFAULT_MEMORY, Resources
 from reshard.errors import RefusedError
-from reshard.units import MIB, format_size, parse_count, parse_size
+from reshard.units import format_size, parse_count, parse_size
 
-DEFAULT_MEMORY = 128 * MIB
 _LEAST_MEMORY = 64 << 10
 
 

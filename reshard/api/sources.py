@@ -8,8 +8,9 @@ from reshard import formats, storage
 from reshard.api.options import SourceOptions, as_mapping
 from reshard.errors import RefusedError
 from reshard.layout.table import TableLayout
-from reshard.model.checkpoint import Checkpoint, Names, ReadOptions
-from reshard.storage import PathLike, recall
+from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.names import Names
+from reshard.storage import PathLike, stat_cache
 
 
 def read_options(options: SourceOptions) -> ReadOptions:
@@ -20,7 +21,7 @@ def read_options(options: SourceOptions) -> ReadOptions:
     )
 
 
-@recall.remembering()
+@stat_cache.remembering()
 def read_checkpoint(path: PathLike, options: ReadOptions | None = None) -> Checkpoint:
     checkpoint = formats.read(storage.normalize(path), options)
     Names(checkpoint.tables)

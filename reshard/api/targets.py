@@ -14,9 +14,10 @@ from reshard.errors import RefusedError
 from reshard.formats.base import Format
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology, parse_slice
-from reshard.model.checkpoint import Checkpoint, Names
+from reshard.model.checkpoint import Checkpoint
+from reshard.model.names import Names
 from reshard.model.target import EditedTable, Remarks, StackingHints
-from reshard.plan.matching import Placed, fit_layouts
+from reshard.resolve.matching import Placed, fit_layouts
 from reshard.units import parse_count
 
 _WAYS = ("to", "devices", "layouts", "like", "into")
@@ -54,7 +55,7 @@ def choose_target(
     if host and format.name != host.format:
         raise RefusedError(f"--into {host.path} is in the {host.format} format, not {format.name}.")
     target = _target(source, host, format, options, remarks)
-    if target.sharded and not format.sparsecore:
+    if target.sharded and not format.holds_stacks:
         raise RefusedError(
             f"The {format.name} format holds plain tables. Add --format tf or --format orbax, or "
             "use --to unsharded."
@@ -96,7 +97,8 @@ def _topology(
         return None if to.strip().lower() == "unsharded" else parse_slice(to)
     if devices is not None and cores is not None:
         return Topology(parse_count(devices, "--devices"), parse_count(cores, "--cores-per-device"))
-    if not format.sparsecore:
+    was_stacked = source.format == format.name and any(t.layout.topology for t in source.tables)
+    if not (format.prefers_stacks or was_stacked):
         return None
     topologies = {table.layout.topology for table in source.tables}
     changes = keywords.given(options, (*keywords.EDITS, *keywords.STACKING, "format", "key"))

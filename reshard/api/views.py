@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, Unpack
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self, Unpack
 
 from reshard.api.options import SourceOptions, require_known
 from reshard.api.sources import read_checkpoint, read_options
@@ -15,7 +16,8 @@ from reshard.engine.reader import Reader
 from reshard.errors import RefusedError
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape
-from reshard.model.checkpoint import Checkpoint, Names, Table
+from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.names import Names
 from reshard.model.tensor import Array, numpy_dtype
 from reshard.storage import PathLike
 

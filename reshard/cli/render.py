@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from reshard.api.reports import Conversion, Inspection, StackSummary, Verification
+from reshard.api.reports import Conversion, Inspection, StackSummary
 from reshard.cli.terminal import say, say_table
+from reshard.compare.checkpoints import Verification
 from reshard.layout.table import TableLayout
 from reshard.units import format_size
 

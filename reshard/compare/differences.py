@@ -13,10 +13,10 @@ from reshard.compare.rows import edited_rows, stored_rows
 from reshard.engine.reader import Reader
 from reshard.errors import listing
 from reshard.layout.optimizers import PARAMETERS
-from reshard.model.checkpoint import Names, Table
+from reshard.model.checkpoint import Table
+from reshard.model.names import Names, pair_up
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Array, Tensor
-from reshard.plan.matching import pair_up
 from reshard.units import MIB, ceil_div
 
 _JOB_BYTES = 128 * MIB
@@ -88,7 +88,7 @@ def _compare_slot(
         s for s in range(min(shared, rows * row_bytes // MIB) or 1, 0, -1) if not shared % s
     )
     lanes = max(ours, other.layout.cores) // stride
-    far = table.row_map or stored.remote or (source and source.remote)
+    far = table.row_map or stored.distant or (source and source.distant)
     wanted = budget if far else max(_LOCAL_BLOCK_BYTES, lanes * _RANGE_BYTES)
     block = max(1, min(wanted, budget // _COPIES_PER_BLOCK) // (row_bytes + _INDEX_BYTES_PER_ROW))
     jobs_per_class = ceil_div(rows // stride * row_bytes + 1, _JOB_BYTES)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from reshard.engine.fresh import fresh_rows
+from reshard.engine.initializers import fresh_rows
 from reshard.engine.reader import Reader
 from reshard.errors import DamagedError
 from reshard.model.checkpoint import Table

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from reshard.engine.cells import Finisher
 from reshard.engine.mover import work_bytes
 from reshard.engine.reader import Reader, flat
+from reshard.engine.row_transform import Finisher
 from reshard.engine.writer import Writer
 from reshard.layout.table import TableLayout
 from reshard.plan.work import Move, Step, Sweep
@@ -45,7 +45,7 @@ def _size(step: Step, room: int) -> int:
     if not (isinstance(step, Sweep) and step.is_whole):
         return 0
     move, source, layout = step.move, step.move.contents.source, step.move.in_order
-    if not (source and layout and move.kept_rows) or source.remote:
+    if not (source and layout and move.kept_rows) or source.distant:
         return 0
     short = move.nbytes <= move.lanes(1) * _SHORT_RANGE_BYTES
     fits = move.target_layout.padded_shape[0] * work_bytes(move) <= room

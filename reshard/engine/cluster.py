@@ -11,7 +11,7 @@ from concurrent.futures import Executor, Future, InvalidStateError
 from importlib import metadata
 from typing import Any, TypeVar
 
-from reshard.engine import shipping
+from reshard.engine import task_pickling
 from reshard.errors import ReshardError, StorageError, import_extra
 from reshard.model.tensor import Tensor
 from reshard.storage import interruption
@@ -51,7 +51,7 @@ class Cluster(Executor):
             )
 
     def submit(self, job: Callable[..., Result], /, *_: Any, **__: Any) -> Future[Result]:
-        payload, tensors = shipping.pack(job)
+        payload, tensors = task_pickling.pack(job)
         with _explained():
             shared = [self._share(tensor) for tensor in tensors]
             sent = self._executor.submit(reshard_job, _version(), payload, *shared)
@@ -60,7 +60,9 @@ class Cluster(Executor):
     def _share(self, tensor: Tensor) -> Any:
         # A task and not scattered data, so that it outlives the worker that holds it.
         if tensor not in self._shared:
-            self._shared[tensor] = self._client.submit(bytes, shipping.freeze(tensor), pure=False)
+            self._shared[tensor] = self._client.submit(
+                bytes, task_pickling.freeze(tensor), pure=False
+            )
         return self._shared[tensor]
 
 
@@ -86,7 +88,7 @@ def reshard_job(version: str, payload: bytes, *tensors: bytes) -> Any:
             raise interruption.CalledOff
 
     with interruption.guarded_by(require_wanted):
-        return shipping.unpack(payload, tensors)()
+        return task_pickling.unpack(payload, tensors)()
 
 
 def _with_failures_explained(sent: Future[Result]) -> Future[Result]:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from reshard.engine.cells import Finisher
 from reshard.engine.reader import Reader, flat
+from reshard.engine.row_transform import Finisher
 from reshard.engine.writer import Writer
 from reshard.errors import DamagedError, RefusedError
 from reshard.layout.table import Run, TableLayout
@@ -54,7 +54,7 @@ def tile_rows(move: Move, stride: int, budget: int) -> int:
             f"Moving {move.label} needs {format_size(4 * lanes * cost + piece)} per worker, but "
             f"--memory leaves {format_size(budget)}. Raise --memory, or lower --workers."
         )
-    if not (move.lookups or (source and source.remote)):
+    if not (move.lookups or (source and source.distant)):
         wanted = max(_PIECE_BYTES, lanes * _RANGE_BYTES)
         rows = min(rows, max(lanes, wanted // max(source_bytes, move.target.row_bytes, 1)))
     period = move.period(stride)

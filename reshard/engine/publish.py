@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Mapping
 
 from reshard import storage
 from reshard.engine import fingerprint
-from reshard.engine.cells import Overflow
 from reshard.engine.journal import Journal, TaskId
+from reshard.engine.row_transform import Overflow
 from reshard.engine.run import Resources, Run
 from reshard.engine.tasks import Outcome
 from reshard.errors import DamagedError, RefusedError, StorageError
 from reshard.model.output import Output
 from reshard.plan.parts import part_extent
 from reshard.plan.work import Plan
-from reshard.storage import local, recall
+from reshard.storage import local, stat_cache
 from reshard.storage.base import FileInfo
 from reshard.storage.lock import lock
 from reshard.units import format_size
@@ -29,13 +29,11 @@ def scratch_folder(output: Output) -> str:
 def require_distinct(output: Output, sources: Iterable[str]) -> None:
     """Refuses a destination that is, or holds, any file that is being read."""
     doomed = {storage.canonical(path) for path in (*output.replaces, output.marker, output.work)}
-    identities = {local.identity(path) for path in doomed if not storage.is_remote(path)} - {None}
+    identities = set(map(storage.identity, doomed))
     for source in sources:
         path = storage.canonical(source)
-        # Identities see through hard links, bind mounts and file systems that ignore case.
-        same = not storage.is_remote(path) and local.identity(path) in identities
         parents = {path[:at] for at, char in enumerate(path) if char == "/"}
-        if same or not doomed.isdisjoint(parents | {path}):
+        if storage.identity(path) in identities or not doomed.isdisjoint(parents | {path}):
             raise RefusedError(
                 f"Writing {output.path} would change {source}, which is being read. "
                 "Choose another destination."
@@ -117,7 +115,7 @@ def _execute(
     return run
 
 
-@recall.remembering()
+@stat_cache.remembering()
 def _start(
     plan: Plan, output: Output, sources: Mapping[str, FileInfo], journal: Journal, resume: bool
 ) -> dict[TaskId, Outcome]:
@@ -131,11 +129,11 @@ def _start(
         return done
     _clear(output, journal)
     files = [file for phase in plan.phases for file in phase.files]
-    if not storage.is_remote(output.path):
+    if storage.store_for(output.path).seekable:
         _require_room(output.work, sum(file.size for file in files))
     journal.begin(*digests)
     for file in files:
-        if not storage.is_remote(file.path):
+        if storage.store_for(file.path).seekable:
             local.create(file.path, file.size)
     return {}
 
@@ -146,7 +144,7 @@ def _still_there(plan: Plan, done: dict[TaskId, Outcome]) -> dict[TaskId, Outcom
         path for phase, position in done for path in plan.phases[phase].tasks[position].uploads
     }
     files = [file for phase in plan.phases for file in phase.files]
-    files = [file for file in files if file.path in paths or not storage.is_remote(file.path)]
+    files = [f for f in files if f.path in paths or storage.store_for(f.path).seekable]
     found = storage.stat_all(file.path for file in files)
     intact = all((info := found[file.path]) and info.size == file.size for file in files)
     return done if intact else {}
@@ -173,7 +171,7 @@ def _clear(output: Output, journal: Journal) -> None:
     _empty(output.work, journal)
 
 
-@recall.remembering()
+@stat_cache.remembering()
 def _finish(output: Output, journal: Journal) -> None:
     output.tidy()
     _empty(output.work, journal)

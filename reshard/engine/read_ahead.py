@@ -22,7 +22,7 @@ _WORTHWHILE_REQUEST_BYTES = MIB
 
 def block_bytes(source: Extent, budget: int) -> int:
     """How much of a transfer is read at a time."""
-    remote = storage.is_remote(source.file_name)
+    remote = storage.store_for(source.file_name).distant
     return min(_REMOTE_BLOCK_BYTES if remote else _LOCAL_BLOCK_BYTES, budget // 2)
 
 
@@ -43,10 +43,7 @@ def readers(steps: Sequence[Step], tile_budget: int, window_bytes: int) -> dict[
     stores = {storage.store_for(path) for path in map(_remote_path, steps) if path}
     if len(stores) != 1 or not all(_foreseeable(step, tile_budget) for step in steps):
         return {}
-    from reshard.storage.remote import RemoteStore
-
     store = stores.pop()
-    assert isinstance(store, RemoteStore)
     return {store: store.reader(_spans(steps, tile_budget), window_bytes)}
 
 
@@ -56,7 +53,7 @@ def _remote_path(step: Step) -> str | None:
         file = step.source.file
     elif isinstance(step, Sweep) and (source := step.move.contents.source) and source.chunks:
         file = source.chunks[0].extent.file
-    return file if isinstance(file, str) and storage.is_remote(file) else None
+    return file if isinstance(file, str) and storage.store_for(file).distant else None
 
 
 def _foreseeable(step: Step, tile_budget: int) -> bool:

@@ -152,7 +152,7 @@ class Reader(Handles):
 
     def _take_sorted(self, tensor: Tensor, rows: Array, places: Array, taken: Array) -> None:
         row_bytes = tensor.row_bytes
-        gap = (_REMOTE_GAP_BYTES if tensor.remote else _LOCAL_GAP_BYTES) // row_bytes + 1
+        gap = (_REMOTE_GAP_BYTES if tensor.distant else _LOCAL_GAP_BYTES) // row_bytes + 1
         room = max(1, self._scratch_bytes // row_bytes)
         opens = np.ones(len(rows), bool)
         opens[1:] = (np.diff(rows) > gap) | (np.diff(rows // room) > 0)

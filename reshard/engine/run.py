@@ -20,7 +20,9 @@ from reshard.errors import RefusedError
 from reshard.plan.parts import part_extent
 from reshard.plan.work import Phase, Plan, Sweep
 from reshard.storage import local
+from reshard.units import MIB
 
+DEFAULT_MEMORY = 128 * MIB
 _JOURNAL_SECONDS = {False: 0.1, True: 1.0}
 
 Progress = Callable[[int, int], None]
@@ -145,5 +147,5 @@ class Run:
 
 def _sync(paths: set[str], uncache: bool = False) -> None:
     for path in sorted(paths, reverse=True):
-        if not storage.is_remote(path):
+        if storage.store_for(path).seekable:
             local.sync(path, uncache)

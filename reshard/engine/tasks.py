@@ -14,7 +14,7 @@ from reshard.engine.reader import Reader
 from reshard.engine.writer import Writer
 from reshard.plan.work import Put, Sweep, Task, Transfer
 from reshard.storage import interruption
-from reshard.storage.base import PassingFault
+from reshard.storage.base import TransientError
 from reshard.storage.retry import back_off
 from reshard.units import MIB
 
@@ -56,7 +56,7 @@ def run_task(task: Task, budget: int) -> Outcome:
     for attempt in range(_RESTARTS):
         try:
             return _attempt(task, budget)
-        except PassingFault as fault:
+        except TransientError as fault:
             time.sleep(back_off(attempt, fault))
     return _attempt(task, budget)
 

@@ -16,9 +16,14 @@ from reshard.model.target import EditedTable, Remarks, StackingHints
 
 class Format(ABC):
     name: str
-    sparsecore: bool = False
-    """Whether it can hold sharded stacks. The others hold plain tables, and their frameworks start
-    Adagrad's accumulators at zero."""
+    suffixes: tuple[str, ...] = ()
+    """A destination with one of these endings is in this format, unless `--format` says not."""
+    holds_stacks = False
+    """Whether it can hold sharded stacks as well as plain tables."""
+    prefers_stacks = False
+    """Whether its tables are float32, and keep the source's topology when no target is named."""
+    zero_accumulators = True
+    """Whether its frameworks start Adagrad at zero, and add an epsilon before they divide."""
 
     @abstractmethod
     def recognizes(self, path: str) -> bool:
@@ -50,4 +55,4 @@ class Format(ABC):
         raise RefusedError(f"The {self.name} format holds plain tables. Use --to unsharded.")
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
-        return optimizers.tensorflow_initial_value(slot, slots) if self.sparsecore else 0.0
+        return 0.0 if self.zero_accumulators else optimizers.tensorflow_initial_value(slot, slots)

@@ -36,15 +36,15 @@ class FolderOutput(Output):
     """
 
     def __init__(self, path: str, marker: str) -> None:
-        self._remote = storage.is_remote(path)
-        if not self._remote and os.path.islink(path):
+        self._in_place = not storage.store_for(path).renames_folders
+        if not self._in_place and os.path.islink(path):
             path = os.path.realpath(path)
-        if self._remote and path.count("/") < 3:
+        if path == storage.bucket_of(path):
             raise RefusedError(f"{path} is a whole bucket. Name a folder in it.")
         if storage.stat(path):
             raise RefusedError(f"{path} is a file, and this checkpoint is a folder.")
         self.path, self.marker, self._marker_name = path, f"{path}/{marker}", marker
-        self.draft = path if self._remote else f"{self.work}/draft"
+        self.draft = path if self._in_place else f"{self.work}/draft"
         self.replaces = [path] if storage.children(path) else []
 
     def metadata(self, checksums: Checksums) -> Mapping[str, bytes]:
@@ -55,13 +55,13 @@ class FolderOutput(Output):
         if not self.replaces:
             return
         whole = storage.stat(self.marker) is not None
-        ours = self._remote and storage.is_folder(f"{self.work}/journal")
+        ours = self._in_place and storage.is_folder(f"{self.work}/journal")
         if not (whole or ours):
             raise RefusedError(
                 f"{self.path} holds files but no {self._marker_name}, so it is not a checkpoint "
                 "to replace. Choose a new or empty folder."
             )
-        if whole and (self._remote or not self._can_swap()):
+        if whole and (self._in_place or not self._can_swap()):
             raise RefusedError(
                 f"{self.path} cannot be replaced in one step on this storage, and a crash half-way "
                 "would leave neither checkpoint. Write to a new folder."
@@ -73,14 +73,14 @@ class FolderOutput(Output):
         return can_swap(self.work)
 
     def discard(self) -> None:
-        if self._remote and not storage.stat(self.marker):
+        if self._in_place and not storage.stat(self.marker):
             storage.remove(self.path)
 
     def commit(self, checksums: Checksums) -> None:
         metadata = self.metadata(checksums)
         for name in sorted(metadata, key=lambda name: name == self._marker_name):
             storage.put(f"{self.draft}/{name}", metadata[name])
-        if self._remote:
+        if self._in_place:
             return
         if self.replaces:
             from reshard.storage.swap import swap

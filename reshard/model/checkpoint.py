@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import ClassVar
 
 from reshard import limits
-from reshard.errors import DamagedError, RefusedError, listing, suggestion
+from reshard.errors import DamagedError, RefusedError, suggestion
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
+from reshard.model.steps import step_of
 from reshard.model.tensor import FLOAT_DTYPES, Tensor
 from reshard.storage.base import FileInfo
 
@@ -30,6 +30,8 @@ class Table:
     """Where present, id i is stored as row `row_index[i]`."""
     foreign_state: Mapping[str, Tensor] = field(default_factory=dict)
     """Optimizer state with no counterpart among slots, by a phrase that describes it."""
+    external_slots: frozenset[str] = frozenset()
+    """The slots that an optimizer keeps outside the table's own object. They stay its own."""
 
     def __post_init__(self) -> None:
         for tensor in self.tensors.values():
@@ -82,6 +84,10 @@ class ReadOptions:
     """Whether a key of `tables` may be absent."""
     layouts: Mapping[str, Sequence[TableLayout]] = field(default_factory=dict)
     """`--source-layouts`, by embedding. "" stands for any embedding."""
+    slots: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """`--slot`: the key of a tensor, by the table and the slot that it is."""
+    keep: frozenset[str] = frozenset()
+    """`--keep`: the keys of tensors that only look like a table's."""
 
     def find_tables(self, tensors: Mapping[str, Tensor], suffix: str = "") -> dict[str, Tensor]:
         """The tensor of each `--table`. A key may leave `suffix` out."""
@@ -115,11 +121,20 @@ class Checkpoint:
     """Why some tables cannot be read. `inspect` warns; whatever needs the tables refuses."""
     knows_devices: bool = True
     """False where only the number of cores is stored."""
+    used_given_layouts: bool = False
+    """Whether the reader needed `ReadOptions.layouts`."""
+    table_hints: Mapping[str, str] = field(default_factory=dict)
+    """The keys of the `others` that look like plain tables, by a name for `--table`."""
     loose_tables: ClassVar[bool] = False
     """Whether each table is a tensor by itself, which its framework casts on loading."""
 
     def __post_init__(self) -> None:
         limits.require(len(self.tables), limits.TABLES, f"Tables in {self.path}")
+
+    @property
+    def step(self) -> int | None:
+        """The training step that its name gives, if any."""
+        return step_of(self.path)
 
     @property
     def all_tensors(self) -> list[Tensor]:
@@ -135,46 +150,3 @@ class Checkpoint:
         for table in self.tables:
             by_embedding.setdefault(table.embedding, []).append(table.layout)
         return by_embedding
-
-
-class Named(Protocol):
-    @property
-    def embedding(self) -> str: ...
-
-    @property
-    def name(self) -> str: ...
-
-
-T = TypeVar("T", bound=Named)
-
-
-class Names(Generic[T]):
-    """Tables as users name them: bare, or `PATH:table` where two embeddings have the name."""
-
-    def __init__(self, tables: Iterable[T]) -> None:
-        self._by_path: dict[str, T] = {}
-        for table in tables:
-            if self._by_path.setdefault(f"{table.embedding}:{table.name}", table) is not table:
-                raise RefusedError(
-                    f"Two tables of {table.embedding!r} would be named {table.name!r}."
-                )
-        self._uses = Counter(table.name for table in self._by_path.values())
-        self.by_label = {self.label(table): table for table in self._by_path.values()}
-
-    def label(self, table: Named) -> str:
-        return table.name if self._uses[table.name] < 2 else f"{table.embedding}:{table.name}"
-
-    def get(self, label: str) -> T | None:
-        return self.by_label.get(label) or self._by_path.get(label)
-
-    def find(self, label: str, flag: str) -> T:
-        if table := self.get(label):
-            return table
-        if self._uses[label]:
-            choices = [full for full, table in self.by_label.items() if table.name == label]
-            raise RefusedError(
-                f"{flag}: several embeddings have a table {label!r}. Say {listing(choices)}."
-            )
-        raise RefusedError(
-            f"{flag}: there is no table {label!r}. {suggestion(label, self.by_label)}"
-        )

@@ -98,7 +98,9 @@ class WriteRequest:
     """Whether files must be written front to back, as on an object store."""
     remarks: Remarks
     key: str | None = None
-    step: int | None = None
+    step: int = 0
+    """That of `--step`, or else of `--into`, or else of the source."""
+    step_is_given: bool = False
     set_latest: bool = False
 
     @property
@@ -122,6 +124,9 @@ class Output(ABC):
     """The `--table` flags needed to read the result, if it does not describe itself."""
     matrix_keys: Sequence[str] = ()
     """Where the tables and slots are stored, in a format that lets `--key` choose."""
+    uses_step = False
+    uses_set_latest = False
+    """Whether those fields of the request have any effect on this output."""
 
     @property
     def work(self) -> str:

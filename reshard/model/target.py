@@ -25,7 +25,7 @@ class Initializer:
 
 
 @dataclass(frozen=True)
-class Contents:
+class SlotSource:
     """What goes into the table itself, or into one of its slots."""
 
     source: Tensor | None
@@ -34,6 +34,8 @@ class Contents:
     padding: float = 0.0
     floor: float = 0.0
     """What a zero becomes."""
+    repeats_column: bool = False
+    """Whether the source has a single column, whose value fills the row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +48,7 @@ class EditedTable:
     shape: Shape
     source: Table | None
     kept_rows: int
-    contents: Mapping[str, Contents]
+    contents: Mapping[str, SlotSource]
     row_map: Tensor | None = None
 
     @property

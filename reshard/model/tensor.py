@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reshard.errors import DamagedError
-from reshard.storage import is_remote
+from reshard.storage import store_for
 
 Array = NDArray[Any]
 Algorithm = Literal["crc32c", "crc32"]
@@ -147,8 +147,8 @@ class Tensor:
         return any(isinstance(chunk.extent.file, Packed) for chunk in self.chunks)
 
     @property
-    def remote(self) -> bool:
-        return bool(self.chunks) and is_remote(self.chunks[0].extent.file_name)
+    def distant(self) -> bool:
+        return bool(self.chunks) and store_for(self.chunks[0].extent.file_name).distant
 
     @cached_property
     def row_bytes(self) -> int:

@@ -1,1 +1,1 @@
-"""Source + edits + target -> a frozen, picklable plan. Refuses what cannot be done. No I/O."""
+"""Stacks + the files that will hold them -> a frozen, picklable plan. No I/O happens here."""

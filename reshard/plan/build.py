@@ -10,7 +10,7 @@ from reshard import storage
 from reshard.model.output import OutputFile
 from reshard.model.target import Stack
 from reshard.model.tensor import Extent, Tensor
-from reshard.plan import relay, seeking, streaming
+from reshard.plan import scratch_passes, seeking, streaming
 from reshard.plan.parts import Checker, matrix_tensors
 from reshard.plan.work import Move, Moves, Phase, Plan, Put
 
@@ -37,7 +37,7 @@ def unpack_plan(
     tensors: Iterable[Tensor], scratch: str, memory: int
 ) -> tuple[Plan, dict[Tensor, Tensor]]:
     """Decodes the packed ones among the tensors, and says where each can then be read by range."""
-    files, unpacked = relay.unpack(tensors, scratch)
+    files, unpacked = scratch_passes.unpack(tensors, scratch)
     return Plan([_phase({}, files, memory, scratch=True)] if files else []), unpacked
 
 
@@ -58,8 +58,11 @@ def check_plan(tensors: Iterable[Tensor]) -> Plan:
 def _route(
     moves: Moves, files: Sequence[OutputFile], scratch: str, memory: int, depth: int
 ) -> list[Phase]:
-    classes = streaming.core_classes(moves, files, memory) if storage.is_remote(scratch) else {}
-    earlier_moves, earlier_files, moves = relay.detour(moves, classes, f"{scratch}/relay{depth}")
+    seekable = storage.store_for(scratch).seekable
+    classes = {} if seekable else streaming.core_classes(moves, files, memory)
+    earlier_moves, earlier_files, moves = scratch_passes.detour(
+        moves, classes, f"{scratch}/relay{depth}"
+    )
     earlier = (
         _route(earlier_moves, earlier_files, scratch, memory, depth + 1) if earlier_moves else []
     )
@@ -75,7 +78,7 @@ def _phase(moves: Moves, files: Sequence[OutputFile], memory: int, scratch: bool
         for matrix, group in moves.items()
     }
     trailers: list[Put] = []
-    if files and storage.is_remote(files[0].path):
+    if files and not storage.store_for(files[0].path).seekable:
         tasks = streaming.tasks(moves, files, checker, memory)
     else:
         tasks, trailers = seeking.tasks(moves, files, checker)

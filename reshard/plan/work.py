@@ -10,7 +10,7 @@ from functools import cached_property
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
 from reshard.model.output import OutputFile
-from reshard.model.target import Contents, EditedTable, Matrix
+from reshard.model.target import EditedTable, Matrix, SlotSource
 from reshard.model.tensor import Extent, Tensor
 from reshard.storage.base import Upload
 from reshard.units import ceil_div
@@ -25,7 +25,7 @@ class Move:
     label: str
     shape: Shape
     kept_rows: int
-    contents: Contents
+    contents: SlotSource
     source_layout: TableLayout | None
     lookups: tuple[Tensor, ...]
     """Maps from row to row, applied in order, that lead to the source's logical row."""

@@ -9,16 +9,21 @@ from collections.abc import Iterable
 
 from reshard import limits
 from reshard.errors import DamagedError, RefusedError
+from reshard.storage import local
 from reshard.storage.base import FileInfo, Store
-from reshard.storage.local import LocalStore
 
 PathLike = str | os.PathLike[str]
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
 
 
-def is_remote(path: str) -> bool:
+def _is_url(path: str) -> bool:
     return _URL.match(path) is not None
+
+
+def bucket_of(path: str) -> str:
+    """Its URL, or "" for a path on this machine."""
+    return "/".join(path.split("/")[:3]) if _is_url(path) else ""
 
 
 def store_for(path: str) -> Store:
@@ -29,7 +34,7 @@ def store_for(path: str) -> Store:
 @functools.cache
 def _store(scheme: str) -> Store:
     if not scheme:
-        return LocalStore()
+        return local.LocalStore()
     from reshard.storage.remote import RemoteStore
 
     return RemoteStore(scheme)
@@ -40,7 +45,7 @@ def normalize(path: PathLike) -> str:
     text = os.fspath(path).removeprefix("file://")
     if not text or "\0" in text:
         raise RefusedError(f"{text!r} is not a path.")
-    if is_remote(text):
+    if _is_url(text):
         if not text.partition("://")[2].strip("/"):
             raise RefusedError(f"{text} names no bucket.")
         return text.rstrip("/")
@@ -54,7 +59,7 @@ def normalize(path: PathLike) -> str:
 
 def canonical(path: str) -> str:
     """One spelling for all the paths to a file."""
-    if is_remote(path):
+    if _is_url(path):
         return re.sub("^gcs:", "gs:", re.sub("^s3a:", "s3:", path))
     return os.path.realpath(path)
 
@@ -62,9 +67,14 @@ def canonical(path: str) -> str:
 def inside(folder: str, relative: str) -> str:
     """The path of a file that a manifest names, which may not lead out of its folder."""
     parts = relative.replace("\\", "/").split("/")
-    if not parts[0] or ".." in parts or "\0" in relative or is_remote(relative):
+    if not parts[0] or ".." in parts or "\0" in relative or _is_url(relative):
         raise DamagedError(f"{folder} names the file {relative!r}, which is outside it.")
     return f"{folder}/{relative}"
+
+
+def identity(path: str) -> object:
+    """The same for every name of one file: hard links, bind mounts, another case of its letters."""
+    return (not _is_url(path) and local.identity(path)) or canonical(path)
 
 
 def stat(path: str) -> FileInfo | None:
@@ -79,7 +89,7 @@ def stat_all(paths: Iterable[str]) -> dict[str, FileInfo | None]:
         by_folder.setdefault(path.rpartition("/")[0], []).append(path)
     found: dict[str, FileInfo | None] = {}
     for folder, group in by_folder.items():
-        if is_remote(folder) and len(group) > 2:
+        if store_for(folder).distant and len(group) > 2:
             listed = children(folder)
             found |= {path: listed.get(path.rpartition("/")[2]) for path in group}
         else:

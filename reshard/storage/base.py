@@ -5,7 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from reshard.errors import DamagedError, StorageError
 
@@ -56,6 +57,13 @@ class RangeWriter(Handles):
 
 
 class Store(ABC):
+    seekable = True
+    """Whether a file can be filled in any order. If not, one writer streams it front to back."""
+    renames_folders = True
+    """Whether a folder can be published by renaming it. If not, its marker file is put last."""
+    distant = False
+    """Whether each request waits on a network, so that few large reads beat many small ones."""
+
     @abstractmethod
     def stat(self, path: str) -> FileInfo | None: ...
 
@@ -83,7 +91,10 @@ class Store(ABC):
         """Afterwards `new_path` is the old file or the new one, whole, whatever happens."""
 
     @abstractmethod
-    def reader(self) -> RangeReader: ...
+    def reader(
+        self, foreseen: Iterable[tuple[str, int, int]] = (), window_bytes: int = 0
+    ) -> RangeReader:
+        """A distant store fetches the `foreseen` spans (path, offset and size) early."""
 
     @abstractmethod
     def writer(self, uploads: Mapping[str, Upload]) -> RangeWriter:
@@ -96,5 +107,5 @@ def truncated(path: str, needed: int) -> DamagedError:
     )
 
 
-class PassingFault(StorageError):
+class TransientError(StorageError):
     """A failure that another try may get past."""

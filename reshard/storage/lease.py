@@ -16,7 +16,8 @@ import secrets
 import threading
 import time
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from reshard import storage
 from reshard.errors import ReshardError, StorageError

@@ -10,7 +10,7 @@ import os
 import resource
 import shutil
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from reshard.errors import StorageError
@@ -83,7 +83,9 @@ class LocalStore(Store):
             os.replace(path, new_path)
         sync(os.path.dirname(new_path))
 
-    def reader(self) -> RangeReader:
+    def reader(
+        self, foreseen: Iterable[tuple[str, int, int]] = (), window_bytes: int = 0
+    ) -> RangeReader:
         return _Reader(os.O_RDONLY)
 
     def writer(self, uploads: Mapping[str, Upload]) -> RangeWriter:

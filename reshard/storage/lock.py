@@ -32,7 +32,7 @@ def lock(work: str) -> Iterator[Held]:
     """Holds `work/lock`. On release, `work` goes too if nothing else is in it."""
     path = f"{work}/lock"
     with contextlib.ExitStack() as holding:
-        if not storage.is_remote(work):
+        if not storage.bucket_of(work):
             local.make_folders(work)
             if not os.path.isdir(path) and _lock_file(work, holding):
                 yield _KernelLock()

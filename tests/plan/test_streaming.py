@@ -7,7 +7,7 @@ from reshard import formats
 from reshard.errors import DamagedError, RefusedError, StorageError
 from reshard.formats.tensorflow import writer
 from reshard.model import output
-from reshard.plan import relay, streaming
+from reshard.plan import scratch_passes, streaming
 from reshard.units import KIB, MIB
 from tests.support.tf_job import Job
 from tests.support.values import assert_same, read_values
@@ -25,7 +25,7 @@ def cramp(monkeypatch):
     monkeypatch.setattr(output, "_STREAM_BYTES", 8 * KIB)
     monkeypatch.setattr(streaming, "_MOST_OPEN_FILES", 3)
     monkeypatch.setattr(streaming, "_MINOR_BYTES", 20 * KIB)
-    monkeypatch.setattr(relay, "_MOST_REMOTE_LANES", 3)
+    monkeypatch.setattr(scratch_passes, "_MOST_REMOTE_LANES", 3)
 
 
 @pytest.fixture(scope="module")

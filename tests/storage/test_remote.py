@@ -9,8 +9,8 @@ import pytest
 
 from reshard import storage
 from reshard.errors import DamagedError, RefusedError, StorageError
-from reshard.storage import recall, remote
-from reshard.storage.base import PassingFault, Upload
+from reshard.storage import remote, stat_cache
+from reshard.storage.base import TransientError, Upload
 from reshard.storage.remote import s3
 from reshard.units import KIB, MIB
 from tests.support.proxy import ANSWER_LOST, CUT_SHORT, GARBLED
@@ -58,7 +58,7 @@ def test_the_version_follows_the_contents(bucket):
 def test_answers_are_recalled_until_we_write(proxy):
     run = f"{proxy.bucket.url}/run"
     proxy.bucket.put("run/one", b"1")
-    with recall.remembering():
+    with stat_cache.remembering():
         assert storage.children(run) == {"one": storage.stat(f"{run}/one")}
         assert not storage.stat(f"{run}/sub/two")
         assert not storage.is_folder(f"{run}/sub")
@@ -131,7 +131,7 @@ def test_a_failed_part_is_sent_again_alone(proxy):
 
 def test_a_failed_upload_is_aborted(proxy):
     proxy.fail(lambda request: request.uploads_data, 503, times=99, after=1)
-    with pytest.raises(PassingFault, match="--resume"):
+    with pytest.raises(TransientError, match="--resume"):
         stream(f"{proxy.bucket.url}/data")
     assert proxy.requests[-1].method == "DELETE"
     assert proxy.bucket.keys() == proxy.bucket.open_uploads() == []
@@ -143,7 +143,7 @@ def test_cloud_storage_must_receive_what_was_sent(proxy):
     storage.put(f"{proxy.bucket.url}/data", b"intact")
     assert proxy.bucket.get("data") == b"intact"
     proxy.fail(lambda request: request.uploads_data, GARBLED)
-    with pytest.raises(PassingFault, match="other bytes"):
+    with pytest.raises(TransientError, match="other bytes"):
         stream(f"{proxy.bucket.url}/data")
 
 

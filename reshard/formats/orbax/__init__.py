@@ -16,7 +16,8 @@ from reshard.model.target import EditedTable, Remarks, StackingHints
 
 class Orbax(Format):
     name = "orbax"
-    sparsecore = True
+    holds_stacks = prefers_stacks = True
+    zero_accumulators = False
 
     def recognizes(self, path: str) -> bool:
         return steps.recognizes(path)

@@ -45,7 +45,7 @@ class _Stream:
 
 
 def _read_bytes(stored: Extent) -> int:
-    return _REMOTE_READ_BYTES if storage.is_remote(stored.file_name) else _BLOCK_BYTES
+    return _REMOTE_READ_BYTES if storage.store_for(stored.file_name).distant else _BLOCK_BYTES
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from reshard import limits, storage
 from reshard.errors import DamagedError, RefusedError, listing
 from reshard.formats.orbax import items as tree_items
 from reshard.formats.orbax import ocdbt, spec, steps
-from reshard.formats.orbax.descriptions import LAYOUTS, Describer, Description
+from reshard.formats.orbax.find_layouts import LAYOUTS, Describer, Description
 from reshard.formats.orbax.items import Item
 from reshard.formats.orbax.stored import Json, damaged, opaque, parsing, read_json
 from reshard.formats.orbax.trees import Home, find_homes
@@ -71,6 +71,7 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
         files={f"{step}/{file}": info for file, info in files.items()},
         notes=notes,
         obstacles=describer.obstacles,
+        used_given_layouts=describer.used_given_layouts,
         knows_devices=all(description.knows_devices for description in descriptions.values()),
         metadata=metadata,
         items=items,

@@ -45,7 +45,7 @@ def _is_finished(step: str) -> bool:
     """Orbax renames a finished step into place. An object store cannot, so it gets a marker."""
     if _UNFINISHED in posixpath.basename(step):
         return False
-    if not storage.is_remote(step) or storage.stat(f"{step}/{COMMIT_FILE}"):
+    if storage.store_for(step).renames_folders or storage.stat(f"{step}/{COMMIT_FILE}"):
         return True
     # Older releases wrote no marker on a disk, and such a step may have been uploaded since.
     metadata = f"{step}/{STEP_METADATA}"

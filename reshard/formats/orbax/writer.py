@@ -9,12 +9,12 @@ from reshard import storage
 from reshard.errors import RefusedError
 from reshard.formats.destinations import FolderOutput
 from reshard.formats.orbax import steps
-from reshard.formats.orbax.describing import own_layouts, spec_files
-from reshard.formats.orbax.descriptions import LAYOUTS
+from reshard.formats.orbax.find_layouts import LAYOUTS
 from reshard.formats.orbax.placement import Placement
 from reshard.formats.orbax.reader import StepCheckpoint
 from reshard.formats.orbax.steps import COMMIT_FILE, STEP_METADATA
 from reshard.formats.orbax.stored import Json, to_json
+from reshard.formats.orbax.write_spec import own_layouts, spec_files
 from reshard.model.output import Checksums, Copy, OutputFile, WriteRequest
 from reshard.model.tensor import Extent
 
@@ -25,6 +25,8 @@ _COMMITTED = b"Checkpoint commit was successful"
 
 
 class StepOutput(FolderOutput):
+    uses_step = True
+
     def __init__(self, request: WriteRequest) -> None:
         base = request.base
         assert base is None or isinstance(base, StepCheckpoint)
@@ -70,11 +72,9 @@ def _step_path(request: WriteRequest) -> str:
     folder = request.destination
     origins = (at.path for at in (request.base, request.source) if isinstance(at, StepCheckpoint))
     name = next(filter(steps.split_name, map(posixpath.basename, origins)), "0")
-    prefix, number = steps.split_name(name) or ("", 0)
-    if request.step is not None:
-        digits = name.removeprefix(prefix)
-        number, width = request.step, len(digits) if digits.startswith("0") else 0
-        name = f"{prefix}{number:0{width}}"
+    prefix, number = (steps.split_name(name) or ("", 0))[0], request.step
+    digits = name.removeprefix(prefix)
+    name = f"{prefix}{number:0{len(digits) if digits.startswith('0') else 0}}"
     if steps.is_step(folder):
         raise RefusedError(
             f"{folder} is a step. Name the manager's folder that the new step goes into."

@@ -26,7 +26,8 @@ def unpickle(data: bytes, path: str) -> Any:
     """Call it under `parsing`."""
     machine = _Machine(path)
     # Damage can look like an old text opcode, whose decoder warns.
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         for opcode, argument, _ in pickletools.genops(data):
             machine.step(opcode.name, argument)
     (result,) = machine.stack

@@ -15,6 +15,7 @@ SINGLE, INDEX = f"model{SUFFIX}", f"model{INDEX_SUFFIX}"
 
 class Safetensors(Format):
     name = "safetensors"
+    suffixes = (SUFFIX,)
 
     def recognizes(self, path: str) -> bool:
         if info := storage.stat(path):

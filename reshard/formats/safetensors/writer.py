@@ -168,7 +168,7 @@ class _Folder(KeyedFolder):
         for name in (name for name, copy in self._companions.items() if not copy.size):
             storage.put(f"{self.draft}/{name}", b"")
         if self._late:
-            if not storage.is_remote(self.draft):
+            if storage.store_for(self.draft).renames_folders:
                 local.make_folders(self.draft)
             storage.store_for(self._late).move(self._late, f"{self.draft}/{SINGLE}")
         super().commit(checksums)

@@ -15,7 +15,8 @@ from reshard.model.target import EditedTable, Remarks, StackingHints
 
 class TensorFlow(Format):
     name = "tf"
-    sparsecore = True
+    holds_stacks = prefers_stacks = True
+    zero_accumulators = False
 
     def recognizes(self, path: str) -> bool:
         return paths.resolve(path) is not None

@@ -47,23 +47,19 @@ def _in_folder(folder: str) -> tuple[str, list[str]] | None:
 def _latest_by_state(folder: str, names: list[str]) -> str:
     recorded = read_state(folder).model_checkpoint_path
     base = re.split(r"[/\\]", recorded)[-1]
-    absolute = recorded.startswith("/") or storage.is_remote(recorded) or "\\" in recorded
+    absolute = recorded.startswith("/") or storage.bucket_of(recorded) or "\\" in recorded
     # A run that was moved or copied still names its old place, so look beside the file first.
     if base in names and (absolute or base == recorded):
         return f"{folder}/{base}"
     prefix = recorded if absolute else f"{folder}/{recorded}"
     # A state file is data: it may not send us to another store.
-    same_store = _store_name(prefix) == _store_name(folder) and "\0" not in prefix
+    same_store = storage.bucket_of(prefix) == storage.bucket_of(folder) and "\0" not in prefix
     if recorded and same_store and storage.stat(f"{prefix}.index"):
         return prefix
     if base in names:
         return f"{folder}/{base}"
     choices = f" Name one of {listing(names)} instead." if names else ""
     raise RefusedError(f"{folder}/{STATE_FILE} names {recorded!r}, which is not there.{choices}")
-
-
-def _store_name(path: str) -> list[str]:
-    return path.split("/")[:3] if storage.is_remote(path) else []
 
 
 def read_state(folder: str) -> CheckpointState:

@@ -67,6 +67,7 @@ def describe(
         bookkeeping=bookkeeping,
         notes=notes,
         obstacles=scan.obstacles,
+        used_given_layouts=scan.used_given_layouts,
         bundle=bundle,
         graph=stored_graph,
         embeddings=scan.embeddings,
@@ -79,6 +80,7 @@ class _Scan:
         self.tables: list[Table] = []
         self.embeddings: dict[str, StoredEmbedding] = {}
         self.obstacles: list[str] = []
+        self.used_given_layouts = False
 
     def read_embedding(self, path: str, node: int) -> None:
         children = self.graph.children(node)
@@ -162,6 +164,7 @@ class _Scan:
                 f"--source-layouts does not fit {path!r} in {self.prefix}: it gives the stacks "
                 f"{described}, but {stored} are stored. Check the shapes and the topology."
             )
+        self.used_given_layouts |= bool(layouts)
         return [replace(layout, batch_per_core=0, features=0) for layout in layouts]
 
     def _undescribed(self, path: str, variables: Variables) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import posixpath
-import re
 from collections.abc import Iterator, Sequence
 
 from reshard import storage
@@ -42,6 +41,7 @@ class BundleOutput(Output):
         base = request.base
         assert base is None or isinstance(base, BundleCheckpoint)
         self.path = _prefix(request)
+        self.uses_step, self.uses_set_latest = request.names_folder, True
         self.marker = f"{self.path}.index"
         self.replaces = [*self._data_files(), *([self.marker] if storage.stat(self.marker) else [])]
         self._set_latest = request.set_latest
@@ -207,12 +207,9 @@ def _prefix(request: WriteRequest) -> str:
 
 
 def _base_name(request: WriteRequest) -> str:
-    if request.step is not None:
-        return f"ckpt-{request.step}"
-    if request.base:
+    if request.base and not request.step_is_given:
         return posixpath.basename(request.base.path)
-    number = re.search(r"(?<![^/_-])\d{1,18}$", request.source.path)
-    return f"ckpt-{int(number[0]) if number else 0}"
+    return f"ckpt-{request.step}"
 
 
 def _wants_device_slices(stack: Stack) -> bool:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from reshard.errors import RefusedError
-from reshard.storage import recall
+from reshard.storage import stat_cache
 from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Store, Upload
 from reshard.storage.remote.client import Client, Fault, Listing, concurrently, split
 from reshard.storage.remote.gcs import GcsClient
@@ -28,6 +28,9 @@ PAGE_ITEMS = 1000
 
 
 class RemoteStore(Store):
+    seekable = renames_folders = False
+    distant = True
+
     def __init__(self, scheme: str) -> None:
         if scheme not in _CLIENTS:
             raise RefusedError(
@@ -47,7 +50,7 @@ class RemoteStore(Store):
             return self._connected[1]
 
     def stat(self, path: str) -> FileInfo | None:
-        known = recall.answers()
+        known = stat_cache.answers()
         if not split(path)[1] or known.is_absent(path):
             return None
         siblings, name = known.siblings(path)
@@ -67,12 +70,12 @@ class RemoteStore(Store):
         return None
 
     def is_folder(self, path: str) -> bool:
-        if recall.answers().is_absent(path):
+        if stat_cache.answers().is_absent(path):
             return False
         return bool(self._list(f"{path}/", deep=False, any_will_do=True)) or not split(path)[1]
 
     def children(self, folder: str) -> dict[str, FileInfo | None]:
-        folder, known = folder.rstrip("/"), recall.answers()
+        folder, known = folder.rstrip("/"), stat_cache.answers()
         if folder not in known.folders:
             known.folders[folder] = {} if known.is_absent(folder) else self._children(f"{folder}/")
         return dict(known.folders[folder])
@@ -96,11 +99,11 @@ class RemoteStore(Store):
 
     def put(self, path: str, data: bytes) -> None:
         client, view = self._client, memoryview(data)
-        recall.answers().forget()
+        stat_cache.answers().forget()
         client.run(lambda: client.request("write", path, lambda: client.put(path, view)))
 
     def remove(self, path: str) -> None:
-        if recall.answers().is_absent(path):
+        if stat_cache.answers().is_absent(path):
             return
         bucket, key = split(path)
         keys = [k for k in self._list(path, deep=True) if k == key or k.startswith(f"{key}/")]
@@ -109,7 +112,7 @@ class RemoteStore(Store):
     def remove_files(self, paths: Iterable[str]) -> None:
         client = self._client
         if doomed := list(paths):
-            recall.answers().forget()
+            stat_cache.answers().forget()
             client.run(lambda: concurrently(_delete(client, path) for path in doomed))
 
     def move(self, path: str, new_path: str) -> None:

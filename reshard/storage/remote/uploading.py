@@ -11,7 +11,7 @@ from concurrent import futures
 
 from reshard.errors import ReshardError
 from reshard.storage import interruption
-from reshard.storage.base import PassingFault, RangeWriter, Upload
+from reshard.storage.base import RangeWriter, TransientError, Upload
 from reshard.storage.remote.client import Client, Fault, Session, concurrently
 
 _ABORT_SECONDS = 10
@@ -64,7 +64,7 @@ class ObjectWriter(RangeWriter):
             interruption.wait(sent)
         except Fault as fault:
             # The store may have dropped the session, and a new one can still succeed.
-            raise fault if fault.denied else PassingFault(str(fault)) from fault
+            raise fault if fault.denied else TransientError(str(fault)) from fault
         self._room += size
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import reshard
-from reshard.engine import cluster, shipping
+from reshard.engine import cluster, task_pickling
 from reshard.errors import DamagedError, RefusedError, StorageError
 from tests.support.files import contents
 from tests.support.stores import free_port
@@ -78,7 +78,7 @@ def test_the_same_result_as_on_one_machine(start_dask, job, source, cli, tmp_pat
     assert contents(tmp_path / "dask") == contents(tmp_path / "alone")
 
     # Now as if every tensor had thousands of chunks.
-    monkeypatch.setattr(shipping, "_MOST_INLINE_CHUNKS", 1)
+    monkeypatch.setattr(task_pickling, "_MOST_INLINE_CHUNKS", 1)
     edit = {"row_map": {"item": np.arange(9_000)[::-1]}, "executor": dask.client}
     reshard.convert(tmp_path / "dask", tmp_path / "edited/ckpt", to="unsharded", **edit)
     reordered = {slot: cells[::-1] for slot, cells in source[1]["item"].items()}

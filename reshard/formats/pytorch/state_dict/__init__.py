@@ -16,6 +16,7 @@ _SUFFIXES = (".pt", ".pth", ".pth.tar", "pytorch_model.bin")
 
 class StateDict(Format):
     name = "torch"
+    suffixes = _SUFFIXES
 
     def recognizes(self, path: str) -> bool:
         if info := storage.stat(path):

@@ -35,6 +35,7 @@ class Describer:
     options: ReadOptions
     notes: list[str]
     obstacles: list[str] = field(default_factory=list)
+    used_given_layouts: bool = False
 
     def describe(self, name: str, home: Home) -> Description | None:
         description = self._describe(name, home)
@@ -73,6 +74,7 @@ class Describer:
         if _shapes(layouts) == shapes and all(_fits(layout, devices) for layout in layouts):
             alike = [at for at in found if _places(at.layouts) == _places(layouts)]
             if alike or not found:
+                self.used_given_layouts = True
                 return _with_layouts(layouts, alike)
         if certain:
             self.notes.append(

@@ -7,13 +7,12 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from reshard.api.running import DEFAULT_MEMORY
 from reshard.engine import executors, tasks
 from reshard.engine.checksums import Ledger, Share, require_intact
-from reshard.engine.run import Resources, share_out
+from reshard.engine.run import DEFAULT_MEMORY, Resources, share_out
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Table
-from reshard.model.target import Contents, Initializer
+from reshard.model.target import Initializer, SlotSource
 from reshard.model.tensor import Tensor
 from reshard.plan import seeking
 from reshard.plan.work import Move, Phase, Sweep, sweeps_to_cores
@@ -85,14 +84,14 @@ def _draw(move: Move) -> Draw | None:
 
 def _reading(tensor: Tensor, layout: TableLayout) -> Move:
     """A table's move onto itself. Swept to no core, it only reads."""
-    contents = Contents(tensor, tensor.dtype, Initializer("constant"))
+    contents = SlotSource(tensor, tensor.dtype, Initializer("constant"))
     label = f"table {layout.name!r}"
     return Move(label, layout.shape, 0, contents, layout, (), tensor, layout, checks=True)
 
 
 def _run(sweeps: Sequence[Sweep], memory: int) -> list[Share]:
     phase = Phase((), seeking.pack(sweeps), ())
-    remote = any(s.move.contents.source and s.move.contents.source.remote for s in sweeps)
+    remote = any(s.move.contents.source and s.move.contents.source.distant for s in sweeps)
     resources = Resources(min(memory, DEFAULT_MEMORY), executors.default_workers(remote))
     workers, budget = share_out(phase, resources)
     jobs = [functools.partial(tasks.run_task, task, budget) for task in phase.tasks]

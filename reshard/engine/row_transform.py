@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from reshard.engine.fresh import fresh_rows
+from reshard.engine.initializers import fresh_rows
 from reshard.errors import RefusedError
 from reshard.model.tensor import Array, numpy_dtype
 from reshard.plan.work import Move

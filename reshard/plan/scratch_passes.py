@@ -9,7 +9,7 @@ from dataclasses import replace
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.output import Copy, OutputFile, deal_by_core
-from reshard.model.target import Contents, Matrix
+from reshard.model.target import Matrix, SlotSource
 from reshard.model.tensor import Extent, Packed, Tensor
 from reshard.plan.parts import matrix_tensors, part_extent
 from reshard.plan.streaming import major
@@ -65,7 +65,7 @@ def detour(
     tensors = matrix_tensors(files)
     earlier, later = {}, {}
     for move, (matrix, layout) in stops.items():
-        as_stored = Contents(move.contents.source, matrix.dtype, move.contents.new_rows)
+        as_stored = SlotSource(move.contents.source, matrix.dtype, move.contents.new_rows)
         earlier[matrix] = [
             replace(
                 move,
@@ -89,7 +89,7 @@ def _cores_between(move: Move, classes: int | None) -> int | None:
     if classes and classes // shared > _MOST_REREADS and classes < cores:
         return classes
     lanes = source.cores // shared
-    if lanes > _MOST_REMOTE_LANES and tensor.remote:
+    if lanes > _MOST_REMOTE_LANES and tensor.distant:
         # Two gathers from few cores each make far fewer requests than one from many.
         factor = next(f for f in range(math.isqrt(lanes), 0, -1) if not lanes % f)
         return shared * factor if factor > 1 else None

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 
 from reshard.errors import RefusedError
 from reshard.formats.orbax import spec
-from reshard.formats.orbax.descriptions import LAYOUTS
+from reshard.formats.orbax.find_layouts import LAYOUTS
 from reshard.formats.orbax.history import History
 from reshard.formats.orbax.placement import Placement
 from reshard.formats.orbax.reader import StepCheckpoint

@@ -12,9 +12,10 @@ from reshard.errors import RefusedError, listing
 from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout, by_stack, find_fault
-from reshard.model.checkpoint import Checkpoint, Named, Names, Table
+from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.names import Names, pair_up
 from reshard.model.target import EditedTable, Remarks, Stack
-from reshard.plan.edits import Arrival, Edits, unchanged, with_slots
+from reshard.resolve.edits import Edits, TargetRules, unchanged, with_slots
 
 Placed = tuple[EditedTable, TableLayout]
 
@@ -27,25 +28,6 @@ class _Wanted:
     @property
     def name(self) -> str:
         return self.layout.name
-
-
-def pair_up(ours: Iterable[Named], theirs: Iterable[Named]) -> dict[int, int]:
-    """Positions of the same tables: by embedding and name, or else by a name used only once."""
-    left, right = list(ours), list(theirs)
-    by_path = {(table.embedding, table.name): j for j, table in enumerate(right)}
-    keys = ((i, (table.embedding, table.name)) for i, table in enumerate(left))
-    pairs = {i: by_path[key] for i, key in keys if key in by_path}
-    taken = set(pairs.values())
-    spare_left = _only_ones((i, table) for i, table in enumerate(left) if i not in pairs)
-    spare_right = _only_ones((j, table) for j, table in enumerate(right) if j not in taken)
-    return pairs | {i: spare_right[name] for name, i in spare_left.items() if name in spare_right}
-
-
-def _only_ones(tables: Iterable[tuple[int, Named]]) -> dict[str, int]:
-    positions: dict[str, list[int]] = {}
-    for position, table in tables:
-        positions.setdefault(table.name, []).append(position)
-    return {name: found[0] for name, found in positions.items() if len(found) == 1}
 
 
 def fit_layouts(
@@ -65,7 +47,7 @@ def fit_into(
     tables: Sequence[EditedTable],
     host: Checkpoint,
     edits: Edits,
-    arrival: Arrival,
+    rules: TargetRules,
     remarks: Remarks,
 ) -> tuple[list[Placed], list[Table]]:
     """`--into`: our tables as the host stores them, and the host's tables that they replace."""
@@ -85,7 +67,7 @@ def fit_into(
         if edits.dtype and host.loose_tables:
             dtypes[PARAMETERS] = edits.dtype
         differences += _content_differences(tables[i], theirs, dtypes)
-        ours = with_slots(tables[i], theirs.slots, edits, arrival, remarks)
+        ours = with_slots(tables[i], theirs.slots, edits, rules, remarks)
         contents = {s: replace(ours.contents[s], dtype=dtype) for s, dtype in dtypes.items()}
         placed[theirs] = replace(ours, embedding=theirs.embedding, contents=contents)
     _refuse_differences(differences, host.path)
@@ -95,7 +77,7 @@ def fit_into(
             remarks.changes.append(f"Table {table.name!r} keeps its values from {host.path}.")
             # A sharded embedding is written as a whole; elsewhere, what stays is simply copied.
             if table.embedding in touched and not (table.plain or table.foreign_state):
-                placed[table] = unchanged(table, arrival.initial_value)
+                placed[table] = unchanged(table, rules.initial_value)
     return [(ours, theirs.layout) for theirs, ours in placed.items()], list(placed)
 
 

@@ -5,12 +5,12 @@ import pickle
 
 import pytest
 
-from reshard.engine import shipping, tasks
+from reshard.engine import task_pickling, tasks
 from reshard.errors import RefusedError
 from reshard.layout.table import build_stack
 from reshard.layout.topology import Topology
 from reshard.model.output import OutputFile, deal_by_core
-from reshard.model.target import Contents, Initializer, Matrix
+from reshard.model.target import Initializer, Matrix, SlotSource
 from reshard.plan import build
 from reshard.plan.parts import matrix_tensors
 from reshard.plan.work import Move, Sweep
@@ -33,7 +33,7 @@ def phases(before, after, size=8 * GIB, memory=MEMORY, whole=False, tables=1):
     shapes = {f"t{index:03}": shape for index in range(tables)}
     source_layouts, _, _, source = stored(before, shapes, "source")
     layouts, matrix, files, target = stored(after, shapes, "target", whole)
-    contents = Contents(source, "float32", Initializer("constant"))
+    contents = SlotSource(source, "float32", Initializer("constant"))
     moves = [
         Move(new.name, shape, shape[0], contents, old, (), target, new)
         for old, new in zip(source_layouts, layouts, strict=True)
@@ -84,10 +84,10 @@ def test_an_object_that_is_too_large_is_refused():
 
 def test_a_task_travels_without_the_other_cores_chunks():
     task = phases(4096, 8192, 64 * GIB)[0].tasks[77]
-    payload, shared = shipping.pack(functools.partial(tasks.run_task, task, MEMORY))
+    payload, shared = task_pickling.pack(functools.partial(tasks.run_task, task, MEMORY))
     assert shared == []
     assert len(payload) < 4 * KIB < 500 * KIB < len(pickle.dumps(task))
-    (sweep,) = shipping.unpack(payload, []).args[0].steps
+    (sweep,) = task_pickling.unpack(payload, []).args[0].steps
     assert {chunk.extent.file for chunk in sweep.move.target.chunks} == task.uploads.keys()
 
 

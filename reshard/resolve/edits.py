@@ -12,8 +12,9 @@ from reshard.errors import RefusedError, listing, suggestion
 from reshard.layout import optimizers
 from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 from reshard.layout.table import Shape, pad_width
-from reshard.model.checkpoint import DEFAULT_EMBEDDING, Names, Table
-from reshard.model.target import Contents, EditedTable, Initializer, Remarks
+from reshard.model.checkpoint import DEFAULT_EMBEDDING, Table
+from reshard.model.names import Names
+from reshard.model.target import EditedTable, Initializer, Remarks, SlotSource
 from reshard.model.tensor import Tensor
 
 InitialValue = Callable[[str, Iterable[str]], float]
@@ -47,7 +48,7 @@ class Edits:
 
 
 @dataclass(frozen=True)
-class Arrival:
+class TargetRules:
     """What the target demands of the values that reach it."""
 
     sharded: bool
@@ -60,21 +61,21 @@ class Arrival:
 
 def unchanged(table: Table, initial_value: InitialValue) -> EditedTable:
     """A table that is to be written again as it is."""
-    arrival, bare = Arrival(False, False, False, initial_value), replace(table, foreign_state={})
-    return _Editor(Edits(), arrival, Remarks()).fill(_start(bare), table.slots)
+    rules, bare = TargetRules(False, False, False, initial_value), replace(table, foreign_state={})
+    return _Editor(Edits(), rules, Remarks()).fill(_start(bare), table.slots)
 
 
 def apply_edits(
-    tables: Sequence[Table], edits: Edits, arrival: Arrival, remarks: Remarks
+    tables: Sequence[Table], edits: Edits, rules: TargetRules, remarks: Remarks
 ) -> list[EditedTable]:
-    return _Editor(edits, arrival, remarks).apply(tables)
+    return _Editor(edits, rules, remarks).apply(tables)
 
 
 def with_slots(
-    table: EditedTable, slots: Iterable[str], edits: Edits, arrival: Arrival, remarks: Remarks
+    table: EditedTable, slots: Iterable[str], edits: Edits, rules: TargetRules, remarks: Remarks
 ) -> EditedTable:
     """The table with fresh slots for those of `slots` that it lacks."""
-    editor, wanted = _Editor(edits, arrival, remarks), list(slots)
+    editor, wanted = _Editor(edits, rules, remarks), list(slots)
     fresh = {s: editor.new_slot(table, s, wanted) for s in wanted if s not in table.contents}
     return replace(table, contents={**table.contents, **fresh})
 
@@ -84,8 +85,8 @@ def _start(table: Table) -> EditedTable:
 
 
 class _Editor:
-    def __init__(self, edits: Edits, arrival: Arrival, remarks: Remarks) -> None:
-        self.edits, self.arrival, self.remarks = edits, arrival, remarks
+    def __init__(self, edits: Edits, rules: TargetRules, remarks: Remarks) -> None:
+        self.edits, self.rules, self.remarks = edits, rules, remarks
 
     def apply(self, tables: Sequence[Table]) -> list[EditedTable]:
         edits, names = self.edits, Names(tables)
@@ -177,7 +178,7 @@ class _Editor:
         dtype = edits.dtype or self._dtype(table, stored)
         if stored and dtype != stored.dtype:
             self._changed(f"Cast table {table.name!r} from {stored.dtype} to {dtype}.")
-        contents = {PARAMETERS: Contents(stored, dtype, self._initializer(table))}
+        contents = {PARAMETERS: SlotSource(stored, dtype, self._initializer(table))}
         for slot in slots:
             if source and slot in shared:
                 contents[slot] = self._kept_slot(table, source, slot, slots)
@@ -199,7 +200,7 @@ class _Editor:
 
     def _dtype(self, table: EditedTable, stored: Tensor | None) -> str:
         was_sharded = table.source and table.source.layout.topology
-        widens = self.arrival.enters_sparsecore_format or (self.arrival.sharded and not was_sharded)
+        widens = self.rules.enters_sparsecore_format or (self.rules.sharded and not was_sharded)
         if stored is None or (widens and stored.itemsize <= 4):
             return "float32"
         if widens and self.edits.dtype != "float32":
@@ -210,11 +211,11 @@ class _Editor:
         return "float32" if widens else stored.dtype
 
     def _initial_value(self, slot: str, slots: Sequence[str]) -> float:
-        return self.edits.slot_init.get(slot, self.arrival.initial_value(slot, slots))
+        return self.edits.slot_init.get(slot, self.rules.initial_value(slot, slots))
 
     def _kept_slot(
         self, table: EditedTable, source: Table, slot: str, slots: list[str]
-    ) -> Contents:
+    ) -> SlotSource:
         value, stored = self._initial_value(slot, slots), source.tensors[slot]
         dtype = self._dtype(table, stored)
         if dtype != stored.dtype:
@@ -224,22 +225,21 @@ class _Editor:
                 f"New rows of table {table.name!r} start slot {slot!r} at {value:g} (--slot-init)."
             )
         may_be_zero = (
-            self.arrival.zero_accumulators
-            or optimizers.identify(source.slots) == "adagrad_momentum"
+            self.rules.zero_accumulators or optimizers.identify(source.slots) == "adagrad_momentum"
         )
         divides = slot == ACCUMULATORS and optimizers.identify(slots) in ("adagrad", "ftrl")
-        floor = optimizers.ACCUMULATOR_FLOOR * (self.arrival.sharded and may_be_zero and divides)
+        floor = optimizers.ACCUMULATOR_FLOOR * (self.rules.sharded and may_be_zero and divides)
         if floor:
             self._changed(
                 f"Raised any zero accumulators of table {table.name!r} to a floor of {floor:g}, "
                 "since SparseCore would divide by them."
             )
-        return Contents(stored, dtype, Initializer("constant", value), value, floor)
+        return SlotSource(stored, dtype, Initializer("constant", value), value, floor)
 
-    def new_slot(self, table: EditedTable, slot: str, slots: Sequence[str]) -> Contents:
+    def new_slot(self, table: EditedTable, slot: str, slots: Sequence[str]) -> SlotSource:
         value = self._initial_value(slot, slots)
         self._changed(f"Added slot {slot!r} to table {table.name!r}, filled with {value:g}.")
-        return Contents(None, "float32", Initializer("constant", value), value)
+        return SlotSource(None, "float32", Initializer("constant", value), value)
 
     def _initializer(self, table: EditedTable) -> Initializer:
         edits = self.edits

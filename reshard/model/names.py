@@ -1,0 +1,71 @@
+"""Tables as users name them, and which tables of two checkpoints are the same."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Generic, Protocol, TypeVar
+
+from reshard.errors import RefusedError, listing, suggestion
+
+
+class Named(Protocol):
+    @property
+    def embedding(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+
+T = TypeVar("T", bound=Named)
+
+
+class Names(Generic[T]):
+    """Tables as users name them: bare, or `PATH:table` where two embeddings have the name."""
+
+    def __init__(self, tables: Iterable[T]) -> None:
+        self._by_path: dict[str, T] = {}
+        for table in tables:
+            if self._by_path.setdefault(f"{table.embedding}:{table.name}", table) is not table:
+                raise RefusedError(
+                    f"Two tables of {table.embedding!r} would be named {table.name!r}."
+                )
+        self._uses = Counter(table.name for table in self._by_path.values())
+        self.by_label = {self.label(table): table for table in self._by_path.values()}
+
+    def label(self, table: Named) -> str:
+        return table.name if self._uses[table.name] < 2 else f"{table.embedding}:{table.name}"
+
+    def get(self, label: str) -> T | None:
+        return self.by_label.get(label) or self._by_path.get(label)
+
+    def find(self, label: str, flag: str) -> T:
+        if table := self.get(label):
+            return table
+        if self._uses[label]:
+            choices = [full for full, table in self.by_label.items() if table.name == label]
+            raise RefusedError(
+                f"{flag}: several embeddings have a table {label!r}. Say {listing(choices)}."
+            )
+        raise RefusedError(
+            f"{flag}: there is no table {label!r}. {suggestion(label, self.by_label)}"
+        )
+
+
+def pair_up(ours: Iterable[Named], theirs: Iterable[Named]) -> dict[int, int]:
+    """Positions of the same tables: by embedding and name, or else by a name used only once."""
+    left, right = list(ours), list(theirs)
+    by_path = {(table.embedding, table.name): j for j, table in enumerate(right)}
+    keys = ((i, (table.embedding, table.name)) for i, table in enumerate(left))
+    pairs = {i: by_path[key] for i, key in keys if key in by_path}
+    taken = set(pairs.values())
+    spare_left = _only_ones((i, table) for i, table in enumerate(left) if i not in pairs)
+    spare_right = _only_ones((j, table) for j, table in enumerate(right) if j not in taken)
+    return pairs | {i: spare_right[name] for name, i in spare_left.items() if name in spare_right}
+
+
+def _only_ones(tables: Iterable[tuple[int, Named]]) -> dict[str, int]:
+    positions: dict[str, list[int]] = {}
+    for position, table in tables:
+        positions.setdefault(table.name, []).append(position)
+    return {name: found[0] for name, found in positions.items() if len(found) == 1}

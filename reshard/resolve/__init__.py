@@ -1,0 +1,1 @@
+"""Sources + Request -> Target: the one place for edits, matching, placement and steps."""

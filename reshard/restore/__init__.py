@@ -1,0 +1,1 @@
+"""Fills the shards of a running job from any checkpoint. Imports no framework."""
