@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +16,7 @@ from reshard.layout import messages
 from reshard.layout.table import TableLayout, build_stack, find_fault
 from reshard.layout.topology import Topology, parse_slice
 from reshard.protos.layouts_pb2 import Layout, Layouts
+from reshard.text import decode
 from reshard.units import parse_count
 
 VERSION = 1
@@ -26,7 +27,8 @@ _COMMENT = re.compile(rf"({_STRING})|(?:#|//)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL
 _TYPED_NUMBER = re.compile(rf"({_STRING})|(?<![\w.])(\d+(?:_\d+)+|\d+(?:\.\d+)?[kKmMbB])(?![\w.])")
 _GROUPED_DIGITS = re.compile(rf"({_STRING})|(?<![\w.])(0\d+)")
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
-_VERSION = re.compile(r'(?:# sparsecore-reshard layouts, version|\bversion"?\s*:)\s*(\d{1,9})')
+_HEADER = "# sparsecore-reshard layouts, version "
+_HEADER_LINE = re.compile(rf"^{_HEADER}(\d{{1,9}})", re.MULTILINE)
 
 
 def format_layouts(embeddings: Mapping[str, Sequence[TableLayout]], kind: str = "text") -> bytes:
@@ -44,7 +46,7 @@ def format_layouts(embeddings: Mapping[str, Sequence[TableLayout]], kind: str = 
             json_format.MessageToJson(message, preserving_proto_field_name=True) + "\n"
         ).encode()
     text = text_format.MessageToString(message, as_utf8=True, use_short_repeated_primitives=True)
-    return f"# sparsecore-reshard layouts, version {VERSION}\n{text}".encode()
+    return f"{_HEADER}{VERSION}\n{text}".encode()
 
 
 def parse_layouts(data: bytes, origin: str) -> dict[str, list[TableLayout]]:
@@ -71,19 +73,34 @@ def _require_known_version(version: int) -> None:
 
 
 def _parse_message(data: bytes) -> Layouts:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if not wide and re.search(rb"[\x00-\x08\x0e-\x19]", data):
-        try:
-            return Layouts.FromString(data)
-        except DecodeError as error:
-            raise ValueError("it is neither text nor a binary layouts message") from error
+    # Protobuf itself tells the binary form: text does not parse into whole tables.
+    with contextlib.suppress(DecodeError, UnicodeDecodeError):
+        message = Layouts.FromString(data)
+        if any(table.table_name and table.unsharded_shape for table in message.tables):
+            return message
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not UTF-8; save it as UTF-8") from error
+        text = decode(data, "the file")
+    except RefusedError as error:
+        raise ValueError(f"it is neither text nor a whole binary message. {error}") from error
+    return _parse_text(text)
+
+
+def _parse_text(text: str) -> Layouts:
     text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
-    if version := _VERSION.search(text):
-        _require_known_version(int(version[1]))
+    if header := _HEADER_LINE.search(text):
+        _require_known_version(int(header[1]))
+    text = _as_protobuf_reads_it(text)
+    try:
+        return _parse_fields(text, skip_unknown=False)
+    except (text_format.Error, json_format.Error):
+        # An unknown field may be a newer version's, and then that is the cause to give.
+        with contextlib.suppress(text_format.Error, json_format.Error, RecursionError):
+            _require_known_version(_parse_fields(text, skip_unknown=True).version)
+        raise
+
+
+def _as_protobuf_reads_it(text: str) -> str:
+    """Takes out comments and trailing commas, and spells out counts such as 2M."""
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
     text = _TRAILING_COMMA.sub(lambda match: match[1] or "", text)
     text = _TYPED_NUMBER.sub(lambda match: match[1] or str(parse_count(match[2], "Number")), text)
@@ -91,9 +108,13 @@ def _parse_message(data: bytes) -> Layouts:
         # The text format would read it as octal, and [1,000] as two numbers.
         if match[2]:
             raise ValueError(f"{match[2]} starts with a zero; write 1000 or 1_000")
+    return text
+
+
+def _parse_fields(text: str, skip_unknown: bool) -> Layouts:
     if text.lstrip().startswith("{"):
-        return json_format.Parse(text, Layouts())
-    return text_format.Parse(text, Layouts())
+        return json_format.Parse(text, Layouts(), ignore_unknown_fields=skip_unknown)
+    return text_format.Parse(text, Layouts(), allow_unknown_field=skip_unknown)
 
 
 def _default_topology(message: Layouts) -> Topology | None:

@@ -55,8 +55,12 @@ def test_what_is_written_is_read(kind):
         SHORT.replace("v5p-8", "V5P_8").encode(),
         SHORT_JSON.encode(),
         f"// notes\r\n{SHORT_JSON.replace(']', ',]')}".encode("utf-8-sig"),
+        f"# TensorFlow version: 2.21\n{SHORT}".encode(),
+        f'/* "version": 3 */ // version: 4\n{SHORT_JSON}'.encode(),
+        f"# Not a # sparsecore-reshard layouts, version 2 file\n{SHORT}".encode(),
+        f"\n\n{SHORT}".encode(),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_the_short_form_as_people_type_it(data):
     assert parse(data) == LAYOUTS
@@ -85,6 +89,10 @@ tables { table_name: "t" stacked_table_name: "s" num_sparse_cores: 6 num_partiti
         (SHORT.replace('"b"', '"a"'), "twice"),
         (SHORT + "version: 2", "upgrade"),
         ("# sparsecore-reshard layouts, version 2\nnew_field: 1", "upgrade"),
+        ("new_field { a: 1 }\nversion: 2", "upgrade"),
+        ('{"new_field": [1], "version": "2"}', "upgrade"),
+        ("new_field: 1  # version: 2", "new_field"),
+        ("new_field { " * 100_000, "new_field"),
         ('{"tables": ' + "[" * 100_000, "job.pbtxt"),
     ],
     ids=lambda value: value[:20],
@@ -92,3 +100,29 @@ tables { table_name: "t" stacked_table_name: "s" num_sparse_cores: 6 num_partiti
 def test_mistakes_are_named(text, message):
     with pytest.raises(RefusedError, match=message):
         parse(text.encode())
+
+
+def test_a_name_is_not_taken_for_the_version():
+    assert "version: 2" in {at.name for at in parse(SHORT.replace("w#", "version: 2").encode())}
+
+
+@pytest.mark.parametrize("length", range(1, 70))
+def test_a_binary_file_is_not_taken_for_text(length):
+    # Its length bytes run through `#`, the quotes and the white space characters.
+    layouts = build_stack("s", {"t" * length: (9, 8)}, Topology(1, 1))
+    assert parse(format_layouts({"": layouts}, "binary")) == set(layouts)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (SHORT.encode("cp1252"), "Line 2 of the file is not UTF-8"),
+        (SHORT.replace("é", "e").encode("utf-16-le"), "Save it as UTF-8"),
+        (SHORT.encode("utf-32"), "Save it as UTF-8"),
+        (format_layouts({"": STACK}, "binary")[:-3], "nor a whole binary"),
+    ],
+    ids=range(4),
+)
+def test_other_encodings_are_named(data, message):
+    with pytest.raises(RefusedError, match=message):
+        parse(data)

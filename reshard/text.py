@@ -1,0 +1,26 @@
+"""Turns the bytes of a file that a person saved into text."""
+
+from __future__ import annotations
+
+import webencodings
+
+from reshard.errors import RefusedError
+
+
+def decode(data: bytes, origin: str) -> str:
+    """Reads UTF-8, or the encoding that a byte order mark names. Line ends stay as they are.
+
+    Nothing is guessed or replaced, since a misread name or token would move the wrong rows.
+    """
+    try:
+        text: str = webencodings.decode(data, webencodings.UTF8, errors="strict")[0]
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise RefusedError(
+            f"Line {line} of {origin} is not {error.encoding.upper()} text. Save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise RefusedError(
+            f"{origin} has NUL characters, so it is not UTF-8 text. Save it as UTF-8."
+        )
+    return text
