@@ -1,5 +1,7 @@
 """Stock TensorFlow 2.17 restores what `convert` writes beside its protobuf."""
 
+import sys
+
 import google.protobuf
 import tensorflow as tf
 
@@ -15,7 +17,8 @@ TARGETS = {
 }
 
 
-def test_this_is_the_old_pair():
+def test_these_are_the_old_versions():
+    assert sys.version_info[:2] == (3, 10)
     assert tf.__version__.startswith("2.17.")
     assert google.protobuf.__version__.startswith("4.")
 
