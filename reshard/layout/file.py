@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from reshard import limits
 from reshard.errors import RefusedError
 from reshard.layout import messages
+from reshard.layout.optimizers import parse_optimizer
 from reshard.layout.table import TableLayout, build_stack, find_fault
 from reshard.layout.topology import Topology, parse_slice
 from reshard.protos.layouts_pb2 import Layout, Layouts
@@ -21,6 +22,7 @@ from reshard.units import parse_count
 
 VERSION = 1
 ANY_EMBEDDING = ""
+ANY_TABLE = ""
 
 _STRING = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
 _COMMENT = re.compile(rf"({_STRING})|(?:#|//)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
@@ -31,14 +33,31 @@ _HEADER = "# sparsecore-reshard layouts, version "
 _HEADER_LINE = re.compile(rf"^{_HEADER}(\d{{1,9}})", re.MULTILINE)
 
 
-def format_layouts(embeddings: Mapping[str, Sequence[TableLayout]], kind: str = "text") -> bytes:
+@dataclass(frozen=True)
+class Description:
+    """All that a layouts file says."""
+
+    layouts: dict[str, list[TableLayout]]
+    """By embedding; ANY_EMBEDDING holds those that name none. Empty if it lists no table."""
+    topology: Topology | None
+    """The one given for the whole file."""
+    optimizers: dict[str, str]
+    """By table; ANY_TABLE holds that of the tables that name none."""
+
+
+def format_layouts(
+    embeddings: Mapping[str, Sequence[TableLayout]],
+    kind: str = "text",
+    optimizers: Mapping[str, str] | None = None,
+) -> bytes:
     """A layouts file of `kind` text, json or binary. TensorFlow's own message can parse one that
-    describes a single embedding."""
+    describes a single embedding and no `optimizers`, which go by table."""
     message = Layouts()
     for embedding, layouts in embeddings.items():
         for layout in sorted(layouts, key=lambda layout: layout.name):
             message.tables.append(messages.to_message(layout))
             message.tables[-1].embedding = embedding if len(embeddings) > 1 else ANY_EMBEDDING
+            message.tables[-1].optimizer = (optimizers or {}).get(layout.name, "")
     if kind == "binary":
         return message.SerializeToString()
     if kind == "json":
@@ -50,21 +69,32 @@ def format_layouts(embeddings: Mapping[str, Sequence[TableLayout]], kind: str = 
 
 
 def parse_layouts(data: bytes, origin: str) -> dict[str, list[TableLayout]]:
-    """The layouts of each embedding; ANY_EMBEDDING holds those that name none."""
+    """The layouts of each embedding, from a file that must list tables."""
+    layouts = parse_description(data, origin).layouts
+    if not layouts:
+        raise _unusable(origin, "it describes no table")
+    return layouts
+
+
+def parse_description(data: bytes, origin: str) -> Description:
     try:
         message = _parse_message(data)
         _require_known_version(message.version)
         limits.require(len(message.tables), limits.TABLES, "Tables")
-        if not message.tables:
-            raise ValueError("it describes no table")
         by_embedding: dict[str, list[Layout]] = {}
         for table in message.tables:
             by_embedding.setdefault(table.embedding, []).append(table)
         topology = _default_topology(message)
-        return {name: _complete(tables, topology) for name, tables in by_embedding.items()}
+        if not (by_embedding or topology or message.optimizer):
+            raise ValueError("it describes no table")
+        layouts = {name: _complete(tables, topology) for name, tables in by_embedding.items()}
+        return Description(layouts, topology, _optimizers(message))
     except (ValueError, RefusedError, text_format.Error, json_format.Error) as error:
-        cause = " ".join(str(error).split())[:400].rstrip(".")
-        raise RefusedError(f"{origin} is not a usable layouts file: {cause}.") from error
+        raise _unusable(origin, " ".join(str(error).split())[:400].rstrip(".")) from error
+
+
+def _unusable(origin: str, cause: str) -> RefusedError:
+    return RefusedError(f"{origin} is not a usable layouts file: {cause}.")
 
 
 def _require_known_version(version: int) -> None:
@@ -126,11 +156,26 @@ def _default_topology(message: Layouts) -> Topology | None:
     return Topology(message.devices, message.cores_per_device) if counted else None
 
 
+def _optimizers(message: Layouts) -> dict[str, str]:
+    optimizers = {ANY_TABLE: parse_optimizer(message.optimizer)} if message.optimizer else {}
+    for table in message.tables:
+        if table.optimizer:
+            name = parse_optimizer(table.optimizer)
+            if optimizers.setdefault(table.table_name, name) != name:
+                raise ValueError(f"two tables named {table.table_name!r} have different optimizers")
+    return optimizers
+
+
 def _complete(tables: list[Layout], topology: Topology | None) -> list[TableLayout]:
     stacks: dict[str, list[Layout]] = {}
     for table in tables:
-        if not table.table_name or len(table.unsharded_shape) != 2:
-            raise ValueError("each table needs a table_name and an unsharded_shape: [rows, width]")
+        if not table.table_name:
+            raise ValueError("each table needs a table_name")
+        if len(table.unsharded_shape) != 2:
+            raise ValueError(
+                f"table {table.table_name!r} needs an unsharded_shape: [rows, width], not "
+                f"{list(table.unsharded_shape)}; write large numbers as 2500 or 2_500"
+            )
         if min(table.unsharded_shape) < 0:
             raise ValueError(f"table {table.table_name!r} has a negative shape")
         table.stacked_table_name = table.stacked_table_name or table.table_name

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from reshard.errors import RefusedError
-from reshard.layout.file import format_layouts, parse_layouts
+from reshard.layout.file import Description, format_layouts, parse_description, parse_layouts
 from reshard.layout.table import build_stack
 from reshard.layout.topology import Topology
 
@@ -84,6 +84,9 @@ tables { table_name: "t" stacked_table_name: "s" num_sparse_cores: 6 num_partiti
         (SHORT.replace("v5p-8", "v5e-8"), "no SparseCore support"),
         (SHORT.replace("table_name", "tabel_name", 1), "tabel_name"),
         (SHORT.replace("[1000, 5]", "[1,000, 5]"), "starts with a zero"),
+        (SHORT.replace("[1000, 5]", "[1,500, 5]"), r"table 'b' .* not \[1, 500, 5\]"),
+        ('topology: "v5p-8"', "describes no table"),
+        (SHORT + 'optimizer: "adan"', "Did you mean 'adam'"),
         (SHORT.replace("[1000, 5]", "[1000]"), "unsharded_shape"),
         (SHORT.replace("[1000, 5]", "[1000, 50]"), "disagree"),
         (SHORT.replace('"b"', '"a"'), "twice"),
@@ -126,3 +129,24 @@ def test_a_binary_file_is_not_taken_for_text(length):
 def test_other_encodings_are_named(data, message):
     with pytest.raises(RefusedError, match=message):
         parse(data)
+
+
+def test_a_description_needs_no_tables():
+    found = parse_description(b'topology: "v5p-8" optimizer: "Adam"', "job")
+    assert found == Description({}, V5P_8, {"": "adam"})
+    with pytest.raises(RefusedError, match="describes no table"):
+        parse_description(b"# nothing", "job")
+
+
+@pytest.mark.parametrize("kind", ["text", "json", "binary"])
+def test_optimizers_stay_beside_the_layouts(kind):
+    found = parse_description(format_layouts({"": STACK}, kind, {"b": "ftrl"}), "job")
+    assert found == Description({"": STACK}, None, {"b": "ftrl"})
+    assert not any(layout.other_fields for layout in found.layouts[""])
+
+
+def test_one_name_cannot_have_two_optimizers():
+    table = 'tables { table_name: "t" unsharded_shape: [9, 8] embedding: "%s" optimizer: "%s" }'
+    text = 'topology: "v5p-8"' + table % ("one", "adam") + table % ("two", "ftrl")
+    with pytest.raises(RefusedError, match="different optimizers"):
+        parse_description(text.encode(), "job")
