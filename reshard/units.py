@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from typing import SupportsIndex
 
 from reshard.errors import RefusedError
 
@@ -20,7 +21,7 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
 }
 
 
-def parse_count(value: int | str, what: str, least: int = 1) -> int:
+def parse_count(value: SupportsIndex | str, what: str, least: int = 1) -> int:
     """Reads `1000`, `1_000_000`, `1,000`, `1e6` or `2.5M`."""
     amount, remainder = _parse(value, _COUNT_UNITS)
     if amount is None or remainder or amount < least:
@@ -31,7 +32,7 @@ def parse_count(value: int | str, what: str, least: int = 1) -> int:
     return amount
 
 
-def parse_size(value: int | str, what: str) -> int:
+def parse_size(value: SupportsIndex | str, what: str) -> int:
     """Reads `512mb`, `1.5GiB` or a number of bytes. Units are powers of 1024."""
     amount, _ = _parse(value, _SIZE_UNITS)
     if amount is None or amount < 1:
@@ -39,8 +40,8 @@ def parse_size(value: int | str, what: str) -> int:
     return amount
 
 
-def _parse(value: int | str, units: dict[str, int]) -> tuple[int | None, int]:
-    if hasattr(value, "__index__") and not isinstance(value, bool):
+def _parse(value: SupportsIndex | str, units: dict[str, int]) -> tuple[int | None, int]:
+    if isinstance(value, SupportsIndex) and not isinstance(value, bool):
         return operator.index(value), 0
     match = _QUANTITY.fullmatch(str(value).strip().lower())
     if not match or match[4] not in units:

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reshard import formats, storage
-from reshard.api.sources import read_checkpoint, read_layouts_file
 from reshard.errors import RefusedError, suggestion
 from reshard.layout import messages
 from reshard.layout.file import ANY_EMBEDDING, format_layouts
 from reshard.layout.table import TableLayout
+from reshard.resolve.sources import read_checkpoint, read_layouts_file
 from reshard.storage import PathLike
 
 _KINDS = {"json": "json", "pb": "binary", "binpb": "binary"}
@@ -23,7 +23,7 @@ def export_layouts(embedding: Any, path: PathLike) -> None:
     `embedding` may also map the paths of several embeddings in a checkpoint to them. The file is
     JSON if its name ends in .json, binary for .pb and .binpb, and otherwise text.
     """
-    from reshard.adapter import job
+    from reshard.adapter.tensorflow import job
 
     embeddings = embedding if isinstance(embedding, Mapping) else {ANY_EMBEDDING: embedding}
     for each in embeddings.values() or [embedding]:
@@ -42,7 +42,7 @@ def load_layouts(path: PathLike, embedding: str | None = None) -> dict[str, Any]
 
     `embedding` selects one of several. Without it, a name that two of them have is `PATH:table`.
     """
-    from reshard.adapter.internals import LayoutMessage
+    from reshard.adapter.tensorflow.internals import LayoutMessage
 
     found = _read(storage.normalize(path))
     if embedding is not None and list(found) != [ANY_EMBEDDING]:
@@ -63,7 +63,7 @@ def load_layouts(path: PathLike, embedding: str | None = None) -> dict[str, Any]
 
 def _read(path: str) -> Mapping[str, Sequence[TableLayout]]:
     if storage.stat(path) and not formats.is_checkpoint(path):
-        return read_layouts_file(path)
+        return read_layouts_file(path).by_embedding
     checkpoint = read_checkpoint(path)
     checkpoint.require_readable()
     sharded = {at: layouts for at, layouts in checkpoint.layouts().items() if layouts[0].topology}

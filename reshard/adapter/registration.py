@@ -5,14 +5,14 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from typing_extensions import Self
 
+from reshard.api.keywords import Count, make_request
 from reshard.errors import RefusedError
-
-if TYPE_CHECKING:
-    from reshard.adapter.matching import Options
+from reshard.resolve.request import Request
+from reshard.restore.variables import DEFAULT_MEMORY
 
 _LOCK = threading.Lock()
 _ACTIVE: list[Registration] = []
@@ -22,9 +22,9 @@ _UNHOOK: list[Callable[[], None]] = []
 class Registration:
     """Undone by `undo()`, or on leaving a `with` block."""
 
-    def __init__(self, embedding: Any, options: Options) -> None:
+    def __init__(self, embedding: Any, request: Request) -> None:
         self._embedding = None if embedding is None else weakref.ref(embedding)
-        self._options = options
+        self._request = request
 
     def undo(self) -> None:
         """A restore that has reached its embedding still completes when that is built."""
@@ -46,17 +46,15 @@ def register(
     *,
     rename: Mapping[str, str] | None = None,
     allow_shrink: bool = False,
-    memory: int | str | None = None,
+    memory: Count | None = None,
 ) -> Registration:
     """Makes `tf.train.Checkpoint.restore` reshard this embedding, or every one.
 
     `rename` maps stored table names to the job's. `allow_shrink` consents to losing the last rows
     of a table that is now smaller. `memory` bounds the extra host memory (default 4 GiB).
     """
-    from reshard.adapter import internals
-    from reshard.adapter.matching import DEFAULT_MEMORY, Options
-    from reshard.api.options import as_mapping
-    from reshard.api.running import parse_memory
+    request = make_request({**locals(), "embedding": None}, DEFAULT_MEMORY)
+    from reshard.adapter.tensorflow import internals
 
     internals.require_support()
     if embedding is not None and not isinstance(embedding, internals.EmbeddingBase):
@@ -64,9 +62,7 @@ def register(
             "register() takes a TPUEmbeddingV2 or a TPUEmbeddingForServing, and this is a "
             f"{type(embedding).__name__}. With no argument, it finds every embedding by itself."
         )
-    budget = parse_memory(DEFAULT_MEMORY if memory is None else memory)
-    options = Options(as_mapping(rename, "rename={OLD: NEW}"), allow_shrink, budget)
-    registration = Registration(embedding, options)
+    registration = Registration(embedding, request)
     with _LOCK:
         if not _ACTIVE:
             _UNHOOK.append(internals.intercept(_handles))
@@ -76,7 +72,7 @@ def register(
 
 def _handles(position: Any, trackable: Any) -> bool:
     """The latest registration for this very embedding counts, or else the latest for all."""
-    from reshard.adapter import internals, restoration
+    from reshard.adapter.tensorflow import internals, restoration
 
     active = list(_ACTIVE)
     for_all = [entry for entry in active if entry._embedding is None]
@@ -86,5 +82,5 @@ def _handles(position: Any, trackable: Any) -> bool:
         return False
     own = [entry for entry in active if entry._embedding and entry._embedding() is trackable]
     if chosen := own or for_all:
-        restoration.take_over(position, trackable, chosen[-1]._options)
+        restoration.take_over(position, trackable, chosen[-1]._request)
     return bool(chosen)

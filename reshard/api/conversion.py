@@ -1,87 +1,144 @@
-"""`reshard.convert`: open, edit, place, plan, run, publish."""
+"""`reshard.convert`: resolve the request, describe the files, plan, run and publish."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
-from typing_extensions import Unpack
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from reshard import storage
-from reshard.api import editing, running, targets
-from reshard.api.options import ConvertOptions, require_known
+from reshard.api import running
+from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.api.reports import Conversion, StackSummary, summarize_stacks
-from reshard.api.sources import read_checkpoint, read_options
-from reshard.compare.checkpoints import Verification
+from reshard.api.verification import compare_result, holds_result
 from reshard.engine import publish
-from reshard.engine.run import Resources, share_out
-from reshard.errors import DamagedError, RefusedError, listing
-from reshard.formats.base import Format
-from reshard.layout.table import TableLayout
-from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
+from reshard.engine.run import share_out
+from reshard.errors import RefusedError
 from reshard.model.output import Output, WriteRequest
-from reshard.model.target import EditedTable, Remarks, Stack
+from reshard.model.report import warn
 from reshard.plan.build import build_plan
-from reshard.resolve.edits import require_known_slots, unchanged
-from reshard.resolve.matching import Placed, make_stacks
+from reshard.resolve import idle_flags
+from reshard.resolve.means import with_means
+from reshard.resolve.request import Request
+from reshard.resolve.sources import read_checkpoint
+from reshard.resolve.target import Target, resolve
 from reshard.storage import PathLike, stat_cache
 from reshard.storage.base import FileInfo
-from reshard.units import parse_count
 
 
-@dataclass(frozen=True)
-class _Job:
-    request: WriteRequest
-    output: Output
-    format: Format
-    selected: Sequence[Table]
-    inputs: dict[str, FileInfo]
+@suggesting_keywords
+def convert(
+    src: PathLike,
+    dst: PathLike,
+    *,
+    to: str | None = None,
+    devices: Count | None = None,
+    cores_per_device: Count | None = None,
+    like: PathLike | None = None,
+    format: str | None = None,
+    step: Count | None = None,
+    batch_size: Count | None = None,
+    first_table: str | None = None,
+    stack: Sequence[Sequence[str] | str] | str | None = None,
+    no_stacking: bool = False,
+    tf_version: str | None = None,
+    table: Pairs[str] = None,
+    source_layouts: PathLike | None = None,
+    embedding: str | None = None,
+    into: PathLike | None = None,
+    layouts: PathLike | None = None,
+    key: str | None = None,
+    drop: Strings = None,
+    row_map: Pairs[Any] = None,
+    resize: Pairs[Count] = None,
+    rename: Pairs[str] = None,
+    add: Pairs[tuple[Count, Count] | str] = None,
+    optimizer: str | None = None,
+    drop_slots: bool = False,
+    dtype: str | None = None,
+    init: str | None = None,
+    seed: Count | None = None,
+    slot_init: Pairs[float | str] = None,
+    memory: Count | None = None,
+    workers: Count | None = None,
+    dask: str | None = None,
+    executor: Any = None,
+    progress: Callable[[int, int], None] | None = None,
+    dry_run: bool = False,
+    verify: bool = False,
+    overwrite: bool = False,
+    resume: bool = False,
+    set_latest: bool = False,
+) -> Conversion:
+    """Writes the checkpoint `src` to `dst`, with its tables in another layout or format.
 
+    The source is never changed, and `dst` appears whole or not at all. Each keyword is a flag of
+    `reshard-checkpoint convert`.
 
-def convert(src: PathLike, dst: PathLike, **options: Unpack[ConvertOptions]) -> Conversion:
-    """Writes the checkpoint `src` to `dst` with its tables in another layout or format.
-
-    Every flag of `reshard-checkpoint convert` is a keyword: `to="v5p-128"`, `drop=["user"]`.
-    The source is never changed, and `dst` appears whole or not at all.
+    Args:
+        to: The target's slice, such as "v5p-128", or "unsharded". Its layouts are predicted.
+        devices, cores_per_device: Any other topology.
+        layouts, like: Exactly the layouts of this file, or of this checkpoint.
+        into: The result is a copy of this checkpoint, with our tables in it.
+        format: The result's format, if it is not the source's.
+        step: The result's step number, if it is not the source's.
+        key: Where tables go in the result, such as "emb.{table}.weight".
+        batch_size, first_table, stack, no_stacking, tf_version: Facts that correct a prediction.
+        table: Plain 2-D tensors to take for tables, as {name: key}.
+        source_layouts: A file that describes a source which stores no layouts.
+        embedding: The one embedding to convert. The others pass through.
+        drop: Tables to leave out.
+        row_map: {table: array or .npy file}. New row i is old row map[i], and -1 is a fresh row.
+        resize, rename, add: {table: rows}, {old: new} and {table: (rows, width)}.
+        optimizer, drop_slots: Give every table this optimizer's slots, or none.
+        dtype: Cast plain tables to "float32", "float16" or "bfloat16".
+        init, seed: New rows are "zeros", "mean", "normal[:STD]" or, by default, a truncated normal.
+        slot_init: {slot: value}, for what is new in a slot.
+        memory, workers: The budget for buffers, and the number of threads.
+        dask, executor: Run on this Dask scheduler, Dask client or `concurrent.futures` executor.
+        progress: Called with the bytes done and the bytes in all.
+        dry_run: Report the plan, and write nothing.
+        verify: Then compare the result with the source.
+        overwrite, resume: Replace what is at `dst`, or finish an interrupted run.
+        set_latest: Make TensorFlow's `checkpoint` file name the result.
     """
-    require_known(options, ConvertOptions.__annotations__)
-    started = time.monotonic()
-    dry_run, overwrite, resume = (bool(options.get(n)) for n in ("dry_run", "overwrite", "resume"))
+    request, started = make_request(locals()), time.monotonic()
     with stat_cache.remembering():
-        job = _describe(read_checkpoint(src, read_options(options)), dst, options)
-        request, output, remarks = job.request, job.output, job.request.remarks
+        target = resolve_conversion(src, request)
+        output, inputs = describe_output(target, request, dst), _inputs(target, request)
+        publish.require_distinct(output, [*inputs, *_consulted(target, request)])
         marker = storage.stat(output.marker)
         publish.require_free(output, overwrite, resume)
-    remote = any(storage.store_for(path).distant for path in (output.path, *job.inputs))
-    reused, verification = 0, None
-    with running.resources(options, remote, connect=not dry_run) as resources:
+    remarks, reused, verification = target.remarks, 0, None
+    warnings = list(dict.fromkeys([*remarks.warnings, *_idle(request, target, output, dry_run)]))
+    with running.resources(request.running, [output.path, *inputs], not dry_run) as resources:
+        target = target if dry_run else replace(target, stacks=with_means(target.stacks))
         scratch = publish.scratch_folder(output)
-        plan = build_plan(output.as_stored(request.stacks), output.files, scratch, resources.memory)
+        plan = build_plan(output.as_stored(target.stacks), output.files, scratch, resources.memory)
         workers = max(share_out(phase, resources)[0] for phase in plan.phases)
-        warnings = list(dict.fromkeys(remarks.warnings))
-        running.warn(warnings)
+        warn(warnings)
         if not dry_run:
             reused = publish.write_checkpoint(
                 plan,
                 output,
-                job.inputs,
+                inputs,
                 resources,
                 overwrite=overwrite,
                 resume=resume,
                 marker_before=marker,
-                is_finished=lambda: _is_finished(job, resources),
+                is_finished=lambda: holds_result(output, target, resources),
             )
-            verification = _verify(job, resources) if options.get("verify") else None
+            verification = compare_result(output, target, resources) if verify else None
     size = sum(file.size for file in output.files)
     return Conversion(
-        source=request.source.path,
+        source=target.source.path,
         destination=output.path,
-        format=job.format.name,
-        dry_run=dry_run,
-        stacks_before=summarize_stacks(job.selected),
-        stacks_after=[_summary(stack) for stack in request.stacks],
+        format=target.format.name,
+        dry_run=bool(dry_run),
+        stacks_before=summarize_stacks(target.selected),
+        stacks_after=list(map(StackSummary.of_stack, target.stacks)),
         bytes_to_move=size,
         bytes_reused=size * reused // max(1, plan.nbytes),
         scratch_bytes=sum(f.size for phase in plan.phases if phase.scratch for f in phase.files),
@@ -95,123 +152,59 @@ def convert(src: PathLike, dst: PathLike, **options: Unpack[ConvertOptions]) -> 
     )
 
 
-def _describe(source: Checkpoint, dst: PathLike, options: ConvertOptions) -> _Job:
-    """Everything up to the files that will be written."""
-    if not source.tables and not options.get("add"):
+def resolve_conversion(src: PathLike, request: Request) -> Target:
+    source = read_checkpoint(src, request.reading)
+    if not source.tables and not request.edits.add:
         source.require_readable()
         raise RefusedError(
             f"{source.path} has no embedding tables. --table NAME=KEY makes one of a 2-D tensor; "
             "`reshard-checkpoint inspect` lists the keys."
         )
-    host = editing.read_host(source, options)
-    remarks = Remarks(warnings=[*source.notes, *(host.notes if host else ())])
-    target = targets.choose_target(source, host, options, remarks)
-    edited = editing.edit(source, target.format, target.sharded, options, remarks)
-    if not edited.tables:
+    target = resolve(request, source)
+    if not target.stacks:
         raise RefusedError("--drop leaves no table to convert.")
-    tables = edited.tables if options.get("dry_run") else editing.with_means(edited.tables)
-    base = host or (source if source.format == target.format.name else None)
-    placed: list[Placed]
-    if host:
-        placed, replaced = editing.fit_host(tables, host, edited, options, remarks)
-    else:
-        placed = targets.place(tables, target, source, options, remarks)
-        replaced = edited.selected if base else []
-    require_known_slots(edited.edits, [table for table, _ in placed])
-    if base is not source:
-        _list_left_behind(source, edited.selected, remarks)
-    else:
-        _warn_of_unmoved_state(source, tables, remarks)
-    destination, step = storage.normalize(dst), options.get("step")
-    step = None if step is None else parse_count(step, "--step", least=0)
-    request = WriteRequest(
-        destination=destination,
-        names_folder=os.fspath(dst).endswith("/") or storage.is_folder(destination),
-        stacks=make_stacks(placed),
-        source=source,
-        base=base,
-        replaced=replaced,
-        streaming=not storage.store_for(destination).seekable,
-        remarks=remarks,
-        key=options.get("key"),
-        step=next((n for n in (step, (host or source).step, source.step) if n is not None), 0),
-        step_is_given=step is not None,
-        set_latest=bool(options.get("set_latest")),
-    )
-    output = target.format.write(request)
-    inputs = {**source.files, **(host.files if host else {}), **edited.files}
-    publish.require_distinct(output, [*inputs, *target.files])
-    return _Job(request, output, target.format, edited.selected, inputs)
+    return target
 
 
-def _list_left_behind(source: Checkpoint, selected: Sequence[Table], remarks: Remarks) -> None:
-    taken = set(selected)
-    left = [f"{t.embedding}:{t.name}" for t in source.tables if t not in taken] + [*source.others]
-    if left:
-        remarks.changes.append(f"Left behind, in the source only: {listing(left, len(left))}.")
-
-
-def _warn_of_unmoved_state(
-    source: Checkpoint, tables: Sequence[EditedTable], remarks: Remarks
-) -> None:
-    """A dense optimizer keeps its state for a plain table where nothing marks it as a slot."""
-    by_shape: dict[tuple[int, ...], list[str]] = {}
-    for key, tensor in source.others.items():
-        by_shape.setdefault(tensor.shape, []).append(key)
-    for table in tables:
-        old = table.source
-        moved = old and not old.layout.topology and (table.row_map or table.shape != old.shape)
-        if old and moved and (alike := by_shape.get(old.shape)):
-            remarks.warnings.append(
-                f"The rows of table {old.name!r} change, but not those of {listing(alike)}, of "
-                "the same shape. If that is its optimizer state or a tied weight, name it with "
-                "--table too, and give it the same edit."
-            )
-
-
-def _summary(stack: Stack) -> StackSummary:
-    dtypes = {matrix.slot: matrix.dtype for matrix in stack.matrices}
-    return StackSummary.of(stack.embedding, stack.layouts, dtypes)
-
-
-def _read_result(job: _Job) -> Checkpoint:
-    layouts: dict[str, list[TableLayout]] = {}
-    for stack in job.request.stacks:
-        if stack.topology:
-            layouts.setdefault(stack.embedding, []).extend(stack.layouts)
-    return job.format.read(job.output.path, ReadOptions(job.output.table_keys, layouts=layouts))
-
-
-def _verify(job: _Job, resources: Resources, result: Checkpoint | None = None) -> Verification:
-    from reshard.compare.checkpoints import compare
-
-    request, result = job.request, result or _read_result(job)
-    base, replaced = request.base, set(request.replaced)
-    expected = [table for stack in request.stacks for table, _ in stack.members]
-    untouched = [table for table in base.tables if table not in replaced] if base else []
-    expected += [unchanged(table, job.format.initial_value) for table in untouched]
-    # The conversion has just checked what it read of its inputs.
-    return compare([result], expected, base, result, request.source.path, resources)
-
-
-def _has_our_places(job: _Job, result: Checkpoint) -> bool:
-    """What a comparison of the rows does not show, and yet decides whether they restore."""
-
-    def place(embedding: str, layout: TableLayout) -> object:
-        return embedding if layout.topology else None, layout, layout.batch_per_core
-
-    stored = {place(table.embedding, table.layout) for table in result.tables}
-    keys = {tensor.key for tensor in result.all_tensors}
-    stacks = job.request.stacks
-    return keys >= set(job.output.matrix_keys) and all(
-        place(stack.embedding, layout) in stored for stack in stacks for layout in stack.layouts
+def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
+    destination = storage.normalize(dst)
+    return target.format.write(
+        WriteRequest(
+            destination=destination,
+            names_folder=os.fspath(dst).endswith("/") or storage.is_folder(destination),
+            stacks=target.stacks,
+            source=target.source,
+            base=target.base,
+            replaced=target.replaced,
+            streaming=not storage.store_for(destination).seekable,
+            remarks=target.remarks,
+            key=request.key,
+            step=target.step,
+            step_is_given=request.step is not None,
+            set_latest=request.set_latest,
+        )
     )
 
 
-def _is_finished(job: _Job, resources: Resources) -> bool:
-    try:
-        result = _read_result(job)
-        quiet = replace(resources, progress=None)
-        return _has_our_places(job, result) and _verify(job, quiet, result).ok
-    except (DamagedError, RefusedError):
-        return False
+def _inputs(target: Target, request: Request) -> dict[str, FileInfo]:
+    """The files that rows are read from."""
+    places = (row_map.chunks[0].extent.file for row_map in request.edits.row_map.values())
+    maps = storage.stat_all(place for place in places if isinstance(place, str))
+    found = {path: info for path, info in maps.items() if info}
+    return {**target.source.files, **(target.base.files if target.base else {}), **found}
+
+
+def _consulted(target: Target, request: Request) -> list[str]:
+    """The files that only gave layouts."""
+    if target.like:
+        return list(target.like.files)
+    return [request.layouts.origin] if request.layouts else []
+
+
+def _idle(request: Request, target: Target, output: Output, dry_run: bool) -> list[str]:
+    reasons = idle_flags.for_target(request, target) | {
+        "--step": not output.uses_step and f"{output.path} is not named after a step",
+        "--set-latest": not output.uses_set_latest and "only TensorFlow has a `checkpoint` file",
+        "--verify": dry_run and "a dry run writes nothing to compare",
+    }
+    return idle_flags.idle_warnings(request, reasons)

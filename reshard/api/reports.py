@@ -11,6 +11,7 @@ from reshard.layout.table import Shape, TableLayout
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import Names
 from reshard.model.report import Report
+from reshard.model.target import Stack
 from reshard.model.tensor import numpy_dtype
 
 if TYPE_CHECKING:
@@ -51,6 +52,10 @@ class StackSummary:
             bytes_per_device=size // (topology.devices if topology else 1),
             padding_bytes=size - sum(at.shape[0] * at.shape[1] for at in layouts) * cell_bytes,
         )
+
+    @classmethod
+    def of_stack(cls, stack: Stack) -> StackSummary:
+        return cls.of(stack.embedding, stack.layouts, {m.slot: m.dtype for m in stack.matrices})
 
 
 def summarize_stacks(tables: Iterable[Table]) -> list[StackSummary]:

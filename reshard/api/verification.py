@@ -2,73 +2,138 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from typing_extensions import Unpack
-
-from reshard import formats, storage
-from reshard.api import editing, running
-from reshard.api.options import EDITS, VerifyOptions, given, require_known
-from reshard.api.sources import read_checkpoint, read_options
+from reshard.api import running
+from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.compare.checkpoints import Verification, check, compare
-from reshard.errors import RefusedError
-from reshard.model.checkpoint import Checkpoint
-from reshard.model.target import Remarks
-from reshard.resolve.edits import unchanged
+from reshard.engine.run import Resources
+from reshard.errors import DamagedError, RefusedError
+from reshard.layout.table import TableLayout
+from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.output import Output
+from reshard.model.report import warn
+from reshard.resolve import idle_flags
+from reshard.resolve.means import with_means
+from reshard.resolve.request import EDIT_FLAGS, Request
+from reshard.resolve.sources import read_checkpoint, read_counterpart
+from reshard.resolve.target import Target, resolve
 from reshard.storage import PathLike
 
+_NEED_TWO = (*EDIT_FLAGS, "--into", "--layouts")
+_IDLE_WITH_ONE = ("--embedding", "--key", "--init", "--seed", "--slot-init")
 
+
+@suggesting_keywords
 def verify(
-    a: PathLike, b: PathLike | None = None, **options: Unpack[VerifyOptions]
+    a: PathLike,
+    b: PathLike | None = None,
+    *,
+    table: Pairs[str] = None,
+    source_layouts: PathLike | None = None,
+    embedding: str | None = None,
+    into: PathLike | None = None,
+    layouts: PathLike | None = None,
+    key: str | None = None,
+    drop: Strings = None,
+    row_map: Pairs[Any] = None,
+    resize: Pairs[Count] = None,
+    rename: Pairs[str] = None,
+    add: Pairs[tuple[Count, Count] | str] = None,
+    optimizer: str | None = None,
+    drop_slots: bool = False,
+    dtype: str | None = None,
+    init: str | None = None,
+    seed: Count | None = None,
+    slot_init: Pairs[float | str] = None,
+    memory: Count | None = None,
+    workers: Count | None = None,
+    dask: str | None = None,
+    executor: Any = None,
+    progress: Callable[[int, int], None] | None = None,
 ) -> Verification:
     """Checks every checksum of `a` and `b`, and that `b` holds what `a` does after the edits.
 
-    A difference makes the result's `ok` false. A wrong checksum raises DamagedError.
+    A difference makes the result's `ok` false. A wrong checksum raises DamagedError. Give it the
+    keywords that `convert` had: each means the same, except that `layouts` describes a `b` which
+    stores none.
     """
-    require_known(options, VerifyOptions.__annotations__)
-    first = read_checkpoint(a, read_options(options))
-    if b is None:
-        if flags := given(options, (*EDITS, "into", "layouts")):
-            raise RefusedError(f"{flags[0]} needs a second checkpoint to compare with.")
-        with running.resources(options, storage.store_for(first.path).distant) as resources:
-            checked, warnings = check([first], set(), resources)
-        result = Verification(True, [first.path], checked, 0, 0, [], [*first.notes, *warnings])
-    else:
-        result = _verify_pair(first, b, options)
-    running.warn(result.warnings)
+    request = make_request(locals())
+    first = read_checkpoint(a, request.reading)
+    result = _verify_one(first, request) if b is None else _verify_pair(first, b, request)
+    warn(result.warnings)
     return result
 
 
-def _verify_pair(first: Checkpoint, b: PathLike, options: VerifyOptions) -> Verification:
-    described: VerifyOptions = {"layouts": options.get("layouts") or options.get("source_layouts")}
-    second = editing.read_target(b, first, options | described)
-    target, host = formats.named(second.format), editing.read_host(first, options)
-    sharded = any(table.layout.topology for table in second.tables)
+def _verify_one(checkpoint: Checkpoint, request: Request) -> Verification:
+    for flag in sorted(request.given.intersection(_NEED_TWO)):
+        raise RefusedError(f"{flag} needs a second checkpoint to compare with.")
+    with running.resources(request.running, [checkpoint.path]) as resources:
+        checked, warnings = check([checkpoint], set(), resources)
+    reasons = dict.fromkeys(_IDLE_WITH_ONE, "there is no second checkpoint to compare with")
+    idle = idle_flags.idle_warnings(request, idle_flags.for_source(checkpoint) | reasons)
+    warnings = [*checkpoint.notes, *idle, *warnings]
+    return Verification(True, [checkpoint.path], checked, 0, 0, [], warnings)
+
+
+def _verify_pair(first: Checkpoint, b: PathLike, request: Request) -> Verification:
+    second = read_counterpart(b, first, request)
     # State that no slot can hold is compared as it is stored, unless a flag drops it.
-    keeps_state = not given(options, ("optimizer", "drop_slots")) and first.format == second.format
-    plain_first = _state_as_tensors(first) if keeps_state else first
-    edited = editing.edit(plain_first, target, sharded, options, Remarks())
-    expected, replaced = editing.with_means(edited.tables), edited.selected
-    base = host or (plain_first if first.format == second.format else None)
-    if base is None and not expected:
+    if first.format == second.format and not (request.edits.optimizer or request.edits.drop_slots):
+        first = _state_as_tensors(first)
+        second = second if request.into else _state_as_tensors(second)
+    target = resolve(request, first, second)
+    if target.base is None and not target.stacks:
         raise RefusedError(
             f"{first.path} has no tables, and across formats only tables are compared. "
             "--table NAME=KEY makes one of a 2-D tensor."
         )
-    if host:
-        placed, replaced = editing.fit_host(expected, host, edited, options, Remarks())
-        expected = [table for table, _ in placed]
-    untouched = [table for table in base.tables if table not in replaced] if base else []
-    expected += [unchanged(table, target.initial_value) for table in untouched]
-    second = _state_as_tensors(second) if keeps_state and not host else second
-    remote = any(storage.store_for(at.path).distant for at in (first, second))
-    with running.resources(options, remote) as resources:
-        checkpoints = [first, second, *([host] if host else [])]
-        result = compare(checkpoints, expected, base, second, first.path, resources)
-    return replace(result, warnings=[*first.notes, *second.notes, *result.warnings])
+    reasons = idle_flags.for_target(request, target)
+    if second.used_given_layouts:
+        del reasons["--source-layouts"], reasons["--layouts"]
+    target = replace(target, stacks=with_means(target.stacks))
+    checkpoints = list(dict.fromkeys([first, second, target.base or first]))
+    with running.resources(request.running, [first.path, second.path]) as resources:
+        result = compare(checkpoints, target.tables, target.base, second, first.path, resources)
+    idle = idle_flags.idle_warnings(request, reasons)
+    return replace(result, warnings=[*first.notes, *second.notes, *idle, *result.warnings])
 
 
 def _state_as_tensors(checkpoint: Checkpoint) -> Checkpoint:
     state = {t.key: t for table in checkpoint.tables for t in table.foreign_state.values()}
     tables = [replace(table, foreign_state={}) for table in checkpoint.tables]
     return replace(checkpoint, tables=tables, others={**checkpoint.others, **state})
+
+
+def compare_result(output: Output, target: Target, resources: Resources) -> Verification:
+    """`convert --verify`. The conversion has just checked what it read of its inputs."""
+    result = _read_result(output, target)
+    return compare([result], target.tables, target.base, result, target.source.path, resources)
+
+
+def holds_result(output: Output, target: Target, resources: Resources) -> bool:
+    """Whether the destination is already just what the conversion would write."""
+
+    def place(embedding: str, layout: TableLayout) -> object:
+        return embedding if layout.topology else None, layout, layout.batch_per_core
+
+    try:
+        result = _read_result(output, target)
+        # Equal rows do not show these, and yet they decide whether the result restores.
+        stored = {place(table.embedding, table.layout) for table in result.tables}
+        wanted = {place(stack.embedding, at) for stack in target.stacks for at in stack.layouts}
+        has_keys = {tensor.key for tensor in result.all_tensors}.issuperset(output.matrix_keys)
+        quiet = replace(resources, progress=None)
+        return has_keys and wanted <= stored and compare_result(output, target, quiet).ok
+    except (DamagedError, RefusedError):
+        return False
+
+
+def _read_result(output: Output, target: Target) -> Checkpoint:
+    layouts: dict[str, list[TableLayout]] = {}
+    for stack in target.stacks:
+        if stack.topology:
+            layouts.setdefault(stack.embedding, []).extend(stack.layouts)
+    return target.format.read(output.path, ReadOptions(output.table_keys, layouts=layouts))

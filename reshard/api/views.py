@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from typing_extensions import Self, Unpack
+from typing_extensions import Self
 
-from reshard.api.options import SourceOptions, require_known
-from reshard.api.sources import read_checkpoint, read_options
+from reshard.api.keywords import Pairs, make_request, suggesting_keywords
 from reshard.compare.rows import stored_rows
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError
@@ -19,6 +18,7 @@ from reshard.layout.table import Shape
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import Names
 from reshard.model.tensor import Array, numpy_dtype
+from reshard.resolve.sources import read_checkpoint
 from reshard.storage import PathLike
 
 
@@ -123,7 +123,13 @@ class CheckpointView:
         return f"<{self.format} checkpoint {self.path}: {list(self.tables)}>"
 
 
-def open(src: PathLike, **options: Unpack[SourceOptions]) -> CheckpointView:
-    """Opens a checkpoint of any format and layout. Only its metadata is read."""
-    require_known(options, SourceOptions.__annotations__)
-    return CheckpointView(read_checkpoint(src, read_options(options)))
+@suggesting_keywords
+def open(
+    src: PathLike, *, table: Pairs[str] = None, source_layouts: PathLike | None = None
+) -> CheckpointView:
+    """Opens a checkpoint of any format and layout. Only its metadata is read.
+
+    `table` takes plain 2-D tensors for tables, as {name: key}. `source_layouts` is a file that
+    describes a checkpoint which stores no layouts.
+    """
+    return CheckpointView(read_checkpoint(src, make_request(locals()).reading))

@@ -7,12 +7,15 @@ import sys
 from typing import Any
 
 import reshard
+from reshard.api.keywords import make_request
 from reshard.api.reports import Inspection
-from reshard.api.sources import read_checkpoint, read_options
 from reshard.cli import render, terminal
 from reshard.errors import RefusedError
 from reshard.layout.table import by_stack
 from reshard.model.checkpoint import Checkpoint
+from reshard.model.report import warn
+from reshard.resolve.idle_flags import for_source, idle_warnings
+from reshard.resolve.sources import read_checkpoint
 from reshard.units import parse_count
 
 DONE, DIFFERENT = 0, 1
@@ -26,7 +29,9 @@ def version(**_: Any) -> int:
 
 
 def inspect(src: str, json: bool, layouts: bool, rows: list[str] | None, **options: Any) -> int:
-    checkpoint = read_checkpoint(src, read_options(options))  # type: ignore[arg-type]
+    request = make_request(options)
+    checkpoint = read_checkpoint(src, request.reading)
+    warn(idle_warnings(request, for_source(checkpoint)))
     report = Inspection.of(checkpoint)
     if layouts and rows:
         raise RefusedError("--layouts and --rows each replace the usual output. Use one of them.")
@@ -52,7 +57,7 @@ def _print_layouts(checkpoint: Checkpoint, json: bool) -> None:
     sharded = {path: group for path, group in checkpoint.layouts().items() if group[0].topology}
     if not sharded:
         raise RefusedError(f"{checkpoint.path} has no SparseCore tables, so it has no layouts.")
-    sys.stdout.write(format_layouts(sharded, "json" if json else "text").decode())
+    sys.stdout.buffer.write(format_layouts(sharded, "json" if json else "text"))
 
 
 def _print_rows(checkpoint: Checkpoint, requests: list[str], json: bool) -> None:
@@ -103,9 +108,3 @@ def verify(a: str, b: str | None, json: bool, **options: Any) -> int:
     else:
         render.verification(report)
     return DONE if report.ok else DIFFERENT
-
-
-def demo(folder: str | None) -> int:
-    from reshard.cli.demo import run_demo
-
-    return run_demo(folder)

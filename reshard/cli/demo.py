@@ -13,7 +13,7 @@ from reshard.cli import commands, terminal
 from reshard.errors import RefusedError
 
 
-def run_demo(folder: str | None) -> int:
+def demo(folder: str | None) -> int:
     with contextlib.ExitStack() as cleanup:
         root = storage.normalize(folder or cleanup.enter_context(tempfile.TemporaryDirectory()))
         source, target = f"{root}/v5p-8/ckpt-1000", f"{root}/v6e-16/ckpt-1000"

@@ -27,7 +27,7 @@ def run() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     from absl import flags
 
-    from reshard.cli import commands, terminal
+    from reshard.cli import commands, demo, terminal
 
     parser = build_parser()
     try:
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return REFUSED
     try:
         with terminal.logging_to_stderr(flags.FLAGS["verbosity"].value > -1):
-            status: int = getattr(commands, command)(**arguments)
+            status: int = getattr(demo if command == "demo" else commands, command)(**arguments)
             sys.stdout.flush()
             return status
     except ReshardError as error:

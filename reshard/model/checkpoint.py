@@ -132,6 +132,10 @@ class Checkpoint:
         limits.require(len(self.tables), limits.TABLES, f"Tables in {self.path}")
 
     @property
+    def sharded(self) -> bool:
+        return any(table.layout.topology for table in self.tables)
+
+    @property
     def step(self) -> int | None:
         """The training step that its name gives, if any."""
         return step_of(self.path)

@@ -1,8 +1,15 @@
-"""The base of everything that a public function returns."""
+"""How a public function reports: in what it returns, and its warnings in the log too."""
 
 import dataclasses
 import json
+import logging
+from collections.abc import Iterable
 from typing import Any
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        logging.getLogger("reshard").warning("%s", warning)
 
 
 class Report:

@@ -52,19 +52,23 @@ class EditedTable:
     row_map: Tensor | None = None
 
     @property
+    def may_have_new_rows(self) -> bool:
+        return self.row_map is not None or self.kept_rows < self.shape[0]
+
+    @property
     def slots(self) -> list[str]:
         return sorted(set(self.contents) - {PARAMETERS})
 
 
 @dataclass(frozen=True)
 class StackingHints:
-    """The flags that correct a prediction, for one embedding, with its tables' target names."""
+    """What the user knows of the job, to correct a prediction. Tables go by their new names."""
 
     no_stacking: bool = False
     stacks: Sequence[Sequence[str]] = ()
     batch_size: int | None = None
     first_table: str | None = None
-    tf_version: tuple[int, int] | None = None
+    library_version: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)

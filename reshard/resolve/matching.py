@@ -14,8 +14,9 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout, by_stack, find_fault
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import Names, pair_up
-from reshard.model.target import EditedTable, Remarks, Stack
-from reshard.resolve.edits import Edits, TargetRules, unchanged, with_slots
+from reshard.model.target import EditedTable, Stack
+from reshard.resolve.contents import TargetRules, with_contents
+from reshard.resolve.request import Edits
 
 Placed = tuple[EditedTable, TableLayout]
 
@@ -44,13 +45,9 @@ def fit_layouts(
 
 
 def fit_into(
-    tables: Sequence[EditedTable],
-    host: Checkpoint,
-    edits: Edits,
-    rules: TargetRules,
-    remarks: Remarks,
-) -> tuple[list[Placed], list[Table]]:
-    """`--into`: our tables as the host stores them, and the host's tables that they replace."""
+    tables: Sequence[EditedTable], host: Checkpoint, edits: Edits, rules: TargetRules
+) -> dict[Table, EditedTable]:
+    """`--into`: our tables as the host stores them, by the host's tables that they replace."""
     if not host.tables:
         matrices = [key for key, tensor in host.others.items() if len(tensor.shape) == 2]
         raise RefusedError(
@@ -64,21 +61,15 @@ def fit_into(
     for i, j in pairs.items():
         theirs = host.tables[j]
         dtypes = {slot: tensor.dtype for slot, tensor in theirs.tensors.items()}
-        if edits.dtype and host.loose_tables:
+        if edits.dtype and host.loose_tables and not theirs.layout.topology:
             dtypes[PARAMETERS] = edits.dtype
         differences += _content_differences(tables[i], theirs, dtypes)
-        ours = with_slots(tables[i], theirs.slots, edits, rules, remarks)
+        carried = [slot for slot, contents in tables[i].contents.items() if contents.source]
+        ours = with_contents(tables[i], theirs.slots, carried, edits, rules)
         contents = {s: replace(ours.contents[s], dtype=dtype) for s, dtype in dtypes.items()}
         placed[theirs] = replace(ours, embedding=theirs.embedding, contents=contents)
     _refuse_differences(differences, host.path)
-    touched = set() if host.loose_tables else {table.embedding for table in placed}
-    for table in host.tables:
-        if table not in placed:
-            remarks.changes.append(f"Table {table.name!r} keeps its values from {host.path}.")
-            # A sharded embedding is written as a whole; elsewhere, what stays is simply copied.
-            if table.embedding in touched and not (table.plain or table.foreign_state):
-                placed[table] = unchanged(table, rules.initial_value)
-    return [(ours, theirs.layout) for theirs, ours in placed.items()], list(placed)
+    return placed
 
 
 def _content_differences(ours: EditedTable, theirs: Table, dtypes: Mapping[str, str]) -> list[str]:

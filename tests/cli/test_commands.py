@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import json
 import os
 import pty
@@ -7,7 +8,7 @@ import sys
 
 import pytest
 
-from reshard.api.options import ConvertOptions, VerifyOptions
+import reshard
 from reshard.cli.flags import build_parser
 from tests.support.tf_job import Job
 from tests.support.values import assert_same
@@ -62,13 +63,12 @@ def test_the_fields_of_each_json_report(saved, cli, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("command", "keywords"), [("convert", ConvertOptions), ("verify", VerifyOptions)]
-)
-def test_every_flag_is_a_keyword(command, keywords):
+@pytest.mark.parametrize("command", ["convert", "verify"])
+def test_every_flag_is_a_keyword(command):
     flags = vars(build_parser().parse_args([command, "a", "b"])).keys()
-    own = {"command", "version", "json", "src", "dst", "a", "b"}
-    assert flags - own == keywords.__annotations__.keys() - {"executor", "progress"}
+    own = {"command", "version", "json"}
+    keywords = inspect.signature(getattr(reshard, command)).parameters
+    assert flags - own == keywords.keys() - {"executor", "progress"}
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,14 @@ import numpy as np
 from fastcrc import crc32
 
 import reshard
+from reshard.api.keywords import make_request
 from reshard.api.reports import Inspection
-from reshard.api.sources import read_checkpoint, read_options
 from reshard.engine.journal import Journal
 from reshard.errors import ReshardError
 from reshard.formats.tensorflow import bundle, encoding, graph, sstable
 from reshard.layout.file import format_layouts, parse_layouts
 from reshard.layout.topology import parse_slice
+from reshard.resolve.sources import read_checkpoint
 from reshard.units import parse_count, parse_size
 from tests.formats.orbax import fixtures as orbax
 
@@ -47,7 +48,7 @@ def _tolerant(run):
 
 def _use(path, **options):
     """Goes on past parsing, since what a parser lets through must not break a later step."""
-    report = Inspection.of(read_checkpoint(path, read_options(options)))
+    report = Inspection.of(read_checkpoint(path, make_request(options).reading))
     report.to_dict()
     if sum(item.bytes for item in (*report.stacks, *report.tensors)) < _SMALL:
         reshard.verify(path, path, workers=1, **options)

@@ -29,7 +29,7 @@ def predict(
     source: Checkpoint,
     remarks: Remarks,
 ) -> list[TableLayout]:
-    if hints.tf_version:
+    if hints.library_version:
         raise RefusedError("--tf-version is for TensorFlow targets, and this one is JAX.")
     history = History(source)
     homes = {table.source.embedding for table in tables if table.source}

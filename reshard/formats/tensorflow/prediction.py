@@ -38,7 +38,7 @@ def predict(
     source: Checkpoint,
     remarks: Remarks,
 ) -> list[TableLayout]:
-    if hints.tf_version and hints.tf_version < _FIRST_WITH_LAYOUTS:
+    if hints.library_version and hints.library_version < _FIRST_WITH_LAYOUTS:
         raise RefusedError("--tf-version: TensorFlow reads stored layouts only from 2.17 on.")
     homes = {table.source.embedding for table in tables if table.source}
     stacked = [t for t in source.tables if t.embedding in homes and t.layout.topology]
@@ -76,7 +76,9 @@ def _first_feature(
     carried = next((table.name for table in tables if marked and table.source is marked), None)
     name = hints.first_table or carried or min(table.name for table in tables)
     samples = hints.batch_size or (stored_samples(marked.layout) if marked else None)
-    stored = hints.tf_version >= _FIRST_WITH_BATCH if hints.tf_version else samples is not None
+    stored = (
+        hints.library_version >= _FIRST_WITH_BATCH if hints.library_version else samples is not None
+    )
     assume = remarks.assumptions.append
     if not hints.first_table:
         reason = "as in the source" if carried else "the first by name"
@@ -85,10 +87,10 @@ def _first_feature(
         assume("The first feature's batch is too small to split a stack (--batch-size).")
     elif not hints.batch_size:
         assume(f"The first feature has {samples} samples per device, as before (--batch-size).")
-    if not hints.tf_version and stored:
+    if not hints.library_version and stored:
         assume("The job runs TensorFlow 2.21 or later, which stores its batch (--tf-version).")
-    if samples is None and (stored or not hints.tf_version):
-        if not hints.tf_version:
+    if samples is None and (stored or not hints.library_version):
+        if not hints.library_version:
             assume(
                 "No batch size is stored, as up to TensorFlow 2.20 (--tf-version, --batch-size)."
             )

@@ -10,31 +10,32 @@ from typing import Any
 
 import numpy as np
 
-from reshard.adapter import internals, job
-from reshard.adapter.callback import Callback, slice_spec
-from reshard.adapter.internals import tf
-from reshard.adapter.matching import Options, Variable, match
-from reshard.adapter.status import Awaited, Status
-from reshard.adapter.stored import StoredCheckpoint, StoredEmbedding
-from reshard.api.running import warn
+from reshard.adapter.tensorflow import internals, job
+from reshard.adapter.tensorflow.callback import Callback, slice_spec
+from reshard.adapter.tensorflow.internals import tf
+from reshard.adapter.tensorflow.status import Awaited, Status
+from reshard.adapter.tensorflow.stored import StoredCheckpoint, StoredEmbedding
 from reshard.errors import RefusedError
 from reshard.formats.tensorflow.graph import LAYOUTS, VALUE, VARIABLES
+from reshard.model.report import warn
+from reshard.resolve.request import Request
 from reshard.restore.filling import Movers
+from reshard.restore.variables import Variable, find_variables
 
 _OPENED: weakref.WeakKeyDictionary[Any, StoredCheckpoint] = weakref.WeakKeyDictionary()
 
 
-def take_over(position: Any, embedding: Any, options: Options) -> None:
+def take_over(position: Any, embedding: Any, request: Request) -> None:
     """Variables that are stored just as the job has them are left to TensorFlow."""
     restore = position.checkpoint
     if restore not in _OPENED:
         elsewhere = bool(restore.options.experimental_io_device)
         _OPENED[restore] = StoredCheckpoint(restore.save_path_string, elsewhere)
     checkpoint, tables = _OPENED[restore], job.tables_of(embedding)
-    names = {table.layout.name for table in tables} | options.rename.keys()
+    names = {table.layout.name for table in tables} | request.edits.rename.keys()
     stored = checkpoint.embedding(position.proto_id, names)
     where = f"Restoring {stored.path or 'the embedding'} from {checkpoint.prefix}"
-    variables, warnings = match(stored.tables, tables, options, where)
+    variables, warnings = find_variables(stored.tables, tables, request, where)
     warn(warnings)
     as_is = {tensor for v in variables if v.stored_as_is for tensor in v.sources}
     aside = {tensor for table in stored.tables for tensor in table.all_tensors} - as_is
@@ -51,7 +52,7 @@ def take_over(position: Any, embedding: Any, options: Options) -> None:
         status.used(tensor.key)
     if job.is_sharded(embedding):
         status.accept(LAYOUTS)
-    _Restoration(status, checkpoint, stored, moved, options.memory).start(embedding)
+    _Restoration(status, checkpoint, stored, moved, request.running.memory).start(embedding)
 
 
 def refuse_older_embedding(position: Any, trackable: Any) -> None:

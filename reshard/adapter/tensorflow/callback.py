@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from reshard.adapter.internals import ReshardCallback, tf
-from reshard.adapter.job import variable_name
-from reshard.adapter.matching import Variable
-from reshard.adapter.shards import Shards
-from reshard.adapter.stored import StoredCheckpoint
+from reshard.adapter.tensorflow.internals import ReshardCallback, tf
+from reshard.adapter.tensorflow.job import variable_name
+from reshard.adapter.tensorflow.stored import StoredCheckpoint
 from reshard.errors import RefusedError
 from reshard.formats.tensorflow.graph import VALUE_SUFFIX, escape
 from reshard.model.tensor import Array, Tensor
 from reshard.restore.filling import Movers
+from reshard.restore.shards import Shards
+from reshard.restore.variables import Variable
 
 
 class Callback(ReshardCallback):  # type: ignore[misc]

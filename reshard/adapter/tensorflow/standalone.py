@@ -7,18 +7,20 @@ from typing import Any
 
 from typing_extensions import Self
 
-from reshard.adapter import internals, job
-from reshard.adapter.callback import Callback
-from reshard.adapter.job import JobTable, variable_name
-from reshard.adapter.matching import DTYPE, Options, Variable, match
-from reshard.adapter.stored import StoredCheckpoint
-from reshard.api.running import warn
+from reshard.adapter.tensorflow import internals, job
+from reshard.adapter.tensorflow.callback import Callback
+from reshard.adapter.tensorflow.job import variable_name
+from reshard.adapter.tensorflow.stored import StoredCheckpoint
+from reshard.api.keywords import make_request
 from reshard.errors import RefusedError
-from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.optimizers import PARAMETERS, tensorflow_initial_value
 from reshard.layout.table import TableLayout, by_stack
 from reshard.model.checkpoint import Table
+from reshard.model.report import warn
 from reshard.model.tensor import Tensor
+from reshard.resolve.job import JobTable
 from reshard.restore.filling import Movers
+from reshard.restore.variables import DEFAULT_MEMORY, Variable, find_variables
 from reshard.storage import PathLike
 
 
@@ -49,7 +51,7 @@ class TpuEmbeddingV3CheckpointAdapter(internals.AbstractAdapter):  # type: ignor
             layouts = job.from_messages(embedding_layouts.values())
         except RefusedError:
             return False
-        tables, _ = self._stored([JobTable(layout, {PARAMETERS: None}) for layout in layouts])
+        tables, _ = self._stored([JobTable(layout) for layout in layouts])
         return {table.layout for table in tables} == set(layouts)
 
     def is_applicable(self, trackable: Any) -> bool:
@@ -72,26 +74,26 @@ class TpuEmbeddingV3CheckpointAdapter(internals.AbstractAdapter):  # type: ignor
         if not embedding_layouts:
             raise _needs_register("the target is unsharded")
         layouts = job.from_messages(embedding_layouts.values())
-        stored, _ = self._stored([JobTable(layout, {PARAMETERS: None}) for layout in layouts])
-        slots = dict.fromkeys([PARAMETERS, *(slot for table in stored for slot in table.slots)])
+        stored, _ = self._stored([JobTable(layout) for layout in layouts])
+        slots = [slot for table in stored for slot in table.slots]
         self._knows_slots = self._checkpoint is not None
-        warn(self._install([JobTable(layout, slots) for layout in layouts]))
+        warn(self._install([_with_slots(layout, slots) for layout in layouts]))
 
     def get_reshard_callback(self, name: str) -> Callback | None:
         """The callback that the stored child of this name carries, if any."""
         stack, _, slot = name.rpartition("/")
         if name not in self._callbacks and stack in self._callbacks and not self._knows_slots:
-            self._install([JobTable(t.layout, {**t.initializers, slot: None}) for t in self._job])
+            self._install([_with_slots(t.layout, [*t.slots, slot]) for t in self._job])
         return self._callbacks.get(name)
 
     def _install(self, tables: Sequence[JobTable]) -> list[str]:
         stored, children = self._stored(tables)
         where = f"Restoring from {self._checkpoint.prefix if self._checkpoint else 'a checkpoint'}"
-        options, movers = Options(), Movers(stored)
-        variables, warnings = match(stored, tables, options, where)
+        movers = Movers(stored)
+        variables, warnings = find_variables(stored, tables, make_request({}), where)
         self._job = tables
         self._callbacks = {
-            name: Callback(variable, movers, options.memory, self._checkpoint, name)
+            name: Callback(variable, movers, DEFAULT_MEMORY, self._checkpoint, name)
             for name, variable in _carriers(variables, stored, children).items()
         }
         return warnings
@@ -111,14 +113,18 @@ class TpuEmbeddingV3CheckpointAdapter(internals.AbstractAdapter):  # type: ignor
         return checkpoint.embedding(nodes[0], names).tables, set(children)
 
 
+def _with_slots(layout: TableLayout, slots: Sequence[str]) -> JobTable:
+    return JobTable(layout, {slot: tensorflow_initial_value(slot, slots) for slot in slots})
+
+
 def _presumed(layouts: Sequence[TableLayout], tables: Sequence[JobTable]) -> list[Table]:
     """With no checkpoint to look at, what is stored is taken to have the job's slots."""
-    slots = {table.layout.name: list(table.initializers) for table in tables}
+    slots = {table.layout.name: [PARAMETERS, *table.slots] for table in tables}
     unsharded = (TableLayout.unsharded(table.layout.name, table.layout.shape) for table in tables)
     stored = []
     for stack, members in by_stack(layouts or unsharded).items():
         tensors = {
-            slot: Tensor(variable_name(stack, slot), DTYPE, 4, members[0].stack_shape, ())
+            slot: Tensor(variable_name(stack, slot), "float32", 4, members[0].stack_shape, ())
             for layout in members
             for slot in slots.get(layout.name, [PARAMETERS])
         }

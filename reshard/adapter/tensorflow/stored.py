@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from reshard import storage
-from reshard.adapter.internals import tf
+from reshard.adapter.tensorflow.internals import tf
 from reshard.errors import RefusedError, StorageError
 from reshard.formats.tensorflow import graph as graphs
 from reshard.formats.tensorflow import reader

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from reshard.adapter import internals
+import numpy as np
+
+from reshard.adapter.tensorflow import internals
 from reshard.errors import RefusedError
 from reshard.layout import messages
-from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.optimizers import PARAMETERS, tensorflow_initial_value
 from reshard.layout.table import TableLayout, by_stack
+from reshard.model.tensor import Array
 from reshard.protos.layouts_pb2 import Layout, Layouts
-
-
-@dataclass(frozen=True)
-class JobTable:
-    layout: TableLayout
-    initializers: Mapping[str, Any]
-    """TensorFlow's initializer for PARAMETERS and for each slot. None where it is not known."""
+from reshard.resolve.job import JobTable
 
 
 def variable_name(stack: str, slot: str) -> str:
@@ -51,9 +49,25 @@ def tables_of(embedding: Any) -> list[JobTable]:
         slots = internals.slot_initializers(configs[min(layout.name for layout in members)])
         if built is not None:
             slots = {slot: slots[slot] for slot in slots if slot in built[stack]}
+        values = {slot: _initial_value(slot, slots) for slot in slots}
         for layout in members:
-            tables.append(JobTable(layout, {PARAMETERS: configs[layout.name].initializer, **slots}))
+            own = {PARAMETERS: configs[layout.name].initializer, **slots}
+            sources = {s: functools.partial(_new_rows, i, layout) for s, i in own.items() if i}
+            tables.append(JobTable(layout, values, sources))
     return tables
+
+
+def _initial_value(slot: str, initializers: Mapping[str, Any]) -> float:
+    value = getattr(initializers[slot], "value", None)
+    return value if isinstance(value, int | float) else tensorflow_initial_value(slot, initializers)
+
+
+def _new_rows(initializer: Any, layout: TableLayout, rows: range) -> Array:
+    shape, dtype = (len(rows), layout.padded_shape[1]), internals.tf.float32
+    if "shard_info" not in inspect.signature(initializer).parameters:
+        return np.asarray(initializer(shape, dtype=dtype))
+    part = internals.ShardInfo(shape=shape, offset=(rows.start, 0))
+    return np.asarray(initializer(layout.padded_shape, dtype=dtype, shard_info=part))
 
 
 def makes_own_slots(embedding: Any) -> bool:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
-from reshard.adapter import internals
+from reshard.adapter.tensorflow import internals
 from reshard.errors import RefusedError
 from reshard.formats.tensorflow.graph import VALUE
 

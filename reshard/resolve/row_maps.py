@@ -12,42 +12,49 @@ import numpy as np
 from reshard import storage
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError
+from reshard.model.checkpoint import Table
 from reshard.model.tensor import Chunk, Extent, Tensor
-from reshard.resolve.edits import RowMap
-from reshard.storage.base import FileInfo, truncated
+from reshard.storage.base import truncated
 
 _HEADER_BYTES = 10_000
 _SCAN_ROWS = 1 << 19
 
 
-def load_row_map(table: str, rows: object, files: dict[str, FileInfo]) -> RowMap:
-    """`rows` is a path or an array. A file is added to `files`."""
+def open_row_map(table: str, rows: object) -> Tensor:
+    """`rows` is a path or an array."""
     if isinstance(rows, str | os.PathLike):
-        tensor = _open_npy(storage.normalize(rows), files)
-    else:
-        array = np.asarray(rows)
-        _require_ids(array.shape, array.dtype.newbyteorder("<"), f"The row map of {table!r}")
-        little_endian = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-        tensor = Tensor.in_memory(f"the row map of {table!r}", little_endian)
-    highest, fresh = -1, 0
+        return _open_npy(storage.normalize(rows))
+    array = np.asarray(rows)
+    _require_ids(array.shape, array.dtype.newbyteorder("<"), f"The row map of {table!r}")
+    little_endian = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+    return Tensor.in_memory(f"the row map of {table!r}", little_endian)
+
+
+def count_new_rows(row_map: Tensor, table: Table) -> int:
+    """Refuses a map that names rows which the table lacks."""
+    new = 0
     with Reader() as reader:
-        for start in range(0, tensor.shape[0], _SCAN_ROWS):
-            stop = min(start + _SCAN_ROWS, tensor.shape[0])
-            ids = reader.rows(tensor, start, stop).view(tensor.dtype)
+        for start in range(0, row_map.shape[0], _SCAN_ROWS):
+            stop = min(start + _SCAN_ROWS, row_map.shape[0])
+            ids = reader.rows(row_map, start, stop).view(row_map.dtype)
             if ids.min() < -1:
                 raise RefusedError(
-                    f"--row-map: {tensor.key} holds {ids.min()}. A row is an old row's id, or -1 "
+                    f"--row-map: {row_map.key} holds {ids.min()}. A row is an old row's id, or -1 "
                     "for a new one."
                 )
-            highest, fresh = max(highest, int(ids.max())), fresh + int((ids < 0).sum())
-    return RowMap(tensor, highest, fresh)
+            if ids.max() >= table.shape[0]:
+                raise RefusedError(
+                    f"--row-map: {row_map.key} names row {ids.max():,}, "
+                    f"but table {table.name!r} has {table.shape[0]:,} rows."
+                )
+            new += int((ids < 0).sum())
+    return new
 
 
-def _open_npy(path: str, files: dict[str, FileInfo]) -> Tensor:
+def _open_npy(path: str) -> Tensor:
     info = storage.stat(path)
     if info is None:
         raise RefusedError(f"--row-map: there is no file at {path}.")
-    files[path] = info
     header = io.BytesIO(storage.read_range(path, 0, min(info.size, _HEADER_BYTES)))
     npy = np.lib.format
     try:

@@ -9,14 +9,13 @@ from reshard.layout.table import Shape
 from reshard.model.checkpoint import Table
 
 
-def by_job_name(
+def applicable_renames(
     stored: Sequence[Table],
     job: Mapping[str, Shape],
     rename: Mapping[str, str],
-    where: str,
     warnings: list[str],
-) -> dict[str, Table]:
-    """The stored table for each of the job's tables that has one."""
+) -> dict[str, str]:
+    """The job's name for each stored table that is to be renamed."""
     by_name, moves = {table.name: table for table in stored}, dict[str, str]()
     for table in stored:
         name = rename.get(f"{table.embedding}:{table.name}", rename.get(table.name, table.name))
@@ -24,7 +23,7 @@ def by_job_name(
         if name in job and name != table.name:
             if rivals := [old for old, new in moves.items() if new == name]:
                 raise RefusedError(
-                    f"{where}: rename= gives both {rivals[0]!r} and {table.name!r} the name "
+                    f"rename= gives both {rivals[0]!r} and {table.name!r} the name "
                     f"{name!r}. Keep one of the two."
                 )
             moves[table.name] = name
@@ -33,7 +32,7 @@ def by_job_name(
         after = all(by_name[new].shape == job[new] for new in doubtful.values())
         if before == after:
             raise RefusedError(
-                f"{where}: the checkpoint and the job both have the old and the new name of "
+                f"the checkpoint and the job both have the old and the new name of "
                 f"{listing(doubtful)}, so it may have been saved after the rename. If so, take "
                 "that out of rename=. If not, rename once with `reshard-checkpoint convert "
                 "--rename`."
@@ -44,8 +43,7 @@ def by_job_name(
                 "checkpoint was saved after it."
             )
             moves = {old: new for old, new in moves.items() if old not in doubtful}
-    kept = {name: table for name, table in by_name.items() if name in job and name not in moves}
-    return kept | {new: by_name[old] for old, new in moves.items()}
+    return moves
 
 
 def _doubtful(

@@ -1,0 +1,1 @@
+"""Reshards while TensorFlow restores."""

@@ -1,0 +1,211 @@
+"""Turns the keywords of a public function, as people type them, into a Request."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence, Sized
+from typing import Any, ParamSpec, SupportsIndex, TypeVar
+
+import numpy as np
+
+from reshard import formats, storage
+from reshard.errors import RefusedError, suggestion
+from reshard.layout.optimizers import parse_optimizer
+from reshard.layout.table import Shape
+from reshard.layout.topology import Topology, parse_slice
+from reshard.model.checkpoint import ReadOptions
+from reshard.model.target import StackingHints
+from reshard.resolve.request import Edits, Request, Running
+from reshard.resolve.row_maps import open_row_map
+from reshard.resolve.sources import read_layouts_file
+from reshard.units import KIB, MIB, format_size, parse_count, parse_size
+
+Value = TypeVar("Value")
+Arguments = ParamSpec("Arguments")
+Pairs = Mapping[str, Value] | Sequence[str] | str | None
+"""A mapping, or `NAME=VALUE` strings as on the command line."""
+Count = SupportsIndex | str
+"""An integer, or text such as "2M"."""
+Strings = Sequence[str] | str | None
+
+DEFAULT_MEMORY = 128 * MIB
+_LEAST_MEMORY = 64 * KIB
+_DTYPES = {"float32": ("fp32", "f32"), "float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",)}
+_TARGETS = ("to", "devices", "layouts", "like", "into")
+
+
+def suggesting_keywords(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+    """Answers a mistyped keyword with the nearest one."""
+
+    @functools.wraps(function)
+    def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Value:
+        known = inspect.signature(function).parameters
+        for name in keywords.keys() - known.keys():
+            raise TypeError(f"Unexpected keyword {name!r}. {suggestion(name, known)}")
+        return function(*arguments, **keywords)
+
+    return checked
+
+
+def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMORY) -> Request:
+    """Makes every refusal that needs no checkpoint. A keyword that is absent counts as unset."""
+    given = {name: value for name, value in keywords.items() if _is_set(value)}
+    topology, described = _topology(given), given.get("source_layouts")
+    return Request(
+        given=frozenset(map(_flag, given)),
+        reading=ReadOptions(
+            tables=_pairs(given.get("table"), "--table NAME=KEY"),
+            layouts=read_layouts_file(described).by_embedding if described else {},
+        ),
+        embedding=given["embedding"].strip("/") if "embedding" in given else None,
+        edits=_edits(given),
+        running=_running(given, default_memory),
+        topology=topology,
+        unsharded="to" in given and topology is None,
+        layouts=read_layouts_file(given["layouts"]) if given.get("layouts") else None,
+        like=storage.normalize(given["like"]) if "like" in given else None,
+        into=storage.normalize(given["into"]) if "into" in given else None,
+        format=formats.named(given["format"]).name if given.get("format") else None,
+        key=given.get("key"),
+        stacking=_stacking(given),
+        step=_count(given, "step", least=0),
+        set_latest=bool(given.get("set_latest")),
+        allow_shrink=bool(given.get("allow_shrink")),
+    )
+
+
+def _is_set(value: object) -> bool:
+    empty = isinstance(value, Sized) and not isinstance(value, str) and not len(value)
+    return not (value is None or value is False or empty)
+
+
+def _flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def _count(given: Mapping[str, Any], keyword: str, least: int = 1) -> int | None:
+    return parse_count(given[keyword], _flag(keyword), least) if keyword in given else None
+
+
+def _list(value: Sequence[Value] | str | None) -> list[Value | str]:
+    return [value] if isinstance(value, str) else list(() if value is None else value)
+
+
+def _pairs(value: Pairs[Value], form: str, at_last_equals: bool = False) -> dict[str, Value | str]:
+    """`form` is the flag with its placeholder, for messages."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    pairs: dict[str, Value | str] = {}
+    for text in _list(value):
+        name, _, setting = text.rpartition("=") if at_last_equals else text.partition("=")
+        if not name or not setting:
+            raise RefusedError(f"{text!r} does not have the form {form}.")
+        if pairs.setdefault(name, setting) != setting:
+            raise RefusedError(f"{form} is given twice for {name!r}.")
+    return pairs
+
+
+def _topology(given: Mapping[str, Any]) -> Topology | None:
+    if ("devices" in given) != ("cores_per_device" in given):
+        raise RefusedError(
+            "--devices and --cores-per-device go together: v5p has 4 cores per device, and v6e "
+            "and tpu7x have 2. Or name the slice with --to."
+        )
+    ways = [way for way in _TARGETS if way in given and not (way == "layouts" and "into" in given)]
+    if len(ways) > 1:
+        raise RefusedError(f"--{ways[0]} and --{ways[1]} each give the target. Use one of them.")
+    if "to" in given:
+        return None if given["to"].strip().lower() == "unsharded" else parse_slice(given["to"])
+    devices, cores = _count(given, "devices"), _count(given, "cores_per_device")
+    return Topology(devices, cores) if devices and cores else None
+
+
+def _stacking(given: Mapping[str, Any]) -> StackingHints:
+    if "stack" in given and given.get("no_stacking"):
+        raise RefusedError("--stack and --no-stacking contradict each other.")
+    text = str(given.get("tf_version", "")).strip()
+    version = re.fullmatch(r"v?(\d{1,4})\.(\d{1,4})(\.\S*)?", text)
+    if "tf_version" in given and version is None:
+        raise RefusedError(f"--tf-version: {text!r} is not a version, such as 2.21.")
+    return StackingHints(
+        no_stacking=bool(given.get("no_stacking")),
+        stacks=[
+            list(filter(None, stack.split(","))) if isinstance(stack, str) else stack
+            for stack in _list(given.get("stack"))
+        ],
+        batch_size=_count(given, "batch_size"),
+        first_table=given.get("first_table"),
+        library_version=(int(version[1]), int(version[2])) if version else None,
+    )
+
+
+def _running(given: Mapping[str, Any], default_memory: int) -> Running:
+    memory = parse_size(given.get("memory", default_memory), "--memory")
+    if memory < _LEAST_MEMORY:
+        raise RefusedError(
+            f"--memory is {format_size(memory)}, and any run needs {format_size(_LEAST_MEMORY)}. "
+            "Give a unit, as in 512MiB."
+        )
+    if given.get("dask") and given.get("executor"):
+        raise RefusedError("Give dask= or executor=, not both.")
+    workers = _count(given, "workers")
+    return Running(memory, workers, given.get("dask"), given.get("executor"), given.get("progress"))
+
+
+def _edits(given: Mapping[str, Any]) -> Edits:
+    row_maps = _pairs(given.get("row_map"), "--row-map T=FILE.npy")
+    resizes = _pairs(given.get("resize"), "--resize T=ROWS", at_last_equals=True)
+    additions = _pairs(given.get("add"), "--add T=ROWSxWIDTH", at_last_equals=True)
+    slot_values = _pairs(given.get("slot_init"), "--slot-init SLOT=VALUE")
+    init, deviation = _init(given["init"]) if "init" in given else (None, None)
+    return Edits(
+        drop=_list(given.get("drop")),
+        row_map={name: open_row_map(name, rows) for name, rows in row_maps.items()},
+        resize={name: parse_count(rows, f"--resize {name}") for name, rows in resizes.items()},
+        rename=_pairs(given.get("rename"), "--rename OLD=NEW"),
+        add={name: _shape(shape, f"--add {name}") for name, shape in additions.items()},
+        optimizer=parse_optimizer(given["optimizer"]) if given.get("optimizer") else None,
+        drop_slots=bool(given.get("drop_slots")),
+        dtype=_dtype(given["dtype"]) if "dtype" in given else None,
+        init=init,
+        init_deviation=deviation,
+        seed=_count(given, "seed", least=0) or 0,
+        slot_init={slot: _number(v, f"--slot-init {slot}") for slot, v in slot_values.items()},
+    )
+
+
+def _shape(shape: tuple[Count, Count] | str, flag: str) -> Shape:
+    sizes = re.split(r"[xX*\N{MULTIPLICATION SIGN}]", shape) if isinstance(shape, str) else shape
+    if len(sizes) != 2:
+        raise RefusedError(f"{flag}: {shape!r} is not ROWSxWIDTH, such as 2Mx64.")
+    return parse_count(sizes[0], flag), parse_count(sizes[1], flag)
+
+
+def _dtype(dtype: object) -> str:
+    text = str(getattr(dtype, "__name__", dtype)).strip().lower()
+    for name, aliases in _DTYPES.items():
+        if text in (name, *aliases):
+            return name
+    raise RefusedError(f"--dtype: unknown dtype {text!r}. {suggestion(text, _DTYPES)}")
+
+
+def _init(text: str) -> tuple[str, float | None]:
+    kind, colon, deviation = text.strip().lower().partition(":")
+    if kind not in ("zeros", "mean", "normal") or (colon and kind != "normal"):
+        raise RefusedError(f"--init: {text!r} is none of zeros, mean, normal and normal:STD.")
+    if colon and _number(deviation, "--init normal") < 0:
+        raise RefusedError("--init normal: a standard deviation cannot be negative.")
+    return kind, float(deviation) if colon else None
+
+
+def _number(value: float | str, flag: str) -> float:
+    try:
+        number = float(value)
+    except ValueError:
+        number = math.nan
+    if not abs(number) <= float(np.finfo(np.float32).max):
+        raise RefusedError(f"{flag}: {value!r} is not a finite number, such as 0.1.")
+    return number

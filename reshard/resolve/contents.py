@@ -1,0 +1,103 @@
+"""Settles which slots a table has, and which values go into it and into them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from reshard.errors import RefusedError
+from reshard.layout import optimizers
+from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
+from reshard.model.checkpoint import Table
+from reshard.model.target import EditedTable, Initializer, SlotSource
+from reshard.model.tensor import Tensor
+from reshard.resolve.edits import unedited
+from reshard.resolve.request import Edits
+
+
+@dataclass(frozen=True)
+class TargetRules:
+    """What the target demands of the values that reach it."""
+
+    initial_value: Callable[[str, Iterable[str]], float]
+    """That of a slot, given all the slots of its table."""
+    sharded: bool = False
+    wants_float32: bool = False
+    lacks_epsilon: bool = False
+    """Whether its Adagrad would divide by a zero accumulator."""
+    source_starts_at_zero: bool = False
+    """Whether the source's framework starts accumulators at zero."""
+
+
+def unchanged(table: Table, rules: TargetRules) -> EditedTable:
+    """A table that is to be written again as it is."""
+    as_stored = TargetRules(rules.initial_value)
+    return with_contents(unedited(table), table.slots, table.slots, Edits(), as_stored)
+
+
+def chosen_slots(stored: Sequence[str], edits: Edits) -> tuple[Sequence[str], set[str]]:
+    """The slots that the edits give a table, and those of them that keep their stored values."""
+    carried = () if edits.drop_slots else stored
+    if edits.optimizer:
+        return optimizers.SLOTS[edits.optimizer], optimizers.shared_slots(carried, edits.optimizer)
+    return carried, set(carried)
+
+
+def with_contents(
+    table: EditedTable,
+    slots: Sequence[str],
+    carried: Collection[str],
+    edits: Edits,
+    rules: TargetRules,
+) -> EditedTable:
+    """Slots that are not `carried` over from the source start at their initial value."""
+    stored = table.source.tensors if table.source else {}
+    dtype = edits.dtype or _dtype(table, stored.get(PARAMETERS), edits, rules)
+    contents = {PARAMETERS: SlotSource(stored.get(PARAMETERS), dtype, _initializer(table, edits))}
+    for slot in slots:
+        value = edits.slot_init.get(slot, rules.initial_value(slot, slots))
+        tensor = stored.get(slot) if slot in carried else None
+        contents[slot] = SlotSource(
+            source=tensor,
+            dtype=_dtype(table, tensor, edits, rules),
+            new_rows=Initializer("constant", value),
+            padding=value,
+            floor=_floor(table.source, slot, slots, rules) if tensor and table.source else 0.0,
+        )
+    return replace(table, contents=contents)
+
+
+def _dtype(table: EditedTable, stored: Tensor | None, edits: Edits, rules: TargetRules) -> str:
+    was_sharded = table.source and table.source.layout.topology
+    if stored and not (rules.wants_float32 or (rules.sharded and not was_sharded)):
+        return stored.dtype
+    if stored and stored.itemsize > 4 and edits.dtype != "float32":
+        raise RefusedError(
+            f"Table {table.name!r} holds {stored.dtype}, and the target holds float32. "
+            "--dtype float32 rounds it."
+        )
+    return "float32"
+
+
+def _floor(source: Table, slot: str, slots: Sequence[str], rules: TargetRules) -> float:
+    divides = slot == ACCUMULATORS and optimizers.identify(slots) in ("adagrad", "ftrl")
+    may_be_zero = (
+        rules.source_starts_at_zero or optimizers.identify(source.slots) == "adagrad_momentum"
+    )
+    return optimizers.ACCUMULATOR_FLOOR if rules.lacks_epsilon and divides and may_be_zero else 0.0
+
+
+def _initializer(table: EditedTable, edits: Edits) -> Initializer:
+    if edits.init == "zeros":
+        return Initializer("constant")
+    if edits.init == "mean" and table.source:
+        return Initializer("row")
+    digest = hashlib.sha256(f"{edits.seed}:{table.name}".encode()).digest()
+    deviation = edits.init_deviation
+    return Initializer(
+        "normal" if edits.init == "normal" else "truncated_normal",
+        1 / math.sqrt(max(1, table.shape[1])) if deviation is None else deviation,
+        int.from_bytes(digest[:8], "little"),
+    )

@@ -1,0 +1,110 @@
+"""Chooses the target's format, and a layout for every table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from reshard import formats
+from reshard.errors import RefusedError
+from reshard.formats.base import Format
+from reshard.layout.table import TableLayout
+from reshard.layout.topology import Topology
+from reshard.model.checkpoint import Checkpoint
+from reshard.model.names import Names
+from reshard.model.target import EditedTable, Remarks, StackingHints
+from reshard.resolve.matching import Placed, fit_layouts
+from reshard.resolve.request import EDIT_FLAGS, GivenLayouts, Request
+
+_CHOICES = (
+    "--to SLICE, --to unsharded, --devices with --cores-per-device, --layouts, --like, --into"
+)
+_PREDICTION_FLAGS = ("--no-stacking", "--stack", "--batch-size", "--first-table", "--tf-version")
+
+Where = Topology | GivenLayouts | None
+"""A topology whose layouts are to be predicted, exact layouts, or None for plain tables."""
+
+
+def choose_format(request: Request, source: Checkpoint, host: Checkpoint | None) -> Format:
+    format = formats.named(request.format or (host or source).format)
+    if host and format.name != host.format:
+        raise RefusedError(f"--into {host.path} is in the {host.format} format, not {format.name}.")
+    return format
+
+
+def choose_place(
+    request: Request, source: Checkpoint, like: Checkpoint | None, format: Format, remarks: Remarks
+) -> Where:
+    if like:
+        remarks.assumptions += [f"{note} (--like)" for note in like.notes]
+        if not like.tables:
+            raise RefusedError(f"--like: {like.path} has no tables to take layouts from.")
+        return GivenLayouts(like.path, like.layouts())
+    if request.layouts or request.topology or request.unsharded:
+        return request.layouts or request.topology
+    if not (format.prefers_stacks or (source.format == format.name and source.sharded)):
+        return None
+    topologies = {table.layout.topology for table in source.tables}
+    changes = request.given.intersection([*EDIT_FLAGS, *_PREDICTION_FLAGS, "--format", "--key"])
+    if len(topologies) != 1 or not (source.knows_devices and changes):
+        raise RefusedError(f"Say where the tables are going: {_CHOICES}.")
+    (topology,) = topologies
+    remarks.assumptions.append(f"The target is {topology or 'unsharded'}, as the source is (--to).")
+    return topology
+
+
+def is_sharded(where: Where) -> bool:
+    if isinstance(where, GivenLayouts):
+        return any(at.topology for group in where.by_embedding.values() for at in group)
+    return where is not None
+
+
+def require_possible(request: Request, where: Where, format: Format) -> None:
+    if is_sharded(where) and not format.holds_stacks:
+        raise RefusedError(
+            f"The {format.name} format holds plain tables. Add --format tf or --format orbax, or "
+            "use --to unsharded."
+        )
+    for flag in _PREDICTION_FLAGS:
+        if flag in request.given and not isinstance(where, Topology):
+            raise RefusedError(f"{flag} corrects predicted layouts, and this target needs none.")
+
+
+def place(
+    tables: Sequence[EditedTable],
+    where: Where,
+    format: Format,
+    source: Checkpoint,
+    request: Request,
+    remarks: Remarks,
+) -> list[Placed]:
+    names = Names(tables)
+    if where is None:
+        return [(table, TableLayout.unsharded(table.name, table.shape)) for table in tables]
+    if isinstance(where, GivenLayouts):
+        return fit_layouts(tables, where.by_embedding, where.origin)
+    placed = []
+    for embedding in dict.fromkeys(table.embedding for table in tables):
+        members = {table.name: table for table in tables if table.embedding == embedding}
+        hints = _hints_for(embedding, request.stacking, names)
+        layouts = format.predict(list(members.values()), where, hints, source, remarks)
+        placed += [(members[layout.name], layout) for layout in layouts]
+    return placed
+
+
+def _hints_for(embedding: str, hints: StackingHints, names: Names[EditedTable]) -> StackingHints:
+    stacks = [
+        [names.get(label) or names.find(label.strip(), "--stack") for label in stack]
+        for stack in hints.stacks
+    ]
+    stacked = [table for stack in stacks for table in stack]
+    if len(set(stacked)) < len(stacked):
+        raise RefusedError("--stack names a table twice.")
+    if any(len({table.embedding for table in stack}) != 1 for stack in stacks):
+        raise RefusedError("--stack takes one or more tables, all of one embedding.")
+    first = None if hints.first_table is None else names.find(hints.first_table, "--first-table")
+    return replace(
+        hints,
+        stacks=[[t.name for t in stack] for stack in stacks if stack[0].embedding == embedding],
+        first_table=first.name if first and first.embedding == embedding else None,
+    )

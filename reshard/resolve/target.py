@@ -1,0 +1,163 @@
+"""From a request and its source to the Target: every table of the result, placed and filled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from reshard import formats
+from reshard.errors import RefusedError, listing, suggestion
+from reshard.formats.base import Format
+from reshard.layout.table import pad_width
+from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.target import EditedTable, Remarks, Stack
+from reshard.resolve import placement
+from reshard.resolve.changes import note_changes
+from reshard.resolve.contents import TargetRules, chosen_slots, unchanged, with_contents
+from reshard.resolve.edits import apply_edits
+from reshard.resolve.look_alikes import warn_of_unmoved_state
+from reshard.resolve.matching import Placed, fit_into, make_stacks
+from reshard.resolve.request import Edits, Request
+from reshard.resolve.sources import read_checkpoint, read_counterpart, select
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    format: Format
+    stacks: Sequence[Stack]
+    source: Checkpoint
+    selected: Sequence[Table]
+    """The source's tables that were taken up, dropped ones included."""
+    base: Checkpoint | None
+    """The checkpoint of which all but `replaced` comes through: the source, or that of `--into`.
+    None when only the tables cross to another format."""
+    replaced: Sequence[Table]
+    like: Checkpoint | None
+    step: int
+    remarks: Remarks
+
+    @property
+    def tables(self) -> list[EditedTable]:
+        """All that the result must hold, with those of `base` that are simply copied."""
+        replaced, rules = set(self.replaced), TargetRules(self.format.initial_value)
+        copied = [t for t in self.base.tables if t not in replaced] if self.base else []
+        written = [table for stack in self.stacks for table, _ in stack.members]
+        return written + [unchanged(table, rules) for table in copied]
+
+
+def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = None) -> Target:
+    """Reads no row of any table. With a `result` to compare, layouts are left open."""
+    host = read_counterpart(request.into, source, request) if request.into else None
+    like = read_checkpoint(request.like) if request.like else None
+    remarks = Remarks(warnings=[*source.notes, *(host.notes if host else ())])
+    where: placement.Where = None
+    if result:
+        format, sharded = formats.named(result.format), result.sharded
+    else:
+        format = placement.choose_format(request, source, host)
+        if like:
+            like.require_readable()
+        if not host:
+            where = placement.choose_place(request, source, like, format, remarks)
+        placement.require_possible(request, where, format)
+        sharded = host.sharded if host else placement.is_sharded(where)
+    selected, rules = select(source, request), _rules(source, format, sharded, request.edits)
+    edited = apply_edits(selected, request.edits)
+    tables = [_filled(table, selected, request.edits, rules, remarks) for table in edited]
+    base = host or (source if source.format == format.name else None)
+    if host:
+        placed, replaced = _into(host, tables, request, rules, remarks)
+    else:
+        if sharded or format.prefers_stacks:
+            tables = list(format.rehome(tables, source, request.key))
+        placed = placement.place(tables, where, format, source, request, remarks)
+        replaced = list(selected) if base else []
+    ours = {None, *selected}
+    written = [table for table, _ in placed if table.source in ours]
+    _require_known_slots(request.edits, written)
+    stacks = make_stacks(placed)
+    note_changes(selected, written, request.edits, remarks)
+    if base is not source:
+        _note_left_behind(source, selected, remarks)
+    else:
+        warn_of_unmoved_state(source, written, remarks)
+    steps = request.step, (host or source).step, source.step
+    return Target(
+        format=format,
+        stacks=stacks,
+        source=source,
+        selected=selected,
+        base=base,
+        replaced=replaced,
+        like=like,
+        step=next((step for step in steps if step is not None), 0),
+        remarks=remarks,
+    )
+
+
+def _rules(source: Checkpoint, format: Format, sharded: bool, edits: Edits) -> TargetRules:
+    if sharded and edits.dtype not in (None, "float32"):
+        raise RefusedError(f"--dtype {edits.dtype} is for exports: SparseCore tables are float32.")
+    return TargetRules(
+        initial_value=format.initial_value,
+        sharded=sharded,
+        wants_float32=format.prefers_stacks and format.name != source.format,
+        lacks_epsilon=sharded and not format.zero_accumulators,
+        source_starts_at_zero=formats.named(source.format).zero_accumulators,
+    )
+
+
+def _filled(
+    table: EditedTable, stored: Sequence[Table], edits: Edits, rules: TargetRules, remarks: Remarks
+) -> EditedTable:
+    model, slots_are_chosen = table.source, edits.optimizer or edits.drop_slots
+    if model and model.foreign_state and not slots_are_chosen:
+        raise RefusedError(
+            f"Table {model.name!r} has {' and '.join(model.foreign_state)}, which no slot "
+            "can hold. Leave it behind with --drop-slots, or start an optimizer afresh with "
+            "--optimizer NAME."
+        )
+    if model is None and not slots_are_chosen:
+        peers = (peer for peer in stored if peer.embedding == table.embedding)
+        width = pad_width(table.shape[1])
+        model = min(peers, key=lambda t: (pad_width(t.shape[1]) != width, t.name), default=None)
+        if model:
+            remarks.assumptions.append(
+                f"New table {table.name!r} has the optimizer of {model.name!r} (--optimizer)."
+            )
+    return with_contents(table, *chosen_slots(model.slots if model else [], edits), edits, rules)
+
+
+def _into(
+    host: Checkpoint,
+    tables: Sequence[EditedTable],
+    request: Request,
+    rules: TargetRules,
+    remarks: Remarks,
+) -> tuple[list[Placed], list[Table]]:
+    """Our tables in the host's layouts, and the host's tables that they replace."""
+    path = (request.key or "").removesuffix("{table}").strip("/")
+    if path and path in host.layouts():
+        tables = [replace(table, embedding=path) for table in tables]
+    placed = fit_into(tables, host, request.edits, rules)
+    # An embedding is written as a whole, unless each of its tables is a tensor by itself.
+    rewritten = {t.embedding for t in placed if t.layout.topology or not host.loose_tables}
+    for table in host.tables:
+        if table not in placed:
+            remarks.changes.append(f"Table {table.name!r} keeps its values from {host.path}.")
+            if table.embedding in rewritten and not (table.plain or table.foreign_state):
+                placed[table] = unchanged(table, rules)
+    return [(ours, theirs.layout) for theirs, ours in placed.items()], list(placed)
+
+
+def _require_known_slots(edits: Edits, tables: Sequence[EditedTable]) -> None:
+    known = sorted({slot for table in tables for slot in table.slots})
+    for slot in edits.slot_init.keys() - known:
+        raise RefusedError(f"--slot-init: there is no slot {slot!r}. {suggestion(slot, known)}")
+
+
+def _note_left_behind(source: Checkpoint, selected: Sequence[Table], remarks: Remarks) -> None:
+    taken = set(selected)
+    left = [f"{t.embedding}:{t.name}" for t in source.tables if t not in taken] + [*source.others]
+    if left:
+        remarks.changes.append(f"Left behind, in the source only: {listing(left, len(left))}.")
