@@ -70,7 +70,7 @@ def write_checkpoint(
     the destination already holds just this result.
     """
     journal = Journal(output.work)
-    with lock(output.work) as held:
+    with lock(output.work) as require_lock:
         if storage.stat(output.marker) != marker_before:
             raise RefusedError(f"Another run has just written {output.path}. Nothing was changed.")
         if marker_before and resume:
@@ -83,7 +83,7 @@ def write_checkpoint(
         run = _execute(plan, output, sources, resources, journal, resume)
         written = [file.path for phase in plan.phases for file in phase.files]
         storage.store_for(output.path).abort_uploads(written)
-        held.confirm()
+        require_lock()
         journal.mark_publishing()
         output.commit(lambda file, index: run.written.total(part_extent(file, index)))
         _finish(output, journal)

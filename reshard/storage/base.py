@@ -10,6 +10,9 @@ from typing_extensions import Self
 
 from reshard.errors import DamagedError, StorageError
 
+Span = tuple[str, int, int]
+"""Path, offset and size."""
+
 
 @dataclass(frozen=True)
 class FileInfo:
@@ -91,10 +94,8 @@ class Store(ABC):
         """Afterwards `new_path` is the old file or the new one, whole, whatever happens."""
 
     @abstractmethod
-    def reader(
-        self, foreseen: Iterable[tuple[str, int, int]] = (), window_bytes: int = 0
-    ) -> RangeReader:
-        """A distant store fetches the `foreseen` spans (path, offset and size) early."""
+    def reader(self, foreseen: Iterable[Span] = (), window_bytes: int = 0) -> RangeReader:
+        """A distant store fetches the `foreseen` spans early."""
 
     @abstractmethod
     def writer(self, uploads: Mapping[str, Upload]) -> RangeWriter:

@@ -1,14 +1,19 @@
-"""Lets work that waits on an object store be called off: a task there may run for an hour."""
+"""Lets work that waits on an object store be called off: a task there may run for an hour.
+
+A blocked request cannot be interrupted, so it runs on a thread that nobody has to wait for.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _POLL_SECONDS = 0.1
+_CALLS_AT_ONCE = 16
 
 Result = TypeVar("Result")
 Guard = Callable[[], None]
@@ -43,12 +48,55 @@ def check() -> None:
         guard()
 
 
-def wait(future: futures.Future[Result]) -> Result:
+def start(work: Callable[[], Result]) -> futures.Future[Result]:
+    """Once the future is cancelled, the work stops at its next `check`."""
+    future: futures.Future[Result] = futures.Future()
+
+    def require_wanted() -> None:
+        if future.cancelled():
+            raise CalledOff
+
+    def run_work() -> None:
+        with _under((require_wanted,)), contextlib.suppress(futures.InvalidStateError):
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run_work, daemon=True).start()
+    return future
+
+
+def wait(*any_of: futures.Future[Any]) -> Any:
+    """The result of the first to finish."""
+    while not (done := futures.wait(any_of, _POLL_SECONDS, futures.FIRST_COMPLETED).done):
+        check()
+    return done.pop().result()
+
+
+def run(work: Callable[[], Result]) -> Any:
+    check()
+    future = start(work)
     try:
-        while not future.done():
-            futures.wait([future], _POLL_SECONDS)
-            check()
-    except BaseException:
+        return wait(future)
+    finally:
         future.cancel()
-        raise
-    return future.result()
+
+
+def run_each(call: Callable[[Any], object], items: Sequence[Any]) -> None:
+    """Several at a time. The first failure calls off the rest."""
+    check()
+    pending = iter(items)
+
+    def drain() -> None:
+        for item in pending:
+            call(item)
+
+    lanes = [start(drain) for _ in items[:_CALLS_AT_ONCE]]
+    try:
+        while lanes:
+            wait(*lanes)
+            lanes = [lane for lane in lanes if not lane.done() or lane.exception()]
+    finally:
+        for lane in lanes:
+            lane.cancel()

@@ -20,16 +20,21 @@ from pathlib import Path
 from typing_extensions import Self
 
 from reshard import storage
-from reshard.errors import ReshardError, StorageError
+from reshard.errors import RefusedError, ReshardError, StorageError
 from reshard.storage import interruption
-from reshard.storage.lock import busy
 
 RENEW_SECONDS = 8.0
 EXPIRE_SECONDS = 40.0
 _LOOK_SECONDS = 0.5
 _ROUNDS = 10
 
-_runs_here: set[str] = set()
+_runs_in_process: set[str] = set()
+
+
+def busy(work: str) -> RefusedError:
+    return RefusedError(
+        f"Another run is writing to this destination (it holds {work}/lock). Wait for it to end."
+    )
 
 
 class Lease:
@@ -37,18 +42,18 @@ class Lease:
 
     def __init__(self, work: str) -> None:
         self._work, self._folder = work, f"{work}/lock"
-        self._run = f"{_machine()}-{os.getpid()}-{_birth(os.getpid())}-{secrets.token_hex(8)}"
+        self._run = f"{_machine()}-{os.getpid()}-{_start_time(os.getpid())}-{secrets.token_hex(8)}"
         self._number, self._renewed_at, self._lost = 0, 0.0, False
         self._renewing, self._released = threading.RLock(), threading.Event()
-        self._left_there: set[str] = set()
+        self._own_tickets: set[str] = set()
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
-            _runs_here.add(self._run)
+            _runs_in_process.add(self._run)
             cleanup.callback(self._release)
             self._acquire()
-            threading.Thread(target=self._keep, daemon=True).start()
+            threading.Thread(target=self._keep_renewing, daemon=True).start()
             cleanup.enter_context(interruption.guarded_by(self._require_held))
             self._cleanup = cleanup.pop_all()
         return self
@@ -66,7 +71,7 @@ class Lease:
 
     def _put(self, number: int) -> set[str]:
         """Gives the tickets that are there afterwards."""
-        self._left_there.add(self._ticket(number))
+        self._own_tickets.add(self._ticket(number))
         storage.put(f"{self._folder}/{self._ticket(number)}", b"sparsecore-reshard\n")
         return self._tickets()
 
@@ -76,7 +81,7 @@ class Lease:
 
     def _remove(self, *tickets: str) -> None:
         storage.store_for(self._folder).remove_files(f"{self._folder}/{name}" for name in tickets)
-        self._left_there -= set(tickets)
+        self._own_tickets -= set(tickets)
 
     def _acquire(self) -> None:
         for _ in range(_ROUNDS):
@@ -85,16 +90,16 @@ class Lease:
             if not rivals:
                 return
             self._remove(self._ticket(self._number))
-            self._outlast(rivals)
+            self._wait_for(rivals)
         raise busy(self._work)
 
-    def _outlast(self, rivals: set[str]) -> None:
+    def _wait_for(self, rivals: set[str]) -> None:
         """Returns once these tickets are gone. Refuses if a living run holds one."""
         ended = {ticket for ticket in rivals if _is_alive(ticket) is False}
         self._remove(*ended)
         rivals, since, told = rivals - ended, time.monotonic(), False
         while rivals:
-            # Of two runs that came at once and both stepped back, one returns first.
+            # Two runs that start together both step back. A random wait lets one return first.
             time.sleep(_LOOK_SECONDS * random.uniform(0.2, 1))
             waited, present = time.monotonic() - since, self._tickets()
             if present - rivals or any(map(_is_alive, present)):
@@ -111,7 +116,7 @@ class Lease:
                     EXPIRE_SECONDS,
                 )
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._released.wait(RENEW_SECONDS):
             with contextlib.suppress(ReshardError):
                 self._renew()
@@ -137,16 +142,17 @@ class Lease:
     def _release(self) -> None:
         self._released.set()
         with self._renewing, contextlib.suppress(ReshardError):
-            _runs_here.discard(self._run)
-            self._remove(*self._left_there)
+            _runs_in_process.discard(self._run)
+            self._remove(*self._own_tickets)
 
 
 def _is_alive(ticket: str) -> bool | None:
     """Whether its run is still going. None unless that is a process which this one can see."""
     run = ticket.rpartition(".")[0]
     match run.split("-"):
-        case [machine, pid, birth, _] if machine and machine == _machine() and pid.isdigit():
-            return run in _runs_here if int(pid) == os.getpid() else _birth(int(pid)) == birth
+        case [machine, pid, start, _] if machine and machine == _machine() and pid.isdigit():
+            ours = int(pid) == os.getpid()
+            return run in _runs_in_process if ours else _start_time(int(pid)) == start
     return None
 
 
@@ -160,7 +166,7 @@ def _machine() -> str:
     return hashlib.sha256(seen_from.encode()).hexdigest()[:16]
 
 
-def _birth(pid: int) -> str:
+def _start_time(pid: int) -> str:
     """When a living process started, which tells it from a later one with its id."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

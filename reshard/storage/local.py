@@ -8,13 +8,14 @@ import errno
 import math
 import os
 import resource
+import secrets
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from reshard.errors import StorageError
-from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Store, Upload, truncated
+from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Span, Store, Upload, truncated
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 # macOS refuses a single transfer of 2 GiB or more.
@@ -58,7 +59,7 @@ class LocalStore(Store):
 
     def put(self, path: str, data: bytes) -> None:
         folder, name = os.path.split(path)
-        draft = os.path.join(folder, f".{name[:100]}.{os.getpid()}.draft")
+        draft = os.path.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.draft")
         make_folders(folder)
         try:
             with reporting("write", path), open(draft, "wb") as file:
@@ -83,9 +84,7 @@ class LocalStore(Store):
             os.replace(path, new_path)
         sync(os.path.dirname(new_path))
 
-    def reader(
-        self, foreseen: Iterable[tuple[str, int, int]] = (), window_bytes: int = 0
-    ) -> RangeReader:
+    def reader(self, foreseen: Iterable[Span] = (), window_bytes: int = 0) -> RangeReader:
         return _Reader(os.O_RDONLY)
 
     def writer(self, uploads: Mapping[str, Upload]) -> RangeWriter:

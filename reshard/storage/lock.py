@@ -7,56 +7,40 @@ import errno
 import fcntl
 import os
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 from reshard import storage
-from reshard.errors import RefusedError
 from reshard.storage import local
+from reshard.storage.lease import Lease, busy
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
-class Held(Protocol):
-    def confirm(self) -> None:
-        """Refuses if the lock has been lost."""
-
-
-def busy(work: str) -> RefusedError:
-    return RefusedError(
-        f"Another run is writing to this destination (it holds {work}/lock). Wait for it to end."
-    )
-
-
 @contextlib.contextmanager
-def lock(work: str) -> Iterator[Held]:
-    """Holds `work/lock`. On release, `work` goes too if nothing else is in it."""
-    path = f"{work}/lock"
+def lock(work: str) -> Iterator[Callable[[], None]]:
+    """Holds `work/lock`, and gives a function that raises if the lock has been lost.
+
+    On release, `work` goes too if nothing else is in it.
+    """
     with contextlib.ExitStack() as holding:
         if not storage.bucket_of(work):
-            local.make_folders(work)
-            if not os.path.isdir(path) and _lock_file(work, holding):
-                yield _KernelLock()
+            if not os.path.isdir(f"{work}/lock") and _lock_file(work, holding):
+                yield lambda: None  # The kernel holds it for as long as the process lives.
                 return
             holding.callback(_tidy, os.rmdir, work)
-        from reshard.storage.lease import Lease
-
-        yield holding.enter_context(Lease(work))
-
-
-class _KernelLock:
-    def confirm(self) -> None:
-        """The kernel holds it for as long as the process lives."""
+        yield holding.enter_context(Lease(work)).confirm
 
 
 def _lock_file(work: str, holding: contextlib.ExitStack) -> bool:
     """False on a file system that has no locks."""
     path = f"{work}/lock"
+    local.make_folders(work)
     with local.reporting("lock", path):
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        holding.callback(os.close, descriptor)
         try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            holding.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        except (BlockingIOError, FileNotFoundError):
+            # The folder is missing if a run that has just ended took it away.
             raise busy(work) from None
         except OSError as error:
             if error.errno not in _NO_LOCKS:

@@ -26,10 +26,10 @@ def far_apart(monkeypatch):
 
 def test_a_second_run_is_refused_and_leaves_nothing(bucket):
     work = f"{bucket.url}/work"
-    with lock(work) as held:
+    with lock(work) as confirm:
         with pytest.raises(RefusedError, match="Another run is writing"), lock(work):
             pass
-        held.confirm()
+        confirm()
         assert len(bucket.keys()) == 1
     assert bucket.keys() == []
 
@@ -54,10 +54,10 @@ def test_runs_that_start_together_never_overlap(gcs_bucket):
 def test_a_run_elsewhere_keeps_its_lock_by_renewing(gcs_bucket, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
     work = f"{gcs_bucket.url}/work"
-    with lock(work) as held:
+    with lock(work) as confirm:
         with pytest.raises(RefusedError, match="Another run is writing"), lock(work):
             pass
-        held.confirm()
+        confirm()
     assert gcs_bucket.keys() == []
 
 
@@ -71,12 +71,12 @@ def test_a_stalled_run_loses_its_lock_and_writes_no_more(bucket, monkeypatch, ca
         with lock(work):
             storage.put(f"{bucket.url}/file", b"the second run's")
 
-    with lock(work) as held, ThreadPoolExecutor(1) as elsewhere:
+    with lock(work) as confirm, ThreadPoolExecutor(1) as elsewhere:
         elsewhere.submit(take_over).result()
         with pytest.raises(StorageError, match="taken over"):
             storage.put(f"{bucket.url}/file", b"the first run's")
         with pytest.raises(StorageError, match="taken over"):
-            held.confirm()
+            confirm()
     assert "Waiting up to" in caplog.text
     assert bucket.keys() == ["file"]
     assert bucket.get("file") == b"the second run's"
@@ -84,16 +84,16 @@ def test_a_stalled_run_loses_its_lock_and_writes_no_more(bucket, monkeypatch, ca
 
 def test_a_stall_that_nobody_noticed_does_no_harm(gcs_bucket, monkeypatch):
     monkeypatch.setattr(lease, "EXPIRE_SECONDS", 0.2)
-    with lock(f"{gcs_bucket.url}/work") as held:
+    with lock(f"{gcs_bucket.url}/work") as confirm:
         before = gcs_bucket.keys()
         time.sleep(0.2)
-        held.confirm()
+        confirm()
         assert len(before) == len(gcs_bucket.keys()) == 1
         assert gcs_bucket.keys() != before
 
 
 def test_a_ticket_that_was_removed_is_a_lost_lock(gcs_bucket):
-    with lock(f"{gcs_bucket.url}/work") as held:
+    with lock(f"{gcs_bucket.url}/work") as confirm:
         gcs_bucket.delete(*gcs_bucket.keys())
         with pytest.raises(StorageError, match="taken over"):
-            held.confirm()
+            confirm()

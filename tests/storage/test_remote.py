@@ -4,16 +4,18 @@ import os
 import random
 import re
 import sys
+import types
 
 import pytest
 
 from reshard import storage
 from reshard.errors import DamagedError, RefusedError, StorageError
-from reshard.storage import remote, stat_cache
+from reshard.storage import remote, retry, stat_cache
 from reshard.storage.base import TransientError, Upload
-from reshard.storage.remote import s3
+from reshard.storage.remote import client, s3
+from reshard.storage.retry import FIRST_DELAY_SECONDS
 from reshard.units import KIB, MIB
-from tests.support.proxy import ANSWER_LOST, CUT_SHORT, GARBLED
+from tests.support.proxy import ANSWER_LOST, CUT_SHORT, GARBLED, UNREAD
 from tests.support.stores import environment, free_port
 
 DATA = random.Random(0).randbytes(10 * MIB + 12345)
@@ -129,19 +131,41 @@ def test_a_failed_part_is_sent_again_alone(proxy):
     assert proxy.bucket.get("data") == DATA
 
 
-def test_a_failed_upload_is_aborted(proxy):
-    proxy.fail(lambda request: request.uploads_data, 503, times=99, after=1)
+@pytest.mark.parametrize("size", [len(DATA), 6 * MIB])
+def test_an_upload_that_is_not_read_times_out(proxy, monkeypatch, size):
+    monkeypatch.setattr(retry, "SILENCE_SECONDS", 1.5)
+    parts = proxy.fail(lambda request: request.uploads_data, UNREAD)
+    stream(f"{proxy.bucket.url}/data", DATA[:size])
+    assert parts[0].sent == parts[1].sent == 5 * MIB
+    assert proxy.bucket.get("data") == DATA[:size]
+
+
+def test_faults_are_retried_for_about_two_minutes(proxy, monkeypatch):
+    waits = []
+    clock = types.SimpleNamespace(sleep=waits.append, monotonic=lambda: sum(waits))
+    monkeypatch.setattr(client, "time", clock)
+    monkeypatch.setattr(retry, "FIRST_DELAY_SECONDS", FIRST_DELAY_SECONDS)
+    proxy.fail(lambda request: True, 503, times=99)
+    with pytest.raises(StorageError, match="It kept failing"):
+        storage.stat(f"{proxy.bucket.url}/file")
+    assert 120 < sum(waits) < 140
+    assert 10 < len(waits) < 30
+
+
+def test_a_failed_upload_is_aborted(proxy, monkeypatch):
+    monkeypatch.setattr(retry, "RETRY_SECONDS", 0.1)
+    proxy.fail(lambda request: request.uploads_data, 503, times=9999, after=1)
     with pytest.raises(TransientError, match="--resume"):
         stream(f"{proxy.bucket.url}/data")
-    assert proxy.requests[-1].method == "DELETE"
+    assert proxy.bucket.scheme == "gs" or proxy.requests[-1].method == "DELETE"
     assert proxy.bucket.keys() == proxy.bucket.open_uploads() == []
 
 
 @only_gcs
 def test_cloud_storage_must_receive_what_was_sent(proxy):
     proxy.fail(lambda request: request.uploads_data, GARBLED)
-    storage.put(f"{proxy.bucket.url}/data", b"intact")
-    assert proxy.bucket.get("data") == b"intact"
+    storage.put(f"{proxy.bucket.url}/data", DATA[:9000])
+    assert proxy.bucket.get("data") == DATA[:9000]
     proxy.fail(lambda request: request.uploads_data, GARBLED)
     with pytest.raises(TransientError, match="other bytes"):
         stream(f"{proxy.bucket.url}/data")
@@ -176,6 +200,22 @@ def test_google_credentials_are_sent(proxy, monkeypatch):
     assert [request.headers["Authorization"] for request in proxy.requests] == ["Bearer dummy"]
 
 
+@pytest.mark.parametrize("bucket", ["s3"], indirect=True)
+def test_the_settings_of_fsspec_reach_s3(proxy, monkeypatch):
+    from fsspec.config import conf
+
+    url, sealed = f"{proxy.bucket.url}/file", {"ServerSideEncryption": "AES256"}
+    settings = {"key": "other", "secret": "test", "s3_additional_kwargs": sealed}
+    monkeypatch.setitem(conf, "s3", settings)
+    remote.RemoteStore("s3").put(url, b"x")
+    monkeypatch.setitem(conf, "s3", {"anon": "true"})
+    remote.RemoteStore("s3").children(proxy.bucket.url)
+    signed, anonymous = (request.headers for request in proxy.requests)
+    assert "Credential=other/" in signed["Authorization"]
+    assert signed["x-amz-server-side-encryption"] == "AES256"
+    assert "Authorization" not in anonymous
+
+
 def test_missing_aws_credentials_are_named(s3_bucket, monkeypatch):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         if not re.search("ENDPOINT|METADATA_DISABLED|CONFIG_FILE|CREDENTIALS_FILE", name):
@@ -203,6 +243,6 @@ def test_refusals_that_need_no_server(monkeypatch):
         storage.stat("ftp://127.0.0.1/file")
     with pytest.raises(RefusedError, match="names no bucket"):
         storage.stat("gs:///file")
-    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.setitem(sys.modules, "boto3", None)
     with pytest.raises(RefusedError, match=r"sparsecore-reshard\[s3\]"):
         remote.RemoteStore("s3").stat("s3://bucket/file")

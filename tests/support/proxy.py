@@ -2,6 +2,8 @@
 
 import contextlib
 import http.client
+import importlib
+import re
 import threading
 import time
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from tests.support.stores import environment
 
 CUT_SHORT = "the connection breaks half-way through the answer"
 ANSWER_LOST = "the store acts, but its answer never arrives"
+UNREAD = "the store stops reading the request, and never answers"
 GARBLED = "a bit of the request's body flips on the way"
 _BLOCK_BYTES = 1 << 20
 _CODES = {403: "AccessDenied", 404: "NoSuchUpload", 503: "SlowDown"}
@@ -34,8 +37,9 @@ class Request:
 
     @property
     def uploads_data(self):
-        completes = self.method == "POST" and "uploadId=" in self.path
-        return self.sent > 0 and "data" in self.path and not completes
+        # These two requests carry only a description of the object.
+        describes = self.method == "POST" and re.search("uploadId=|=resumable", self.path)
+        return self.sent > 0 and "data" in self.path and not describes
 
 
 class Proxy(ThreadingHTTPServer):
@@ -48,11 +52,16 @@ class Proxy(ThreadingHTTPServer):
         self.bucket, self.requests = bucket, []
         self.delay, self.fault = 0.0, lambda request: None
         self.environment = environment(bucket.scheme, self.server_port)
+        if bucket.scheme == "gs":
+            # Unlike an emulator, which is sent only a few requests at a time, the proxy takes many.
+            self.environment["FSSPEC_GS_ENDPOINT_URL"] = self.environment["STORAGE_EMULATOR_HOST"]
+        self.closing = threading.Event()
         # The Cloud Storage emulator serves one request at a time and drops a longer queue.
         self.turns = threading.Semaphore(4 if bucket.scheme == "gs" else 64)
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
+        self.closing.set()
         self.shutdown()
         self.server_close()
 
@@ -110,9 +119,17 @@ class _Handler(BaseHTTPRequestHandler):
     def _relay(self):
         size = int(self.headers.get("Content-Length", 0))
         request = Request(self.command, unquote(self.path), size, self.headers)
+        if "uploadType=multipart" in self.path:
+            # Cloud Storage takes the object's name in the body. Tests look for it in the path.
+            opening = re.match(rb'(--.*?)\r.*?"name": "(.*?)".*?\r\n\r\n', self.rfile.peek(1), re.S)
+            request.path += f"&name={opening[2].decode()}"
+            request.sent -= len(opening[0] + b"\r\n" + opening[1] + b"--")
         self.server.requests.append(request)
         time.sleep(self.server.delay)
         fault = self.server.fault(request)
+        if fault == UNREAD:
+            self.server.closing.wait()
+            raise ConnectionError
         if isinstance(fault, int):
             self.rfile.read(size)
             body = f"<Error><Code>{_CODES.get(fault)}</Code><Message>Made up</Message></Error>"
@@ -132,7 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
             block = self.rfile.read(wanted)
             if len(block) < wanted:
                 raise ConnectionError
-            yield bytes([block[0] ^ 1]) + block[1:] if garbled else block
+            yield _with_a_bit_flipped(block) if garbled else block
 
     def _answer(self, request, answer, fault):
         self.close_connection |= fault in (ANSWER_LOST, CUT_SHORT)
@@ -156,9 +173,17 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _relay
 
 
+def _with_a_bit_flipped(block):
+    changed = bytearray(block)
+    changed[len(block) // 2] ^= 1
+    return changed
+
+
 @pytest.fixture
 def proxy(bucket, monkeypatch):
     """Our client goes through it to `bucket`, and hardly waits between attempts."""
+    # fsspec reads the environment once, and must not keep this proxy's address for later tests.
+    importlib.import_module("fsspec")
     monkeypatch.setattr("reshard.storage.retry.FIRST_DELAY_SECONDS", 0.0005)
     with Proxy(bucket) as running:
         for name, value in running.environment.items():

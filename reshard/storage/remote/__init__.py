@@ -1,28 +1,23 @@
-"""Object stores: gs:// through gcsfs and s3:// through s3fs. A folder is a common prefix."""
+"""Object stores, through their makers' own clients. A folder is a common prefix of keys."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
+import importlib
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-from reshard.errors import RefusedError
-from reshard.storage import stat_cache
-from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Store, Upload
-from reshard.storage.remote.client import Client, Fault, Listing, concurrently, split
-from reshard.storage.remote.gcs import GcsClient
-from reshard.storage.remote.reading import ObjectReader, Span
-from reshard.storage.remote.s3 import S3Client
+from reshard.errors import RefusedError, import_extra
+from reshard.storage import interruption, stat_cache
+from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Span, Store, Upload
+from reshard.storage.remote.client import Client, Listing, RequestError, split
+from reshard.storage.remote.reading import ObjectReader
 from reshard.storage.remote.uploading import ObjectWriter
 
-_CLIENTS: dict[str, Callable[[], Client]] = {
-    "gs": GcsClient,
-    "gcs": GcsClient,
-    "s3": S3Client,
-    "s3a": S3Client,
-}
+# Each scheme's module here, which is also the name of its extra, and the library that it needs.
+_GCS, _S3 = ("gcs", "google.cloud.storage"), ("s3", "boto3")
+_SCHEMES = {"gs": _GCS, "gcs": _GCS, "s3": _S3, "s3a": _S3}
 _SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_")
 PAGE_ITEMS = 1000
 
@@ -32,7 +27,7 @@ class RemoteStore(Store):
     distant = True
 
     def __init__(self, scheme: str) -> None:
-        if scheme not in _CLIENTS:
+        if scheme not in _SCHEMES:
             raise RefusedError(
                 f"{scheme}:// is not a known kind of storage. Use gs://, s3:// or a local path."
             )
@@ -46,101 +41,83 @@ class RemoteStore(Store):
         settings = os.getpid(), {n: os.getenv(n) for n in os.environ if n.startswith(_SETTINGS)}
         with self._connecting:
             if not self._connected or self._connected[0] != settings:
-                self._connected = settings, _CLIENTS[self._scheme]()
+                extra, library = _SCHEMES[self._scheme]
+                for needed in (library, "fsspec"):
+                    import_extra(needed, extra, f"A path in {self._scheme}://")
+                self._connected = settings, importlib.import_module(f"{__name__}.{extra}").connect()
             return self._connected[1]
 
     def stat(self, path: str) -> FileInfo | None:
-        known = stat_cache.answers()
-        if not split(path)[1] or known.is_absent(path):
+        client, files = self._client, stat_cache.current().files
+        if not split(path)[1] or stat_cache.current().is_absent(path):
             return None
-        siblings, name = known.siblings(path)
-        if siblings is not None:
-            return siblings[name]
-        if path not in known.files:
-            known.files[path] = self._stat(path)
-        return known.files[path]
-
-    def _stat(self, path: str) -> FileInfo | None:
-        client = self._client
-        try:
-            return client.run(lambda: client.request("read", path, lambda: client.stat(path)))
-        except Fault as fault:
-            if fault.status != 404:
-                raise
-        return None
+        if path not in files:
+            files[path] = client.request("find", path, lambda: client.stat(path))
+        return files[path]
 
     def is_folder(self, path: str) -> bool:
-        if stat_cache.answers().is_absent(path):
+        if stat_cache.current().is_absent(path):
             return False
         return bool(self._list(f"{path}/", deep=False, any_will_do=True)) or not split(path)[1]
 
-    def children(self, folder: str) -> dict[str, FileInfo | None]:
-        folder, known = folder.rstrip("/"), stat_cache.answers()
+    def children(self, folder: str) -> Listing:
+        folder, known = folder.rstrip("/"), stat_cache.current()
         if folder not in known.folders:
-            known.folders[folder] = {} if known.is_absent(folder) else self._children(f"{folder}/")
+            found = {} if known.is_absent(folder) else self._list(f"{folder}/", deep=False)
+            skip = len(split(f"{folder}/")[1])
+            # Where a file and a folder share a name, this order lets the file win.
+            named = {key[skip:].removesuffix("/"): found[key] for key in sorted(found)[::-1]}
+            # Consoles and mounts leave an empty object with the name of the folder itself.
+            known.add_listing(folder, {name: named[name] for name in sorted(named) if name})
         return dict(known.folders[folder])
-
-    def _children(self, prefix: str) -> dict[str, FileInfo | None]:
-        skip, found = len(split(prefix)[1]), self._list(prefix, deep=False)
-        # Consoles and mounts leave an empty object with the name of the folder itself.
-        named = {key[skip:].removesuffix("/"): found[key] for key in sorted(found, reverse=True)}
-        return {name: named[name] for name in sorted(named) if name}
 
     def _list(self, prefix: str, deep: bool, any_will_do: bool = False) -> Listing:
         client, most = self._client, 1 if any_will_do else PAGE_ITEMS
         found: Listing = {}
         token = None
         while True:
-            once = functools.partial(client.list_page, prefix, deep, token, most)
-            page, token = client.run(functools.partial(client.request, "list", prefix, once))
+            page, token = client.request(
+                "list",
+                prefix,
+                lambda: client.list_page(prefix, deep, token, most),  # noqa: B023
+            )
             found |= page
             if not token or (found and any_will_do):
                 return found
 
     def put(self, path: str, data: bytes) -> None:
-        client, view = self._client, memoryview(data)
-        stat_cache.answers().forget()
-        client.run(lambda: client.request("write", path, lambda: client.put(path, view)))
+        client = self._client
+        stat_cache.current().forget()
+        client.request("write", path, lambda: client.put(path, data))
 
     def remove(self, path: str) -> None:
-        if stat_cache.answers().is_absent(path):
-            return
-        bucket, key = split(path)
-        keys = [k for k in self._list(path, deep=True) if k == key or k.startswith(f"{key}/")]
-        self.remove_files(f"{self._scheme}://{bucket}/{key}" for key in keys)
+        if not stat_cache.current().is_absent(path):
+            bucket, key = split(path)
+            keys = [k for k in self._list(path, deep=True) if k == key or k.startswith(f"{key}/")]
+            self.remove_files(f"{self._scheme}://{bucket}/{key}" for key in keys)
 
     def remove_files(self, paths: Iterable[str]) -> None:
         client = self._client
         if doomed := list(paths):
-            stat_cache.answers().forget()
-            client.run(lambda: concurrently(_delete(client, path) for path in doomed))
+            stat_cache.current().forget()
+            interruption.run_each(
+                lambda path: client.request("remove", path, lambda: client.delete(path)), doomed
+            )
 
     def move(self, path: str, new_path: str) -> None:
         client = self._client
-        client.run(lambda: client.copy(path, new_path))
+        client.request("copy to", new_path, lambda: client.copy(path, new_path))
         self.remove_files([path])
 
     def abort_uploads(self, paths: Collection[str]) -> None:
         client = self._client
-
-        async def abort() -> None:
-            await concurrently(session.abort() for session in await client.unfinished(paths))
-
-        # It takes a permission that a conversion does not otherwise need.
-        with contextlib.suppress(Fault):
+        # This takes a permission that a conversion does not otherwise need.
+        with contextlib.suppress(RequestError):
             if paths:
-                client.run(abort)
+                client.request("clean up", min(paths), lambda: client.abort_uploads(paths))
 
     def reader(self, foreseen: Iterable[Span] = (), window_bytes: int = 0) -> RangeReader:
         return ObjectReader(self._client, foreseen, window_bytes)
 
     def writer(self, uploads: Mapping[str, Upload]) -> RangeWriter:
         return ObjectWriter(self._client, uploads)
-
-
-async def _delete(client: Client, path: str) -> None:
-    try:
-        await client.request("remove", path, lambda: client.delete(path))
-    except Fault as fault:
-        if fault.status != 404:
-            raise

@@ -1,28 +1,71 @@
-"""Cloud Storage. gcsfs supplies the credentials, the endpoint and the HTTP session.
-
-The requests are our own, because its calls hold a response twice in memory, retry a wrong endpoint
-for half a minute, and take a `#` or `?` in a name for a generation.
-"""
+"""Cloud Storage, through google-cloud-storage."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
-import json
+import io
+import mmap
 import os
-from collections.abc import AsyncIterator, Mapping
+import queue
+import threading
+from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
 
+import fsspec.config
+import google.auth
 from fastcrc import crc32
+from google.api_core.exceptions import GoogleAPICallError, RetryError
+from google.api_core.retry import Retry
+from google.auth.credentials import AnonymousCredentials, Credentials
+from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
+from google.cloud import storage
+from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
+from urllib3.exceptions import HTTPError
 
-from reshard.errors import StorageError, import_extra
-from reshard.storage.base import FileInfo
-from reshard.storage.remote.client import Body, Client, Fault, Listing, Session, receive, split
+from reshard.errors import StorageError
+from reshard.storage import interruption, retry
+from reshard.storage.base import FileInfo, Upload
+from reshard.storage.remote.client import CONNECTIONS, Client, Listing, RequestError, split
+from reshard.units import KIB, MIB, round_up
 
-_INCOMPLETE = 308
-# Emulators that speak HTTP/1.0 queue five connections, and stall any more for seconds.
-_SIMPLE_SERVER_CONNECTIONS = 4
+_SCOPES = ["https://www.googleapis.com/auth/devstorage.read_write"]
+_CHUNK_MULTIPLE = 256 * KIB
+_LARGEST_PUT = 8 * MIB
+# The library copies what it puts in one request, so only a few large puts run at once.
+_LARGE_PUTS = threading.Semaphore(4)
+# Emulators serve one request at a time, and stall for seconds once their short queue is full.
+_EMULATOR_CONNECTIONS = 4
+
+
+def connect() -> Client:
+    settings = {**fsspec.config.conf.get("gs", {}), **fsspec.config.conf.get("gcs", {})}
+    # Otherwise each of the library's clients asks for the bucket's location, just to label traces.
+    os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
+    emulator = os.getenv("STORAGE_EMULATOR_HOST", "").replace("default", "")
+    try:
+        return GcsClient(_credentials(settings.get("token"), bool(emulator)), emulator, settings)
+    except (GoogleAuthError, OSError, ValueError) as error:
+        raise StorageError(f"Cannot load Google credentials: {error}") from error
+
+
+def _credentials(token: Any, emulated: bool) -> Any:
+    """`token` is fsspec's setting: a way to sign in, a key or its file, or credentials."""
+    explicit = token or os.getenv("GOOGLE_APPLICATION_CREDENTIALS")
+    if isinstance(token, Credentials):
+        return token
+    if isinstance(token, dict):
+        return google.auth.load_credentials_from_dict(token, _SCOPES)[0]
+    if token == "anon" or (emulated and not explicit):
+        return AnonymousCredentials()
+    if token not in (None, "google_default", "cloud", "cache"):
+        return google.auth.load_credentials_from_file(token, _SCOPES)[0]
+    try:
+        return google.auth.default(_SCOPES)[0]
+    except DefaultCredentialsError:
+        if explicit:
+            raise
+        return AnonymousCredentials()  # A public bucket can still be read.
 
 
 class GcsClient(Client):
@@ -31,178 +74,130 @@ class GcsClient(Client):
         "or set GOOGLE_APPLICATION_CREDENTIALS."
     )
 
-    def __init__(self) -> None:
-        # The class that gcsfs exports would first ask Google for each bucket's type, over gRPC.
-        system = import_extra("gcsfs.core", "gcs", "A gs:// path").GCSFileSystem
-        import aiohttp
-        from fsspec.config import apply_config
-        from gcsfs.retry import HttpError, NonRetryableError
-        from google.auth.exceptions import GoogleAuthError
+    def __init__(self, credentials: Any, emulator: str, settings: dict[str, Any]) -> None:
+        endpoint = settings.get("endpoint_url")
+        super().__init__(_EMULATOR_CONNECTIONS if emulator and not endpoint else CONNECTIONS)
+        if emulator and not endpoint:
+            endpoint = emulator if "://" in emulator else f"http://{emulator}"
+        self._options = {"credentials": credentials, "client_options": {"api_endpoint": endpoint}}
+        payer = settings.get("requester_pays")
+        self._payer = settings.get("project") if str(payer).lower() == "true" else payer or None
+        self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
+        self._once = {"retry": None, "timeout": retry.timeouts()}
 
-        self._broken = (aiohttp.ClientError, OSError)
-        self._unauthorized = (GoogleAuthError, HttpError, NonRetryableError)
-        self._timeout = aiohttp.ClientTimeout(sock_connect=15, sock_read=60)
-        options = apply_config(system, {})
-        emulated = os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default")
-        if emulated and not os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
-            # As Google's own client does. Otherwise gcsfs looks for a metadata server.
-            options.setdefault("token", "anon")
+    @contextlib.contextmanager
+    def _blob(self, url: str) -> Iterator[Any]:
+        """Lends a client to one thread, since each keeps too few connections to share."""
         try:
-            self._system = system(**options, skip_instance_cache=True)
-        except (*self._unauthorized, OSError, ValueError) as error:
-            raise StorageError(f"Cannot load Google credentials: {error}") from error
-        self._endpoint = self._system.base.removesuffix("/storage/v1/")
-        super().__init__(self._system.loop)
-
-    def _object(self, url: str, api: str = "") -> str:
-        bucket, key = (quote(part, safe="") for part in split(url))
-        return f"{self._endpoint}{api}/storage/v1/b/{bucket}/o/{key}"
-
-    def _bucket(self, url: str, api: str = "") -> str:
-        return self._object(url, api).rpartition("/")[0]
-
-    @contextlib.asynccontextmanager
-    async def call(
-        self,
-        method: str,
-        address: str,
-        headers: Mapping[str, str] | None = None,
-        data: memoryview | None = None,
-        **query: object,
-    ) -> AsyncIterator[Any]:
-        sent = dict(headers or {})
-        if data is not None:
-            sent |= {"Content-Length": str(len(data)), "Content-Type": "application/octet-stream"}
-        elif method == "POST":
-            sent["Content-Type"] = "application/json"
+            client = self._idle.get_nowait()
+        except queue.Empty:
+            client = storage.Client(project=None, **self._options)
         try:
-            self._system.credentials.apply(sent)
-            session = await self._system._set_session()
-            async with session.request(
-                method,
-                address,
-                params=self._system._get_params(query),
-                headers=sent,
-                data=Body(data) if data else None,
-                timeout=self._timeout,
-                allow_redirects=method == "GET",
-            ) as response:
-                if response.version < (1, 1):
-                    self._limit_connections(_SIMPLE_SERVER_CONNECTIONS)
-                if response.status >= 400:
-                    raise _refusal(response.status, await response.read())
-                yield response
-        except self._unauthorized as error:
-            raise Fault(str(error), 401, passing=self._has_answered) from error
-        except self._broken as error:
-            raise Fault(str(error) or type(error).__name__) from error
+            bucket, key = split(url)
+            yield client.bucket(bucket, user_project=self._payer).blob(key)
+        finally:
+            self._idle.put(client)
 
-    async def _ask(self, method: str, address: str, **options: Any) -> Any:
-        async with self.call(method, address, **options) as response:
-            return await _json(response)
+    def stat(self, url: str) -> FileInfo:
+        with self._blob(url) as blob:
+            blob.reload(**self._once)
+        return FileInfo(blob.size, str(blob.generation))
 
-    async def stat(self, url: str) -> FileInfo:
-        return _info(await self._ask("GET", self._object(url)))
+    def list_page(self, prefix: str, deep: bool, token: Any, most: int) -> tuple[Listing, Any]:
+        with self._blob(prefix) as blob:
+            listing = blob.bucket.list_blobs(
+                prefix=blob.name,
+                delimiter=None if deep else "/",
+                page_token=token,
+                page_size=most,
+                fields="items(name,size,generation),prefixes,nextPageToken",
+                **self._once,
+            )
+            files = {b.name: FileInfo(b.size, str(b.generation)) for b in next(listing.pages)}
+        return {**dict.fromkeys(listing.prefixes), **files}, listing.next_page_token
 
-    async def list_page(
-        self, prefix: str, deep: bool, token: str | None, most: int
-    ) -> tuple[Listing, str | None]:
-        page = await self._ask(
-            "GET",
-            self._bucket(prefix),
-            prefix=split(prefix)[1] or None,
-            delimiter=None if deep else "/",
-            pageToken=token,
-            maxResults=most,
-            fields="items(name,size,generation),prefixes,nextPageToken",
+    def get(self, url: str, offset: int, size: int, file: Any) -> None:
+        wanted = {"start": offset, "end": offset + size - 1}
+        with self._blob(url) as blob:
+            blob.download_to_file(file, **wanted, raw_download=True, checksum=None, **self._once)
+
+    def put(self, url: str, data: bytes) -> None:
+        with self._blob(url) as blob:
+            blob.upload_from_file(io.BytesIO(data), size=len(data), **self._once)
+
+    def delete(self, url: str) -> None:
+        with self._blob(url) as blob:
+            blob.delete(**self._once)
+
+    def copy(self, url: str, new_url: str) -> None:
+        with self._blob(url) as source, self._blob(new_url) as target:
+            patient = self._once | {"retry": self._retry()}
+            token = target.rewrite(source, **patient)[0]
+            while token:
+                token = target.rewrite(source, token, **patient)[0]
+
+    def upload(
+        self, url: str, upload: Upload, parts: Iterator[mmap.mmap], undo: contextlib.ExitStack
+    ) -> None:
+        """Nothing needs undoing: an unfinished upload is free, and expires."""
+        if upload.size <= min(upload.part_bytes, _LARGEST_PUT):
+            with next(parts) as part:
+                large = upload.size > _CHUNK_MULTIPLE
+                with _LARGE_PUTS if large else contextlib.nullcontext():
+                    self.request("write", url, lambda: self.put(url, part[:]))
+            return
+        file = _PartsAsFile(parts)
+        with self._blob(url) as blob:
+            whole = upload.size <= upload.part_bytes
+            blob.chunk_size = round_up(upload.size, _CHUNK_MULTIPLE) if whole else upload.part_bytes
+            # Told of a small size, the library would wait for the whole object at once.
+            size = upload.size if upload.size > _LARGEST_PUT else None
+            patient = self._once | {"retry": self._retry()}
+            blob.upload_from_file(file, size=size, checksum=None, **patient)
+        if blob.crc32c not in (None, base64.b64encode(file.crc.to_bytes(4, "big")).decode()):
+            raise RequestError(f"Cannot upload {url}: it received other bytes than were sent.", 400)
+
+    def _retry(self) -> Any:
+        """For calls of several requests, where only the library can repeat the one that failed."""
+        return Retry(
+            lambda error: bool((failure := self.translate(error)) and failure.transient),
+            initial=retry.FIRST_DELAY_SECONDS,
+            maximum=retry.longest_delay(),
+            timeout=retry.RETRY_SECONDS,
+            on_error=lambda _: interruption.check(),
         )
-        found: Listing = dict.fromkeys(page.get("prefixes", ()))
-        found |= {item["name"]: _info(item) for item in page.get("items", ())}
-        return found, page.get("nextPageToken")
 
-    async def get(self, url: str, offset: int, buffer: memoryview) -> None:
-        wanted = {"Range": f"bytes={offset}-{offset + len(buffer) - 1}"}
-        async with self.call("GET", self._object(url, "/download"), wanted, alt="media") as answer:
-            await receive(url, offset, buffer, answer.status, answer.content.read)
-
-    async def put(self, url: str, data: memoryview) -> None:
-        if not data:
-            # Some emulators fail on a plain upload with no body.
-            return await (await self.begin(url, 0)).send(0, data, last=True)
-        digest = _digest(crc32.iscsi(data))
-        address, headers = self._bucket(url, "/upload"), {"X-Goog-Hash": f"crc32c={digest}"}
-        query = {"uploadType": "media", "name": split(url)[1]}
-        stored = await self._ask("POST", address, headers=headers, data=data, **query)
-        return _require_digest(stored, digest, passing=True)
-
-    async def delete(self, url: str) -> None:
-        async with self.call("DELETE", self._object(url)):
-            pass
-
-    async def begin(self, url: str, size: int) -> Session:
-        address, headers = self._bucket(url, "/upload"), {"X-Upload-Content-Length": str(size)}
-        query: dict[str, Any] = {"uploadType": "resumable", "name": split(url)[1]}
-        async with self.call("POST", address, headers, **query) as response:
-            return _Resumable(self, response.headers["Location"], size)
-
-    async def copy(self, url: str, new_url: str) -> None:
-        target = self._object(new_url).removeprefix(f"{self._endpoint}/storage/v1")
-        address = f"{self._object(url)}/rewriteTo{target}"
-        progress: dict[str, Any] = {}
-
-        async def advance() -> None:
-            token = progress.get("rewriteToken")
-            progress.update(await self._ask("POST", address, rewriteToken=token))
-
-        while not progress.get("done"):
-            await self.request("copy to", new_url, advance)
+    def translate(self, error: Exception) -> RequestError | None:
+        error = error.cause if isinstance(error, RetryError) else error
+        if isinstance(error, GoogleAPICallError):
+            garbled = "match calculated" in error.message
+            return RequestError(f"HTTP {error.code}, {error.message}", error.code, garbled)
+        if isinstance(error, InvalidResponse):
+            return RequestError(f"HTTP {error.response.status_code}", error.response.status_code)
+        if isinstance(error, OSError | HTTPError | TransportError | DataCorruption):
+            return RequestError(str(error))
+        if isinstance(error, GoogleAuthError):
+            return RequestError(str(error), 401, transient=self.has_answered)
+        if isinstance(error, ValueError):
+            # The library refuses a bucket's name, or the store has kept only some of a part.
+            return RequestError(str(error), 400)
+        return None
 
 
-class _Resumable(Session):
-    def __init__(self, client: GcsClient, address: str, size: int) -> None:
-        self._client, self._address, self._size = client, address, size
-        self._crc = 0
+class _PartsAsFile:
+    """Gives the library one part for each `read`, without copying it."""
 
-    async def send(self, offset: int, data: memoryview, last: bool) -> None:
-        crc, end = crc32.iscsi(data, self._crc), offset + len(data) - 1
-        headers = {"Content-Range": f"bytes {f'{offset}-{end}' if data else '*'}/{self._size}"}
-        if last:
-            headers["X-Goog-Hash"] = f"crc32c={_digest(crc)}"
-        async with self._client.call("PUT", self._address, headers, data) as response:
-            if last and response.status != _INCOMPLETE:
-                _require_digest(await _json(response), _digest(crc), passing=False)
-            elif last or response.headers.get("Range") != f"bytes=0-{end}":
-                # The store skips the bytes that it has when the part comes again.
-                raise Fault("the store kept only some of a part")
-        self._crc = crc
+    def __init__(self, parts: Iterator[mmap.mmap]) -> None:
+        self._parts, self._view = parts, memoryview(b"")
+        self._position = self.crc = 0
 
-    async def abort(self) -> None:
-        async with self._client.call("DELETE", self._address):
-            pass
+    def tell(self) -> int:
+        return self._position
 
-
-def _info(resource: Mapping[str, Any]) -> FileInfo:
-    return FileInfo(int(resource["size"]), str(resource["generation"]))
-
-
-def _digest(crc: int) -> str:
-    return base64.b64encode(crc.to_bytes(4, "big")).decode()
-
-
-def _require_digest(stored: Mapping[str, Any], digest: str, passing: bool) -> None:
-    if stored.get("crc32c", digest) != digest:
-        raise Fault("the store received other bytes than were sent", 400, passing)
-
-
-async def _json(response: Any) -> Any:
-    try:
-        return json.loads(await response.read())
-    except ValueError as error:
-        raise Fault("the endpoint does not answer as Cloud Storage", response.status) from error
-
-
-def _refusal(status: int, body: bytes) -> Fault:
-    try:
-        return Fault(f"HTTP {status}, {json.loads(body)['error']['message']}", status)
-    except (ValueError, KeyError, TypeError):
-        return Fault(f"HTTP {status}", status)
+    def read(self, size: int) -> memoryview:
+        # The library keeps its last request, which would keep that part in memory.
+        self._view.release()
+        self._view = memoryview(next(self._parts, b""))
+        self._position += len(self._view)
+        self.crc = crc32.iscsi(self._view, self.crc)
+        return self._view

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import mmap
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from reshard.errors import DamagedError
+from reshard.errors import DamagedError, StorageError
 from reshard.storage import interruption
-from reshard.storage.base import RangeReader, truncated
-from reshard.storage.remote.client import Client, Fault, concurrently
+from reshard.storage.base import RangeReader, Span, truncated
+from reshard.storage.remote.client import Client, RequestError
 from reshard.units import KIB, MIB, ceil_div
 
 _REQUEST_BYTES = 16 * MIB
-# The bytes between two ranges this close are read as well. It also pays for the record of each.
+# Ranges this close share a request. A window sets as much aside for each range that it holds.
 _GAP_BYTES = 4 * KIB
 
-Span = tuple[str, int, int]
-"""Path, offset and size."""
 Range = tuple[str, int, memoryview]
 
 
-async def fetch(client: Client, ranges: Iterable[Range]) -> None:
-    await concurrently(_get(client, *part) for whole in ranges for part in _cut(*whole))
+def fetch(client: Client, ranges: Iterable[Range]) -> None:
+    parts = [part for whole in ranges for part in _cut(*whole)]
+    interruption.run_each(lambda part: _get(client, *part), parts)
 
 
 def _cut(path: str, offset: int, buffer: memoryview) -> Iterator[Range]:
@@ -35,15 +33,36 @@ def _cut(path: str, offset: int, buffer: memoryview) -> Iterator[Range]:
         yield path, offset + start, buffer[start:stop]
 
 
-async def _get(client: Client, path: str, offset: int, buffer: memoryview) -> None:
+def _get(client: Client, path: str, offset: int, buffer: memoryview) -> None:
+    def once() -> None:
+        file = _BufferAsFile(path, buffer)
+        client.get(path, offset, len(buffer), file)
+        if file.unfilled:
+            # A broken connection raises instead, so this is the end of the object.
+            raise truncated(path, offset + len(buffer))
+
     try:
-        await client.request("read", path, functools.partial(client.get, path, offset, buffer))
-    except Fault as fault:
-        if fault.status == 416:
-            raise truncated(path, offset + len(buffer)) from fault
-        if fault.status == 404:
-            raise DamagedError(f"{path} is missing. Copy the checkpoint again.") from fault
+        client.request("read", path, once)
+    except RequestError as error:
+        if error.status == 416:
+            raise truncated(path, offset + len(buffer)) from error
+        if error.status == 404:
+            raise DamagedError(f"{path} is missing. Copy the checkpoint again.") from error
         raise
+
+
+@dataclass
+class _BufferAsFile:
+    """Lets a library download straight into a buffer."""
+
+    path: str
+    unfilled: memoryview
+
+    def write(self, block: bytes) -> None:
+        if len(block) > len(self.unfilled):
+            raise StorageError(f"Cannot read {self.path}: the store ignored the byte range.")
+        self.unfilled[: len(block)] = block
+        self.unfilled = self.unfilled[len(block) :]
 
 
 @dataclass(frozen=True)
@@ -70,7 +89,7 @@ class ObjectReader(RangeReader):
 
     def read(self, ranges: Sequence[Range]) -> None:
         if unforeseen := [wanted for wanted in ranges if not self._serve(*wanted)]:
-            self._client.run(lambda: fetch(self._client, unforeseen))
+            fetch(self._client, unforeseen)
 
     def close(self, failed: bool = False) -> None:
         while self._windows:
@@ -94,7 +113,7 @@ class ObjectReader(RangeReader):
             buffer = buffer or memoryview(mmap.mmap(-1, self._window_bytes, mmap.MAP_PRIVATE))
             places, ranges = _lay_out(batch, buffer)
             unread = deque((span, places[span]) for span in batch)
-            arrival = self._client.start(fetch(self._client, ranges))
+            arrival = interruption.start(lambda: fetch(self._client, ranges))
             self._windows.append(_Window(buffer, unread, arrival))
 
 

@@ -1,31 +1,54 @@
-"""S3, and stores that speak its protocol, through s3fs."""
+"""S3, and stores that speak its protocol, through boto3."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import mmap
 import os
+import shutil
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack
 from typing import Any
 
-from reshard.errors import import_extra
-from reshard.storage.base import FileInfo
-from reshard.storage.remote.client import (
-    CONNECTIONS,
-    Body,
-    Client,
-    Fault,
-    Listing,
-    Session,
-    concurrently,
-    receive,
-    split,
-)
-from reshard.units import MIB
+import boto3
+import botocore
+import fsspec.config
+import urllib3
+from boto3.s3.transfer import TransferConfig
+from botocore import exceptions, parsers
+from botocore.config import Config
+
+from reshard.errors import StorageError
+from reshard.storage import retry
+from reshard.storage.base import FileInfo, Upload
+from reshard.storage.remote.client import CONNECTIONS, Client, Listing, RequestError, split
+from reshard.units import KIB, MIB
 
 # One request copies at most 5 GiB.
 COPY_PART_BYTES = 1024 * MIB
-_PASSING_CODES = ("RequestTimeout", "BadDigest", "XAmzContentSHA256Mismatch", "InternalError")
+_TRANSIENT_CODES = ("RequestTimeout", "BadDigest", "XAmzContentSHA256Mismatch", "InternalError")
+_NO_ANSWER = (
+    OSError,
+    urllib3.exceptions.HTTPError,
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    parsers.ResponseParserError,
+)
+# fsspec's names for boto3's arguments.
+_ARGUMENTS = {
+    "key": "aws_access_key_id",
+    "secret": "aws_secret_access_key",
+    "token": "aws_session_token",
+    "endpoint_url": "endpoint_url",
+}
+
+
+def connect() -> Client:
+    try:
+        return S3Client(fsspec.config.conf.get("s3", {}))
+    except (exceptions.BotoCoreError, ValueError) as error:
+        raise StorageError(f"Cannot load the AWS settings: {error}") from error
 
 
 class S3Client(Client):
@@ -34,148 +57,105 @@ class S3Client(Client):
         "AWS_SECRET_ACCESS_KEY."
     )
 
-    def __init__(self) -> None:
-        system = import_extra("s3fs", "s3", "An s3:// path").S3FileSystem(skip_instance_cache=True)
-        # The retries of botocore and of s3fs would multiply with ours.
-        system.retries = 1
-        system.config_kwargs = {
-            "retries": {"total_max_attempts": 1},
-            "max_pool_connections": CONNECTIONS,
-            "read_timeout": 60,
-            **system.config_kwargs,
-        }
-        self._system = system
-        super().__init__(system.loop)
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__()
+        config = dict(zip(("connect_timeout", "read_timeout"), retry.timeouts(), strict=True))
+        config |= {"max_pool_connections": CONNECTIONS, **settings.get("config_kwargs", {})}
+        switches = {name for name, value in settings.items() if str(value).lower() == "true"}
+        if "anon" in switches:
+            config["signature_version"] = botocore.UNSIGNED
+        arguments = {new: settings[old] for old, new in _ARGUMENTS.items() if old in settings}
+        arguments |= settings.get("client_kwargs", {})
+        extra = {"RequestPayer": "requester"} if "requester_pays" in switches else {}
+        extra |= settings.get("s3_additional_kwargs", {})
+        session = boto3.Session(profile_name=settings.get("profile"))
 
-    async def call(self, method: str, url: str, **parameters: Any) -> Any:
-        bucket, key = split(url)
-        with _as_fault():
-            # s3fs leaves out the parameters that a method does not take.
-            return await self._system._call_s3(method, Bucket=bucket, Key=key, **parameters)
+        def add_extra(params: dict[str, Any], model: Any, **_: object) -> None:
+            params.update({n: extra[n] for n in extra if n in model.input_shape.members})
 
-    async def stat(self, url: str) -> FileInfo:
-        head = await self.call("head_object", url)
+        def client(attempts: int) -> Any:
+            retries = {"retries": {"mode": "standard", "total_max_attempts": attempts}}
+            return session.client("s3", config=Config(**retries | config), **arguments)
+
+        session.events.register("provide-client-params.s3.*", add_extra)
+        # A copy takes many requests, and only boto3 can repeat just the one that failed.
+        self._s3, self._copier = client(attempts=1), client(attempts=10)
+
+    def stat(self, url: str) -> FileInfo:
+        head = self._s3.head_object(**_at(url))
         return FileInfo(head["ContentLength"], head.get("ETag", ""))
 
-    async def list_page(
-        self, prefix: str, deep: bool, token: str | None, most: int
-    ) -> tuple[Listing, str | None]:
-        query = {"Prefix": split(prefix)[1], "MaxKeys": most}
-        query |= {} if deep else {"Delimiter": "/"}
+    def list_page(self, prefix: str, deep: bool, token: Any, most: int) -> tuple[Listing, Any]:
+        bucket, key = split(prefix)
+        query = {} if deep else {"Delimiter": "/"}
         query |= {"ContinuationToken": token} if token else {}
-        page = await self.call("list_objects_v2", prefix, **query)
+        page = self._s3.list_objects_v2(Bucket=bucket, Prefix=key, MaxKeys=most, **query)
         found: Listing = {item["Prefix"]: None for item in page.get("CommonPrefixes", ())}
         for item in page.get("Contents", ()):
             found[item["Key"]] = FileInfo(item["Size"], item.get("ETag", ""))
         return found, page.get("NextContinuationToken")
 
-    async def get(self, url: str, offset: int, buffer: memoryview) -> None:
-        wanted = f"bytes={offset}-{offset + len(buffer) - 1}"
-        answer = await self.call("get_object", url, Range=wanted)
-        status, body = answer["ResponseMetadata"]["HTTPStatusCode"], answer["Body"]
+    def get(self, url: str, offset: int, size: int, file: Any) -> None:
+        body = self._s3.get_object(**_at(url), Range=f"bytes={offset}-{offset + size - 1}")["Body"]
+        shutil.copyfileobj(body, file, 256 * KIB)
 
-        async def read(size: int) -> Any:
-            with _as_fault():
-                return await body.read(size)
+    def put(self, url: str, data: bytes) -> None:
+        self._s3.put_object(**_at(url), Body=data)
 
-        with contextlib.closing(body):
-            await receive(url, offset, buffer, status, read)
+    def delete(self, url: str) -> None:
+        self._s3.delete_object(**_at(url))
 
-    async def put(self, url: str, data: memoryview) -> None:
-        await self.call("put_object", url, Body=Body(data) if data else b"")
+    def copy(self, url: str, new_url: str) -> None:
+        parts = TransferConfig(COPY_PART_BYTES, multipart_chunksize=COPY_PART_BYTES)
+        self._copier.copy(_at(url), **_at(new_url), Config=parts)
 
-    async def delete(self, url: str) -> None:
-        await self.call("delete_object", url)
+    def upload(self, url: str, upload: Upload, parts: Iterator[mmap.mmap], undo: ExitStack) -> None:
+        def call(action: str, method: Any, **arguments: Any) -> Any:
+            def once() -> Any:
+                if "Body" in arguments:
+                    arguments["Body"].seek(0)
+                return method(**_at(url), **arguments)
 
-    async def begin(self, url: str, size: int) -> _Multipart:
-        return _Multipart(self, url, (await self.call("create_multipart_upload", url))["UploadId"])
+            return self.request(action, url, once)
 
-    async def copy(self, url: str, new_url: str) -> None:
-        request = functools.partial(self.request, "copy to", new_url)
-        source = dict(zip(("Bucket", "Key"), split(url), strict=True))
-        size = (await self.request("read", url, lambda: self.stat(url))).size
-        if size <= COPY_PART_BYTES:
-            await request(lambda: self.call("copy_object", new_url, CopySource=source))
+        if upload.size <= upload.part_bytes:
+            with next(parts) as part:
+                call("write", self._s3.put_object, Body=part)
             return
-        upload = await self.request("write", new_url, lambda: self.begin(new_url, size))
-        starts = range(0, size, COPY_PART_BYTES)
-        try:
-            await concurrently(
-                request(functools.partial(upload.copy, source, start, size)) for start in starts
-            )
-            await request(upload.complete)
-        except BaseException:
-            with contextlib.suppress(Fault):
-                await upload.abort()
-            raise
+        upload_id = call("write", self._s3.create_multipart_upload)["UploadId"]
+        send = functools.partial(call, "upload", UploadId=upload_id)
+        undo.callback(send, self._s3.abort_multipart_upload)
+        sent = []
+        for number, part in enumerate(parts, 1):
+            with part:
+                tag = send(self._s3.upload_part, PartNumber=number, Body=part)["ETag"]
+            sent.append({"PartNumber": number, "ETag": tag})
+        send(self._s3.complete_multipart_upload, MultipartUpload={"Parts": sent})
+        undo.pop_all()
 
-    async def unfinished(self, urls: Collection[str]) -> list[Session]:
-        common = os.path.commonprefix(list(urls))  # noqa: RUF071 - a prefix of keys is no folder
-        by_key = {split(url)[1]: url for url in urls}
-        found: list[Session] = []
-        query = {"Prefix": split(common)[1]}
-        while True:
-            page = await self.call("list_multipart_uploads", common, **query)
-            ours = [upload for upload in page.get("Uploads", ()) if upload["Key"] in by_key]
-            found += [_Multipart(self, by_key[item["Key"]], item["UploadId"]) for item in ours]
-            if not page.get("IsTruncated"):
-                return found
-            query |= {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
+    def abort_uploads(self, urls: Collection[str]) -> None:
+        keys = {split(url)[1] for url in urls}
+        bucket, prefix = split(os.path.commonprefix(list(urls)))  # noqa: RUF071 - keys, not folders
+        pages = self._s3.get_paginator("list_multipart_uploads")
+        for page in pages.paginate(Bucket=bucket, Prefix=prefix):
+            for found in page.get("Uploads", ()):
+                if found["Key"] in keys:
+                    named = {"Key": found["Key"], "UploadId": found["UploadId"]}
+                    self._s3.abort_multipart_upload(Bucket=bucket, **named)
 
-
-class _Multipart(Session):
-    def __init__(self, client: S3Client, url: str, upload_id: str) -> None:
-        self._call = functools.partial(client.call, url=url, UploadId=upload_id)
-        self._tags: dict[int, str] = {}
-        """By the offset of each part."""
-
-    async def send(self, offset: int, data: memoryview, last: bool) -> None:
-        if offset not in self._tags:
-            part = await self._call("upload_part", PartNumber=len(self._tags) + 1, Body=Body(data))
-            self._tags[offset] = part["ETag"]
-        if last:
-            await self.complete()
-
-    async def copy(self, source: dict[str, str], start: int, size: int) -> None:
-        part = await self._call(
-            "upload_part_copy",
-            PartNumber=start // COPY_PART_BYTES + 1,
-            CopySource=source,
-            CopySourceRange=f"bytes={start}-{min(start + COPY_PART_BYTES, size) - 1}",
-        )
-        self._tags[start] = part["CopyPartResult"]["ETag"]
-
-    async def complete(self) -> None:
-        tags = [tag for _, tag in sorted(self._tags.items())]
-        parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
-        await self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
-
-    async def abort(self) -> None:
-        await self._call("abort_multipart_upload")
+    def translate(self, error: Exception) -> RequestError | None:
+        if isinstance(error, exceptions.ClientError):
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            transient = error.response["Error"].get("Code") in _TRANSIENT_CODES
+            return RequestError(f"HTTP {status}, {error}", status, transient)
+        if isinstance(error, _NO_ANSWER):
+            return RequestError(str(error))
+        if isinstance(error, exceptions.BotoCoreError):
+            unsigned = isinstance(error, exceptions.NoCredentialsError)
+            return RequestError(str(error), 401 if unsigned else 400)
+        return None
 
 
-@contextlib.contextmanager
-def _as_fault() -> Iterator[None]:
-    import aiohttp
-    from botocore import exceptions, parsers
-
-    broken = (
-        OSError,
-        aiohttp.ClientError,
-        exceptions.ConnectionError,
-        exceptions.HTTPClientError,
-        exceptions.IncompleteReadError,
-        parsers.ResponseParserError,
-    )
-    try:
-        yield
-    except (*broken, exceptions.BotoCoreError, ValueError) as error:
-        # s3fs turns the store's refusals into OSErrors.
-        if isinstance(error.__cause__, exceptions.ClientError):
-            answer = error.__cause__.response
-            status, code = answer["ResponseMetadata"]["HTTPStatusCode"], answer["Error"].get("Code")
-            raise Fault(f"HTTP {status}, {error}", status, code in _PASSING_CODES) from error
-        if isinstance(error, broken):
-            raise Fault(str(error) or type(error).__name__) from error
-        unsigned = isinstance(error, exceptions.NoCredentialsError)
-        raise Fault(str(error), 401 if unsigned else 400) from error
+def _at(url: str) -> dict[str, str]:
+    bucket, key = split(url)
+    return {"Bucket": bucket, "Key": key}

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import mmap
+import queue
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent import futures
 
-from reshard.errors import ReshardError
 from reshard.storage import interruption
 from reshard.storage.base import RangeWriter, TransientError, Upload
-from reshard.storage.remote.client import Client, Fault, Session, concurrently
+from reshard.storage.remote.client import Client, RequestError
 
 _ABORT_SECONDS = 10
 
@@ -21,10 +20,9 @@ class ObjectWriter(RangeWriter):
     """Holds no more than the `buffer_bytes` of its uploads together."""
 
     def __init__(self, client: Client, uploads: Mapping[str, Upload]) -> None:
-        self._client = client
         self._streams = {url: _Stream(client, url, upload) for url, upload in uploads.items()}
         self._room = sum(upload.buffer_bytes for upload in uploads.values())
-        self._sending: deque[tuple[futures.Future[None], int]] = deque()
+        self._sending: deque[tuple[_Stream, futures.Future[None], int]] = deque()
 
     def write(self, path: str, offset: int, data: memoryview) -> None:
         stream = self._streams[path]
@@ -32,94 +30,92 @@ class ObjectWriter(RangeWriter):
             raise AssertionError(f"{path} has {stream.written} bytes, and got more at {offset}")
         while data:
             count = min(len(data), stream.lacking)
-            while self._sending and (self._room < count or self._sending[0][0].done()):
-                self._settle_oldest()
+            while self._sending and (self._room < count or self._sending[0][1].done()):
+                oldest, sent, size = self._sending.popleft()
+                oldest.wait(sent)
+                self._room += size
             self._room -= count
-            stream.append(data[:count])
+            if full := stream.append(data[:count]):
+                self._sending.append((stream, *full))
             data = data[count:]
-            if not stream.lacking:
-                self._sending.append(stream.send_part())
 
     def close(self, failed: bool = False) -> None:
         try:
-            if not failed:
-                self._finish()
+            for stream in () if failed else self._streams.values():
+                stream.finish()
         finally:
-            if unfinished := [stream for stream in self._streams.values() if not stream.done]:
-                aborting = concurrently(stream.abort() for stream in unfinished)
-                futures.wait([self._client.start(aborting)], _ABORT_SECONDS)
-
-    def _finish(self) -> None:
-        for url, stream in self._streams.items():
-            if stream.written != stream.upload.size:
-                raise AssertionError(f"{url} got {stream.written} of {stream.upload.size} bytes")
-            if not stream.upload.size:
-                self._sending.append(stream.send_part())
-        while self._sending:
-            self._settle_oldest()
-
-    def _settle_oldest(self) -> None:
-        sent, size = self._sending.popleft()
-        try:
-            interruption.wait(sent)
-        except Fault as fault:
-            # The store may have dropped the session, and a new one can still succeed.
-            raise fault if fault.denied else TransientError(str(fault)) from fault
-        self._room += size
+            aborting = [stream.abandon() for stream in self._streams.values()]
+            futures.wait(filter(None, aborting), _ABORT_SECONDS)
 
 
 class _Stream:
+    """One object. From its first byte on, a thread of its own uploads the parts that are full."""
+
     def __init__(self, client: Client, url: str, upload: Upload) -> None:
         self._client, self._url, self.upload = client, url, upload
-        self.written = self._part_start = 0
-        self.done = False
-        self._part = memoryview(b"")
-        self._session: futures.Future[Session] | None = None
-        self._sent: list[futures.Future[None]] = []
+        self.written = 0
+        self._part: mmap.mmap | None = None
+        self._full: queue.SimpleQueue[tuple[mmap.mmap, futures.Future[None]] | None]
+        self._full = queue.SimpleQueue()
+        self._uploading: futures.Future[None] | None = None
+        self._undo = contextlib.ExitStack()
 
     @property
     def lacking(self) -> int:
         """The bytes that would fill the current part."""
-        return min(self._part_start + self.upload.part_bytes, self.upload.size) - self.written
+        to_boundary = self.upload.part_bytes - self.written % self.upload.part_bytes
+        return min(to_boundary, self.upload.size - self.written)
 
-    def append(self, data: memoryview) -> None:
-        if not self.written and self.upload.size > self.upload.part_bytes:
-            self._session = self._client.start(self._begin())
-        if not self._part:
-            # A mapping takes memory only as it fills, and gives all of it back.
-            self._part = memoryview(mmap.mmap(-1, self.lacking, mmap.MAP_PRIVATE))
-        filled = self.written - self._part_start
-        self._part[filled : filled + len(data)] = data
-        self.written += len(data)
+    def append(self, data: memoryview) -> tuple[futures.Future[None], int] | None:
+        """If that fills a part, gives a future for when it has been sent, and its size."""
+        self._uploading = self._uploading or interruption.start(self._upload)
+        # A mapping takes memory only as it fills, and gives all of it back.
+        self._part = self._part or mmap.mmap(-1, self.lacking, mmap.MAP_PRIVATE)
+        self.written += self._part.write(data)
+        if self._part.tell() < len(self._part):
+            return None
+        sent: futures.Future[None] = futures.Future()
+        part, size, self._part = self._part, len(self._part), None
+        self._full.put((part, sent))
+        return sent, size
 
-    def send_part(self) -> tuple[futures.Future[None], int]:
-        part, self._part = self._part, memoryview(b"")
-        self._sent = [sent for sent in self._sent if not sent.done() or sent is self._sent[-1]]
-        self._sent.append(self._client.start(self._send(self._part_start, part, self._sent[-1:])))
-        self._part_start = self.written
-        return self._sent[-1], len(part)
+    def _upload(self) -> None:
+        try:
+            self._client.upload(self._url, self.upload, self._parts(), self._undo)
+        except Exception as error:
+            if failure := self._client.translate(error):
+                raise self._client.explain("upload", self._url, failure) from error
+            raise
 
-    async def _begin(self) -> Session:
-        client, url = self._client, self._url
-        return await client.request("write", url, lambda: client.begin(url, self.upload.size))
+    def _parts(self) -> Iterator[mmap.mmap]:
+        for _ in range(0, self.upload.size, self.upload.part_bytes):
+            if not (full := self._full.get()):
+                raise interruption.CalledOff
+            sent = full[1]
+            yield full[0]
+            full = None
+            sent.set_result(None)
 
-    async def _send(
-        self, offset: int, part: memoryview, earlier: Iterable[futures.Future[None]]
-    ) -> None:
-        client, url, last = self._client, self._url, offset + len(part) == self.upload.size
-        if self._session is None:
-            await client.request("write", url, lambda: client.put(url, part))
+    def wait(self, *sent: futures.Future[None]) -> None:
+        """Waits until the given part has gone up, or else the whole object."""
+        assert self._uploading
+        try:
+            interruption.wait(self._uploading, *sent)
+        except RequestError as error:
+            # The store may have dropped the upload, and a new one can still succeed.
+            raise error if error.denied else TransientError(str(error)) from error
+
+    def finish(self) -> None:
+        if self.written != self.upload.size:
+            raise AssertionError(f"{self._url} got {self.written} of {self.upload.size} bytes")
+        if self._uploading:
+            self.wait()
         else:
-            for sent in earlier:
-                await asyncio.wrap_future(sent)
-            # Shielded, since `abort` needs the session even if this part is called off.
-            session = await asyncio.shield(asyncio.wrap_future(self._session))
-            await client.request("upload", url, lambda: session.send(offset, part, last))
-        self.done = last
+            self._client.request("write", self._url, lambda: self._client.put(self._url, b""))
 
-    async def abort(self) -> None:
-        for sent in self._sent:
-            sent.cancel()
-        if self._session:
-            with contextlib.suppress(ReshardError):
-                await (await asyncio.wrap_future(self._session)).abort()
+    def abandon(self) -> futures.Future[None] | None:
+        """Starts to abort the upload, unless it has finished."""
+        self._full.put(None)
+        if self._uploading and (self._uploading.cancel() or self._uploading.exception()):
+            return interruption.start(self._undo.close)
+        return None
