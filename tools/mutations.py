@@ -30,8 +30,8 @@ MUTATIONS = [
     (
         "shift an offset",
         "layout/table.py",
-        "self.offset + depth\n",
-        "max(0, self.offset - 1) + depth\n",
+        "self.offset + depth)\n",
+        "max(0, self.offset - 1) + depth)\n",
         "engine/test_mover.py",
     ),
     (
@@ -64,7 +64,7 @@ MUTATIONS = [
     ),
     (
         "skip the sync",
-        "engine/run.py",
+        "engine/sinks.py",
         "local.sync(path, uncache)",
         "pass",
         "engine/test_faults.py",

@@ -14,7 +14,6 @@ from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting
 from reshard.api.reports import Conversion, StackSummary, summarize_stacks
 from reshard.api.verification import compare_result, holds_result
 from reshard.engine import publish
-from reshard.engine.run import share_out
 from reshard.errors import RefusedError
 from reshard.model.output import Output, WriteRequest
 from reshard.model.report import warn
@@ -116,8 +115,13 @@ def convert(
     with running.resources(request.running, [output.path, *inputs], not dry_run) as resources:
         target = target if dry_run else replace(target, stacks=with_means(target.stacks))
         scratch = publish.scratch_folder(output)
-        plan = build_plan(output.as_stored(target.stacks), output.files, scratch, resources.memory)
-        workers = max(share_out(phase, resources)[0] for phase in plan.phases)
+        plan = build_plan(
+            output.as_stored(target.stacks),
+            output.files,
+            scratch,
+            resources.memory,
+            resources.workers,
+        )
         warn(warnings)
         if not dry_run:
             reused = publish.write_checkpoint(
@@ -143,7 +147,7 @@ def convert(
         bytes_reused=size * reused // max(1, plan.nbytes),
         scratch_bytes=sum(f.size for phase in plan.phases if phase.scratch for f in phase.files),
         memory=resources.memory,
-        workers=workers,
+        workers=plan.workers,
         seconds=round(time.monotonic() - started, 3),
         changes=list(dict.fromkeys(remarks.changes)),
         assumptions=list(dict.fromkeys(remarks.assumptions)),

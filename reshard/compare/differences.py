@@ -1,29 +1,32 @@
-"""Finds where a checkpoint differs, bit for bit, from what it should hold."""
+"""Finds where tables differ, bit for bit, from what they should hold."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from reshard.compare.rows import edited_rows, stored_rows
+from reshard.compare.rows import StoredRows, edited_rows
 from reshard.engine.reader import Reader
-from reshard.errors import listing
 from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Table
 from reshard.model.names import Names, pair_up
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Array, Tensor
-from reshard.units import MIB, ceil_div
+from reshard.plan.seeking import worthwhile_stride
+from reshard.plan.steps import Needs, Scan, Span, distant_stores
+from reshard.storage import interruption
+from reshard.units import KIB, MIB, ceil_div
 
-_JOB_BYTES = 128 * MIB
-_LOCAL_BLOCK_BYTES = 2 * MIB
-_RANGE_BYTES = 128 << 10
-_COPIES_PER_BLOCK = 8
-_INDEX_BYTES_PER_ROW = 16
+_SCAN_BYTES = 128 * MIB
+_BLOCK_BYTES = 512 * KIB
+_RANGE_BYTES = 128 * KIB
+_REQUEST_BYTES = 4 * MIB
+_COPIES_PER_BLOCK = 5
+_INDEX_BYTES_PER_ROW = 24
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,10 @@ class Difference:
     tensor: str | None = None
 
 
-Job = Callable[[], Difference | None]
-
-
 def compare_tables(
-    expected: Sequence[EditedTable], actual: Sequence[Table], budget: int
-) -> Iterator[Difference | Job]:
-    """Differences that the metadata shows, and jobs that look for the others."""
+    expected: Sequence[EditedTable], actual: Sequence[Table]
+) -> Iterator[Difference | RowComparison]:
+    """Differences that the metadata shows, and a comparison of each slot that may have others."""
     pairs, names, their_names = pair_up(expected, actual), Names(expected), Names(actual)
     for i, table in enumerate(expected):
         label = names.label(table)
@@ -54,7 +54,17 @@ def compare_tables(
             yield Difference(f"Table {label!r} has shape {table.shape} and {other.shape}.", label)
             continue
         for slot in (PARAMETERS, *sorted({*table.slots, *other.slots})):
-            yield from _compare_slot(table, other, label, slot, budget)
+            contents, stored = table.contents.get(slot), other.tensors.get(slot)
+            if not (contents and stored):
+                which = "first" if contents else "second"
+                yield _about(label, slot, f"is only in the {which} checkpoint")
+            elif contents.dtype != stored.dtype:
+                yield _about(label, slot, f"holds {contents.dtype} and {stored.dtype}")
+            elif math.prod(table.shape):
+                source = None
+                if table.source and contents.source:
+                    source = StoredRows(table.source, contents.source)
+                yield RowComparison(table, label, slot, source, StoredRows(other, stored))
     for j in sorted(set(range(len(actual))) - set(pairs.values())):
         label = their_names.label(actual[j])
         yield Difference(f"Table {label!r} is only in the second checkpoint.", label)
@@ -66,111 +76,109 @@ def _about(label: str, slot: str, text: str, row: int | None = None) -> Differen
     return Difference(f"Slot {slot!r} of table {label!r} {text}.", label, slot, row)
 
 
-def _compare_slot(
-    table: EditedTable, other: Table, label: str, slot: str, budget: int
-) -> Iterator[Difference | Job]:
-    if slot not in table.contents or slot not in other.tensors:
-        which = "first" if slot in table.contents else "second"
-        yield _about(label, slot, f"is only in the {which} checkpoint")
-        return
-    stored = other.tensors[slot]
-    if table.contents[slot].dtype != stored.dtype:
-        yield _about(label, slot, f"holds {table.contents[slot].dtype} and {stored.dtype}")
-        return
-    rows, source = table.shape[0], table.contents[slot].source
-    if not rows * table.shape[1]:
-        return
-    row_bytes = max(stored.row_bytes, source.row_bytes if source else 0)
-    ours = table.source.layout.cores if table.source else 1
-    # Any order would do. Taking every stride-th id makes for long reads on both sides.
-    shared = math.gcd(ours, other.layout.cores)
-    stride = next(
-        s for s in range(min(shared, rows * row_bytes // MIB) or 1, 0, -1) if not shared % s
-    )
-    lanes = max(ours, other.layout.cores) // stride
-    far = table.row_map or stored.distant or (source and source.distant)
-    wanted = budget if far else max(_LOCAL_BLOCK_BYTES, lanes * _RANGE_BYTES)
-    block = max(1, min(wanted, budget // _COPIES_PER_BLOCK) // (row_bytes + _INDEX_BYTES_PER_ROW))
-    jobs_per_class = ceil_div(rows // stride * row_bytes + 1, _JOB_BYTES)
-    span = ceil_div(rows, stride * jobs_per_class) * stride
-    for start in range(0, rows, span):
-        for residue in range(stride):
-            ids = range(start + residue, min(start + span, rows), stride)
-            yield functools.partial(_compare_rows, table, other, label, slot, ids, block, budget)
+@dataclass(frozen=True, eq=False)
+class RowComparison(Scan):
+    """Finds the first of `ids` at which one slot differs. `cut` says which ids there are."""
 
+    table: EditedTable
+    label: str
+    slot: str
+    source: StoredRows | None
+    actual: StoredRows
+    ids: range = range(0)
 
-def _compare_rows(
-    table: EditedTable, other: Table, label: str, slot: str, ids: range, block: int, budget: int
-) -> Difference | None:
-    with Reader(budget // _COPIES_PER_BLOCK) as reader:
-        for start in range(0, len(ids), block):
-            some = ids[start : start + block]
-            rows = np.arange(some.start, some.stop, some.step)
-            ours = edited_rows(reader, table, slot, rows)
-            theirs = stored_rows(reader, other, slot, rows)
-            if cell := _first_unequal(ours, theirs):
-                row, column = some[cell[0]], cell[1]
-                values = f"{ours[cell]} and {theirs[cell]}"
-                return _about(label, slot, f"differs at row {row}, column {column}: {values}", row)
-    return None
+    @property
+    def _sides(self) -> list[StoredRows]:
+        return [side for side in (self.source, self.actual) if side]
+
+    def _is_scattered(self, side: StoredRows) -> bool:
+        return bool(side.table.row_index or (side is self.source and self.table.row_map))
+
+    def passes(self) -> Iterator[tuple[Tensor, TableLayout | None]]:
+        """What it reads, as `Checker.claim_stacks` wants to know it."""
+        for side in self._sides:
+            yield side.tensor, None if self._is_scattered(side) else side.table.layout
+
+    def reading_from(self, copies: Mapping[Tensor, Tensor]) -> RowComparison:
+        """The same comparison, reading each stack from its copy if it has one."""
+        *source, actual = (replace(s, tensor=copies.get(s.tensor, s.tensor)) for s in self._sides)
+        return replace(self, source=source[0] if source else None, actual=actual)
+
+    def cut(self, claimed: Container[Tensor]) -> Iterator[RowComparison]:
+        """Scans that cover the slot between them, and checksum the `claimed` stacks as they go."""
+        source = self.source and replace(self.source, checks=self.source.tensor in claimed)
+        actual = replace(self.actual, checks=self.actual.tensor in claimed)
+        rows = max(actual.row_count, source.row_count if source and source.checks else 0)
+        # Any order would do. Taking every stride-th id makes for long reads on both sides.
+        stride = math.gcd(*(side.table.layout.cores for side in self._sides))
+        if any(map(self._is_scattered, self._sides)):
+            stride = 1
+        elif not any(side.tensor.distant for side in self._sides):
+            stride = worthwhile_stride(stride, rows * self._row_bytes)
+        scans_per_class = ceil_div(rows // stride * self._row_bytes + 1, _SCAN_BYTES)
+        span = ceil_div(rows, stride * scans_per_class) * stride
+        for start in range(0, rows, span):
+            for residue in range(stride):
+                if ids := range(start + residue, min(start + span, rows), stride):
+                    yield replace(self, source=source, actual=actual, ids=ids)
+
+    def place(self) -> tuple[object, ...]:
+        """Sorted by this, scans that read neighbouring bytes follow each other."""
+        layout = self.actual.table.layout
+        core = (self.ids.start + layout.rotation) % self.ids.step
+        slot = "" if self.slot == PARAMETERS else self.slot
+        return self.actual.table.embedding, layout.stack, core, slot, layout.offset
+
+    @property
+    def _row_bytes(self) -> int:
+        return max(side.tensor.row_bytes for side in self._sides)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.ids) * self._row_bytes
+
+    def needs(self) -> Needs:
+        sides = self._sides
+        lanes = sum(s.table.layout.cores // self.ids.step for s in sides if s.tensor.distant)
+        return Needs(
+            least_bytes=_COPIES_PER_BLOCK * (self._row_bytes + _INDEX_BYTES_PER_ROW),
+            subject=f"Comparing table {self.label!r}",
+            foreseeable=all(s.tensor.row_starts and not self._is_scattered(s) for s in sides),
+            stores=distant_stores(c.extent for side in sides for c in side.tensor.chunks[:1]),
+            window_bytes=lanes * _REQUEST_BYTES,
+        )
+
+    def _blocks(self, budget: int) -> Iterator[range]:
+        size = budget // _COPIES_PER_BLOCK
+        rows = size // (self._row_bytes + _INDEX_BYTES_PER_ROW)
+        if not any(side.tensor.distant or self._is_scattered(side) for side in self._sides):
+            lanes = max(side.table.layout.cores for side in self._sides) // self.ids.step
+            rows = min(rows, max(_BLOCK_BYTES, lanes * _RANGE_BYTES) // self._row_bytes or 1)
+        return (self.ids[at : at + rows] for at in range(0, len(self.ids), rows))
+
+    def reads(self, budget: int) -> Iterator[Span]:
+        for ids in self._blocks(budget):
+            for side in self._sides:
+                yield from side.spans(ids)
+
+    def run(self, reader: Reader, budget: int) -> Difference | None:
+        found = None
+        # It reads on after a difference, since a wrong checksum would be the better explanation.
+        for ids in self._blocks(budget):
+            interruption.check()
+            expected = edited_rows(reader, self.table, self.slot, self.source, ids)
+            actual = self.actual.read(reader, ids)
+            if not found and (cell := _first_unequal(expected, actual)):
+                row, values = ids[cell[0]], f"{expected[cell]} and {actual[cell]}"
+                text = f"differs at row {row}, column {cell[1]}: {values}"
+                found = _about(self.label, self.slot, text, row)
+        return found
 
 
 def _first_unequal(ours: Array, theirs: Array) -> tuple[int, int] | None:
+    # Wide words make the usual answer come sooner.
+    words = f"u{math.gcd(8, ours.shape[1] * ours.itemsize)}"
+    if np.array_equal(ours.view(words), theirs.view(words)):
+        return None
     bits = f"u{ours.itemsize}"
-    unequal = ours.view(bits) != theirs.view(bits)
-    return divmod(int(unequal.argmax()), unequal.shape[1]) if unequal.any() else None
-
-
-def compare_tensors(
-    expected: Mapping[str, Tensor], actual: Mapping[str, Tensor], budget: int
-) -> Iterator[Difference | Job]:
-    for which, only in ("first", expected.keys() - actual), ("second", actual.keys() - expected):
-        if only:
-            message = f"Only the {which} checkpoint has the tensor {listing(sorted(only))}."
-            yield Difference(message, tensor=min(only))
-    for key in sorted(expected.keys() & actual.keys()):
-        kinds = [f"{tensor.dtype}{list(tensor.shape)}" for tensor in (expected[key], actual[key])]
-        if kinds[0] != kinds[1]:
-            yield Difference(f"Tensor {key!r} is {kinds[0]} and {kinds[1]}.", tensor=key)
-        elif expected[key].nbytes or actual[key].nbytes:
-            block = min(budget // _COPIES_PER_BLOCK, 8 * MIB)
-            yield functools.partial(_compare_tensor, key, expected[key], actual[key], block)
-
-
-def _compare_tensor(key: str, ours: Tensor, theirs: Tensor, block: int) -> Difference | None:
-    alike = _cut_alike(ours, theirs)
-    with Reader(block) as reader:
-        if ours.itemsize and ours.shape and not alike:
-            step, rows = max(1, block // ours.row_bytes), ours.shape[0]
-            pairs = (
-                [reader.rows(tensor, at, min(at + step, rows)) for tensor in (ours, theirs)]
-                for at in range(0, rows, step)
-            )
-            equal = all(np.array_equal(left, right) for left, right in pairs)
-        else:
-            equal = alike and all(
-                np.array_equal(left, right)
-                for left, right in zip(
-                    _bytes(reader, ours, block), _bytes(reader, theirs, block), strict=True
-                )
-            )
-    return None if equal else Difference(f"Tensor {key!r} differs.", tensor=key)
-
-
-def _size(tensor: Tensor, index: int) -> int:
-    chunk = tensor.chunks[index]
-    return math.prod(chunk.shape) * tensor.itemsize or chunk.extent.size
-
-
-def _cut_alike(ours: Tensor, theirs: Tensor) -> bool:
-    """Whether equal tensors would have equal bytes, chunk by chunk."""
-    cuts = [
-        [(c.start, c.shape, _size(tensor, i)) for i, c in enumerate(tensor.chunks)]
-        for tensor in (ours, theirs)
-    ]
-    return cuts[0] == cuts[1] and not any(c.strides for c in (*ours.chunks, *theirs.chunks))
-
-
-def _bytes(reader: Reader, tensor: Tensor, block: int) -> Iterator[memoryview]:
-    for index, chunk in enumerate(tensor.chunks):
-        yield from reader.blocks(chunk.extent, chunk.skip, chunk.skip + _size(tensor, index), block)
+    return divmod(int((ours.view(bits) != theirs.view(bits)).argmax()), int(ours.shape[1]))

@@ -7,7 +7,8 @@ bytes that follow it. So every task reports one number per extent, and they add 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from fastcrc import crc32
@@ -21,8 +22,15 @@ _POLYNOMIALS = {"crc32c": 0x82F63B78, "crc32": 0xEDB88320}
 _MOST_OPEN_RUNS = 20_000
 
 Words = NDArray[np.uint32]
-Share = tuple[str, int, int, int]
-"""An extent's file and offset, a contribution to its CRC, and the number of bytes behind that."""
+
+
+class Share(NamedTuple):
+    """What some of its bytes contribute to the CRC of the extent at this file and offset."""
+
+    file: str
+    offset: int
+    crc: int
+    size: int
 
 
 def advance(algorithm: Algorithm, crcs: Words, distances: NDArray[np.int64]) -> Words:
@@ -56,39 +64,24 @@ class Ledger:
     """The sum of the shares of each extent."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[str, int], tuple[int, int]] = {}
+        self._sums: dict[tuple[str, int], Share] = {}
 
     def merge(self, shares: Iterable[Share]) -> None:
         for file, offset, crc, size in shares:
-            old_crc, old_size = self._sums.get((file, offset), (0, 0))
-            self._sums[file, offset] = old_crc ^ crc, old_size + size
+            if old := self._sums.get((file, offset)):
+                crc, size = crc ^ old.crc, size + old.size
+            self._sums[file, offset] = Share(file, offset, crc, size)
 
     def shares(self) -> list[Share]:
-        return [(*address, *total) for address, total in self._sums.items()]
+        return list(self._sums.values())
 
     def total(self, extent: Extent) -> int:
         """The extent's checksum. Proves, too, that the right number of bytes went by."""
-        crc, size = self._sums.get(extent.address, (0, 0)) if extent.size else (0, 0)
+        share = self._sums.get(extent.address) if extent.size else None
+        crc, size = (share.crc, share.size) if share else (0, 0)
         if size != extent.size:
             raise AssertionError(f"{size} of {extent.size} bytes were handled at {extent.address}")
         return crc
-
-    def totals(self, extents: Mapping[int, Extent]) -> Mapping[int, int]:
-        return _Totals(self, extents)
-
-
-class _Totals(Mapping[int, int]):
-    def __init__(self, ledger: Ledger, extents: Mapping[int, Extent]) -> None:
-        self._ledger, self._extents = ledger, extents
-
-    def __getitem__(self, index: int) -> int:
-        return self._ledger.total(self._extents[index])
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._extents)
-
-    def __len__(self) -> int:
-        return len(self._extents)
 
 
 class Tally:
@@ -116,7 +109,7 @@ class Tally:
             extents, crcs, distances, sizes = zip(*runs, strict=True)
             moved = advance(algorithm, np.array(crcs, np.uint32), np.array(distances, np.int64))
             self._ledger.merge(
-                (*extent.address, crc, size)
+                Share(extent.file_name, extent.offset, crc, size)
                 for extent, crc, size in zip(extents, moved.tolist(), sizes, strict=True)
             )
         return self._ledger

@@ -1,4 +1,4 @@
-"""Runs jobs on a Dask cluster, which does all the scheduling and replaces dead workers."""
+"""Runs tasks on a Dask cluster, which does all the scheduling and replaces dead workers."""
 
 from __future__ import annotations
 
@@ -38,11 +38,11 @@ def connect(address: str) -> Iterator[Any]:
 
 
 class Cluster(Executor):
-    """Sends each large description of a tensor once, and not with every job that needs it."""
+    """Sends each large description of a tensor once, and not with every task that needs it."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
-        # Dask would otherwise take a repeated job for one that it has already done.
+        # Dask would otherwise take a repeated call for one that it has already done.
         self._executor = client.get_executor(pure=False)
         self._shared: weakref.WeakKeyDictionary[Tensor, Any] = weakref.WeakKeyDictionary()
         if not client.nthreads():
@@ -50,11 +50,11 @@ class Cluster(Executor):
                 "The Dask cluster has no workers. Waiting for one."
             )
 
-    def submit(self, job: Callable[..., Result], /, *_: Any, **__: Any) -> Future[Result]:
-        payload, tensors = task_pickling.pack(job)
+    def submit(self, call: Callable[..., Result], /, *_: Any, **__: Any) -> Future[Result]:
+        payload, tensors = task_pickling.pack(call)
         with _explained():
             shared = [self._share(tensor) for tensor in tensors]
-            sent = self._executor.submit(reshard_job, _version(), payload, *shared)
+            sent = self._executor.submit(reshard_task, _version(), payload, *shared)
         return _with_failures_explained(sent)
 
     def _share(self, tensor: Tensor) -> Any:
@@ -71,7 +71,7 @@ def _version() -> str:
     return metadata.version("sparsecore-reshard")
 
 
-def reshard_job(version: str, payload: bytes, *tensors: bytes) -> Any:
+def reshard_task(version: str, payload: bytes, *tensors: bytes) -> Any:
     """Runs on a worker. Its name is what the dashboard shows."""
     from distributed import get_worker
 
@@ -94,7 +94,7 @@ def reshard_job(version: str, payload: bytes, *tensors: bytes) -> Any:
 def _with_failures_explained(sent: Future[Result]) -> Future[Result]:
     outcome: Future[Result] = Future()
 
-    def relay(_: object) -> None:
+    def pass_on(_: object) -> None:
         with contextlib.suppress(InvalidStateError):
             if sent.cancelled():
                 outcome.cancel()
@@ -108,7 +108,7 @@ def _with_failures_explained(sent: Future[Result]) -> Future[Result]:
                 outcome.set_result(result)
 
     outcome.add_done_callback(lambda _: sent.cancel())
-    sent.add_done_callback(relay)
+    sent.add_done_callback(pass_on)
     return outcome
 
 

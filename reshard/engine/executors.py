@@ -1,4 +1,4 @@
-"""Runs independent jobs on threads, on a Dask cluster, or on any `concurrent.futures` executor."""
+"""Runs independent calls on threads, on a Dask cluster, or on any `concurrent.futures` executor."""
 
 from __future__ import annotations
 
@@ -14,33 +14,32 @@ from typing import Any, TypeVar
 from reshard.errors import RefusedError, StorageError
 from reshard.storage import interruption
 
-_JOBS_IN_FLIGHT = 4096
+_CALLS_IN_FLIGHT = 4096
 _SUBMITTED_AT_ONCE = 64
 _IDLE_SECONDS = 1.0
 
 Result = TypeVar("Result")
-Job = Callable[[], Result]
-Batches = Generator[list[tuple[int, Result]], None, None]
-"""Results with the positions of their jobs: each batch has all that finished since the last."""
+Waves = Generator[list[tuple[int, Result]], None, None]
+"""Results with the positions of their calls: each wave has all that finished since the last."""
 
 
-def default_workers(remote: bool) -> int:
-    """Requests wait on the network rather than on a core."""
+def default_workers(distant: bool) -> int:
+    """Requests to a distant store wait on the network rather than on a core."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return 8 if remote else min(usable or 1, 8)
+    return 8 if distant else min(usable or 1, 8)
 
 
-def run_jobs(
-    jobs: Sequence[Job[Result]], workers: int, executor: Executor | None
-) -> Batches[Result]:
-    """Closing the generator calls off the jobs. The first failure is raised, after the results that
+def run_calls(
+    calls: Sequence[Callable[[], Result]], workers: int, executor: Executor | None
+) -> Waves[Result]:
+    """Closing the generator stops the calls. The first failure is raised, after the results that
     came before it."""
-    return _on_executor(jobs, executor) if executor else _on_threads(jobs, workers)
+    return _on_executor(calls, executor) if executor else _on_threads(calls, workers)
 
 
-def _on_threads(jobs: Sequence[Job[Result]], workers: int) -> Batches[Result]:
+def _on_threads(calls: Sequence[Callable[[], Result]], workers: int) -> Waves[Result]:
     # The threads fetch their own work, so they keep going while the caller syncs or journals.
-    pending, stop = iter(list(enumerate(jobs))), threading.Event()
+    pending, stop = iter(list(enumerate(calls))), threading.Event()
     finished: queue.SimpleQueue[tuple[int, Result] | BaseException] = queue.SimpleQueue()
 
     def require_wanted() -> None:
@@ -50,22 +49,22 @@ def _on_threads(jobs: Sequence[Job[Result]], workers: int) -> Batches[Result]:
     def work() -> None:
         try:
             with interruption.guarded_by(require_wanted):
-                for position, job in pending:
+                for position, call in pending:
                     require_wanted()
-                    finished.put((position, job()))
+                    finished.put((position, call()))
         except BaseException as error:
-            # In this order, the cause comes before the jobs that it calls off.
+            # In this order, the cause comes before the calls that it stops.
             finished.put(error)
             stop.set()
 
     threads = [
         threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
-        for _ in range(min(workers, len(jobs)))
+        for _ in range(min(workers, len(calls)))
     ]
     for thread in threads:
         thread.start()
     try:
-        remaining = len(jobs)
+        remaining = len(calls)
         while remaining:
             items = _drain(finished)
             remaining -= len(items)
@@ -79,17 +78,17 @@ def _on_threads(jobs: Sequence[Job[Result]], workers: int) -> Batches[Result]:
             thread.join()
 
 
-def _on_executor(jobs: Sequence[Job[Result]], executor: Executor) -> Batches[Result]:
+def _on_executor(calls: Sequence[Callable[[], Result]], executor: Executor) -> Waves[Result]:
     from concurrent.futures import wait
 
     running: dict[Future[Result], int] = {}
     finished: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
     submitted = 0
     try:
-        while running or submitted < len(jobs):
-            room = min(_SUBMITTED_AT_ONCE, _JOBS_IN_FLIGHT - len(running), len(jobs) - submitted)
+        while running or submitted < len(calls):
+            room = min(_SUBMITTED_AT_ONCE, _CALLS_IN_FLIGHT - len(running), len(calls) - submitted)
             for position in range(submitted, submitted + room):
-                future = executor.submit(jobs[position])
+                future = executor.submit(calls[position])
                 running[future] = position
                 future.add_done_callback(finished.put)
             submitted += room

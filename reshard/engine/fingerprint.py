@@ -1,6 +1,6 @@
 """Digests that tell whether a journal belongs to this source, this result and these tasks.
 
-They are part of the journal's format: describe a move differently, and old journals are refused.
+They are part of the journal's format: to describe a move differently, raise `journal.VERSION`.
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ from collections.abc import Mapping
 
 from reshard.layout.table import TableLayout
 from reshard.model.tensor import Extent, Memory, Tensor
-from reshard.plan.work import Move, Plan, Put, Step, Sweep
+from reshard.plan.steps import Put, Step, Transfer
+from reshard.plan.sweeps import Batch, Sweep
+from reshard.plan.work import Move, Plan
 from reshard.storage.base import FileInfo
 
 
@@ -33,7 +35,9 @@ def of_tasks(plan: Plan) -> str:
     for phase in plan.phases:
         digest.update(repr([(file.path, file.offsets) for file in phase.files]).encode())
         for task in phase.tasks:
-            digest.update(repr([describer.step(step) for step in task.steps]).encode())
+            # Batches depend on the memory, which a resumed run may change.
+            groups = [step.sweeps if isinstance(step, Batch) else [step] for step in task.steps]
+            digest.update(repr([describer.step(s) for group in groups for s in group]).encode())
     return digest.hexdigest()
 
 
@@ -51,15 +55,17 @@ class _Describer:
             return self.move(step.move), where
         if isinstance(step, Put):
             return _extent(step.target), _digest(step.data) if isinstance(step.data, bytes) else ""
+        assert isinstance(step, Transfer)
         return _extent(step.source), step.start, step.stop, _extent(step.target), step.checks
 
     def move(self, move: Move) -> str:
         if move not in self._known:
-            contents, fresh = move.contents, move.contents.new_rows
+            contents, new = move.contents, move.contents.new_rows
             self._known[move] = _digest(
                 [
-                    (move.shape, move.kept_rows, move.checks, contents.padding, contents.floor),
-                    (fresh.kind, fresh.value, fresh.seed, fresh.row),
+                    (move.shape, move.kept_rows, move.kept_width, move.checks),
+                    (contents.padding, contents.floor),
+                    (new.kind, new.value, new.seed, new.row),
                     [_layout(layout) for layout in (move.source_layout, move.target_layout)],
                     [self._tensor(t) for t in (contents.source, move.target, *move.lookups) if t],
                 ]

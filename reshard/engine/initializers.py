@@ -1,4 +1,7 @@
-"""The values of new rows. A cell depends on its position alone, so any tiling gives the same."""
+"""The values of new cells. Each depends on its position alone, so any tiling gives the same.
+
+Users rely on a seed to give the same values in every release, so the arithmetic must not change.
+"""
 
 from __future__ import annotations
 
@@ -7,39 +10,59 @@ from numpy.typing import NDArray
 
 from reshard.model.target import Initializer
 
-_GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _TRUNCATION = 2.0
+# Enough cells to spend little time in Python, and few enough to stay in cache.
+_BLOCK_CELLS = 1 << 15
+
+Words = NDArray[np.uint64]
 
 
-def fresh_rows(
-    initializer: Initializer, rows: NDArray[np.int64], width: int
+def new_cells(
+    initializer: Initializer, rows: NDArray[np.int64], width: int, first_column: int = 0
 ) -> NDArray[np.float32]:
-    shape = (len(rows), width)
+    """The columns from `first_column` on, of these rows of a table that is `width` wide."""
+    shape = (len(rows), width - first_column)
     if initializer.kind == "constant":
         return np.broadcast_to(np.float32(initializer.value), shape)
     if initializer.kind == "row":
-        return np.broadcast_to(np.array(initializer.row, np.float32), shape)
-    cells = (rows[:, None] * width + np.arange(width)).astype(np.uint64).reshape(-1)
-    state = _mix(cells * np.uint64(_GOLDEN_GAMMA) + np.uint64(initializer.seed))
-    values = _normal(state)
-    while initializer.kind == "truncated_normal":
-        again = np.flatnonzero(np.abs(values) > _TRUNCATION)
-        if not len(again):
-            break
-        state[again] = _mix(state[again] + np.uint64(_GOLDEN_GAMMA))
-        values[again] = _normal(state[again])
-    return (values * initializer.value).astype(np.float32).reshape(shape)
+        return np.broadcast_to(np.array(initializer.row[first_column:], np.float32), shape)
+    # Cell number n starts from the state n * gamma + seed.
+    by_row = (rows * width).astype(np.uint64) * _GOLDEN_GAMMA + np.uint64(initializer.seed)
+    by_column = np.arange(first_column, width, dtype=np.uint64) * _GOLDEN_GAMMA
+    cells, step = np.empty(shape, np.float32), max(1, _BLOCK_CELLS // max(1, shape[1]))
+    for top in range(0, len(rows), step):
+        states = _mix(np.add.outer(by_row[top : top + step], by_column).reshape(-1))
+        values = _normal(states)
+        if initializer.kind == "truncated_normal":
+            _draw_outliers_again(values, states)
+        values *= initializer.value
+        cells[top : top + step].reshape(-1)[:] = values
+    return cells
 
 
-def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finalizer. NumPy's generators cannot jump to scattered positions in bulk."""
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+def _draw_outliers_again(values: NDArray[np.float64], states: Words) -> None:
+    places = np.flatnonzero(np.abs(values) > _TRUNCATION)
+    states = states[places]
+    while len(places):
+        states = _mix(states + _GOLDEN_GAMMA)
+        values[places] = drawn = _normal(states)
+        outside = np.abs(drawn) > _TRUNCATION
+        places, states = places[outside], states[outside]
 
 
-def _normal(state: NDArray[np.uint64]) -> NDArray[np.float64]:
+def _mix(states: Words) -> Words:
+    """SplitMix64's finalizer, in place. NumPy's generators cannot jump to scattered positions."""
+    states ^= states >> np.uint64(30)
+    states *= np.uint64(0xBF58476D1CE4E5B9)
+    states ^= states >> np.uint64(27)
+    states *= np.uint64(0x94D049BB133111EB)
+    states ^= states >> np.uint64(31)
+    return states
+
+
+def _normal(states: Words) -> NDArray[np.float64]:
     """Box-Muller, on the two halves of each word."""
-    radius = np.sqrt(-2 * np.log(((state >> np.uint64(32)) + 0.5) / 2**32))
-    angle = (state & np.uint64(0xFFFFFFFF)) * (2 * np.pi / 2**32)
-    return np.asarray(radius * np.cos(angle), np.float64)
+    low, high = states.view("<u4").reshape(-1, 2).T
+    radius = np.sqrt(-2 * np.log((high + 0.5) * 2.0**-32))
+    return np.asarray(radius * np.cos(low * (2 * np.pi / 2**32)), np.float64)

@@ -9,19 +9,22 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from reshard import storage
+from reshard.engine.checksums import Share
 from reshard.engine.tasks import Outcome
 from reshard.errors import RefusedError
 
-VERSION = 1
+VERSION = 2
 _HEADER = "run.json"
 _START_OVER = "Run without --resume to start over."
 
-TaskId = tuple[int, int]
-"""Phase, and position in it."""
+
+class TaskId(NamedTuple):
+    phase: int
+    position: int
 
 
 class Journal:
@@ -39,8 +42,8 @@ class Journal:
         storage.remove(f"{self._folder}/{_HEADER}")
         storage.remove(self._folder)
 
-    def record(self, outcomes: Iterable[tuple[TaskId, Outcome]]) -> None:
-        tasks = [[*task, outcome.read, outcome.written] for task, outcome in outcomes]
+    def record(self, outcomes: Mapping[TaskId, Outcome]) -> None:
+        tasks = [[*task, outcome.read, outcome.written] for task, outcome in outcomes.items()]
         self._put(f"tasks-{self._count}.json", {"tasks": tasks})
         self._count += 1
 
@@ -59,12 +62,13 @@ class Journal:
             raise RefusedError(
                 f"Cannot resume: the source has changed since the interrupted run. {_START_OVER}"
             )
-        if header["plan"] != plan:
+        # An older version may have planned other bytes for the same flags.
+        if header["plan"] != plan and header["version"] == VERSION:
             raise RefusedError(
                 "Cannot resume: the plan has changed. Give the interrupted run's flags again. "
                 + _START_OVER
             )
-        if header["tasks"] != tasks:
+        if (header["plan"], header["tasks"]) != (plan, tasks):
             logging.getLogger("reshard").warning(
                 "The interrupted run cut its work differently, as another --memory or another "
                 "version does, so it starts over."
@@ -76,7 +80,8 @@ class Journal:
                 self._count = max(self._count, int(number) + 1)
                 # The tasks of a damaged file are simply done again.
                 for phase, position, read, written in (self._get(name) or {}).get("tasks", ()):
-                    done[phase, position] = Outcome(read, written)
+                    shares = ([Share(*share) for share in side] for side in (read, written))
+                    done[TaskId(phase, position)] = Outcome(*shares)
         return done
 
     def _put(self, name: str, body: dict[str, Any]) -> None:
@@ -90,7 +95,8 @@ class Journal:
                 raise RefusedError(
                     f"Cannot resume: a newer sparsecore-reshard wrote {self._folder}. {_START_OVER}"
                 )
-            return dict(record["body"]) if record["sha256"] == _digest(record["body"]) else None
+            intact = record["sha256"] == _digest(record["body"])
+            return {**record["body"], "version": record["version"]} if intact else None
         except (ValueError, KeyError, TypeError, RecursionError):
             return None
 

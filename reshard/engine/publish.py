@@ -11,6 +11,7 @@ from reshard.engine import fingerprint
 from reshard.engine.journal import Journal, TaskId
 from reshard.engine.row_transform import Overflow
 from reshard.engine.run import Resources, Run
+from reshard.engine.sinks import FileSink
 from reshard.engine.tasks import Outcome
 from reshard.errors import DamagedError, RefusedError, StorageError
 from reshard.model.output import Output
@@ -99,7 +100,7 @@ def _execute(
     resume: bool,
 ) -> Run:
     done = _start(plan, output, sources, journal, resume)
-    run = Run(plan, resources, journal, done)
+    run = Run(plan, resources, FileSink(journal, done))
     try:
         run.execute()
         _require_unchanged(sources)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +11,14 @@ from reshard import storage
 from reshard.engine.checksums import Tally
 from reshard.engine.packed import Cursor
 from reshard.model.tensor import Array, Blob, Chunk, Extent, Packed, Tensor, numpy_dtype
+from reshard.plan.steps import Span, row_spans
 from reshard.storage.base import Handles, RangeReader, Store
 from reshard.units import KIB, MIB
 
 _LOCAL_GAP_BYTES = 16 * KIB
-_REMOTE_GAP_BYTES = MIB
+_DISTANT_GAP_BYTES = MIB
 _MOST_CURSORS = 4
 _MOST_RANGES = 4096
-
-Piece = tuple[Extent, int, memoryview]
-"""An extent, an offset into it, and the bytes there."""
 
 
 def flat(array: Array) -> memoryview:
@@ -29,33 +26,22 @@ def flat(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def pieces(tensor: Tensor, row: int, data: memoryview) -> list[Piece]:
-    """Where whole rows lie in a tensor that is cut by rows alone."""
-    starts, row_bytes = tensor.row_starts, tensor.row_bytes
-    assert starts is not None
-    index = bisect.bisect_right(starts, row) - 1
-    skip = (row - starts[index]) * row_bytes
-    found = []
-    while data:
-        chunk = tensor.chunks[index]
-        room = chunk.shape[0] * row_bytes - skip
-        if len(data) <= room:
-            found.append((chunk.extent, chunk.skip + skip, data))
-            break
-        found.append((chunk.extent, chunk.skip + skip, data[:room]))
-        data, index, skip = data[room:], index + 1, 0
-    return found
-
-
 class Reader(Handles):
-    """For one thread. What is read with `checks` is added to `tally`."""
+    """For one thread. What is read with `checks` is added to `tally`.
+
+    A distant store fetches the `foreseen` reads early, a window at a time.
+    """
 
     def __init__(
-        self, scratch_bytes: int = 4 * MIB, readers: Mapping[Store, RangeReader] | None = None
+        self,
+        scratch_bytes: int = 4 * MIB,
+        foreseen: Callable[[], Iterable[Span]] = tuple,
+        window_bytes: int = 0,
     ) -> None:
         self.tally = Tally()
         self._scratch_bytes = scratch_bytes
-        self._readers = dict(readers or {})
+        self._foreseen, self._window_bytes = foreseen, window_bytes
+        self._readers: dict[Store, RangeReader] = {}
         self._reader_of: dict[str, RangeReader] = {}
         self._cursors: dict[str, Cursor] = {}
 
@@ -64,7 +50,8 @@ class Reader(Handles):
         for reader in self._readers.values():
             reader.close(failed)
 
-    def read(self, wanted: Sequence[Piece], checks: bool = False) -> None:
+    def read(self, wanted: Sequence[tuple[Extent, int, memoryview]], checks: bool = False) -> None:
+        """Fills each buffer from its offset into its extent."""
         batches: dict[RangeReader, list[tuple[str, int, memoryview]]] = {}
         for extent, offset, buffer in wanted:
             file = extent.file
@@ -84,7 +71,12 @@ class Reader(Handles):
     def _open(self, path: str) -> RangeReader:
         store = storage.store_for(path)
         if store not in self._readers:
-            self._readers[store] = store.reader()
+            ranges = (
+                (extent.file, extent.offset + offset, size)
+                for extent, offset, size in (self._foreseen() if self._window_bytes else ())
+                if isinstance(extent.file, str) and storage.store_for(extent.file) is store
+            )
+            self._readers[store] = store.reader(ranges, self._window_bytes)
         self._reader_of[path] = self._readers[store]
         return self._readers[store]
 
@@ -99,8 +91,15 @@ class Reader(Handles):
         self, tensor: Tensor, runs: Iterable[tuple[int, memoryview]], checks: bool = False
     ) -> None:
         """Fills each buffer with whole rows, from its row on."""
+        if not tensor.row_bytes:
+            return
         if tensor.row_starts is not None:
-            self.read([p for row, buffer in runs for p in pieces(tensor, row, buffer)], checks)
+            wanted = []
+            for row, buffer in runs:
+                for extent, offset, size in row_spans(tensor, row, len(buffer) // tensor.row_bytes):
+                    wanted.append((extent, offset, buffer[:size]))
+                    buffer = buffer[size:]
+            self.read(wanted, checks)
             return
         for row, buffer in runs:
             cells = np.frombuffer(buffer, f"V{tensor.itemsize}").reshape(-1, *tensor.shape[1:])
@@ -134,50 +133,58 @@ class Reader(Handles):
         self._read_strided(extent, offset, strides, first, checks)
         self._read_strided(extent, offset + half * strides[axis], strides, second, checks)
 
-    def rows(self, tensor: Tensor, start: int, stop: int) -> NDArray[np.uint8]:
+    def rows(
+        self, tensor: Tensor, start: int, stop: int, checks: bool = False
+    ) -> NDArray[np.uint8]:
         """The bytes of rows [start, stop)."""
         block = np.empty((stop - start, tensor.row_bytes), np.uint8)
         if block.size:
-            self.read_runs(tensor, [(start, flat(block))])
+            self.read_runs(tensor, [(start, flat(block))], checks)
         return block
 
     def take(self, tensor: Tensor, positions: NDArray[np.int64]) -> Array:
-        """The rows at these positions, read in stored order and in as few ranges as pays."""
-        row_bytes = tensor.row_bytes
-        taken = np.empty((len(positions), row_bytes), np.uint8)
-        if taken.size:
-            order = np.argsort(positions, kind="stable")
-            self._take_sorted(tensor, positions[order], order, taken)
+        """The rows at these positions."""
+        taken = np.empty((len(positions), tensor.row_bytes), np.uint8)
+        self.take_into(tensor, positions, taken, np.arange(len(positions)))
         return taken.view(numpy_dtype(tensor.dtype)).reshape(len(positions), *tensor.shape[1:])
 
-    def _take_sorted(self, tensor: Tensor, rows: Array, places: Array, taken: Array) -> None:
-        row_bytes = tensor.row_bytes
-        gap = (_REMOTE_GAP_BYTES if tensor.distant else _LOCAL_GAP_BYTES) // row_bytes + 1
-        room = max(1, self._scratch_bytes // row_bytes)
-        opens = np.ones(len(rows), bool)
-        opens[1:] = (np.diff(rows) > gap) | (np.diff(rows // room) > 0)
-        bounds = np.append(np.flatnonzero(opens), len(rows))
-        firsts = rows[bounds[:-1]]
-        ends = np.cumsum(rows[bounds[1:] - 1] + 1 - firsts)
-        scratch = np.empty((min(room, ends[-1]), row_bytes), np.uint8)
-        buffer, window, done = flat(scratch), 0, 0
-        while window < len(firsts):
-            stop = min(int(np.searchsorted(ends, done + room, "right")), window + _MOST_RANGES)
-            edges = np.append(0, ends[window:stop] - done)
-            cuts = (edges * row_bytes).tolist()
-            runs = zip(firsts[window:stop].tolist(), cuts, cuts[1:], strict=False)
-            self.read_runs(tensor, [(row, buffer[a:b]) for row, a, b in runs])
-            served = slice(bounds[window], bounds[stop])
-            shifts = np.repeat(edges[:-1] - firsts[window:stop], np.diff(bounds[window : stop + 1]))
-            taken[places[served]] = scratch.take(rows[served] + shifts, axis=0)
-            window, done = stop, int(ends[stop - 1])
+    def take_into(self, tensor: Tensor, positions: Array, into: Array, places: Array) -> None:
+        """Copies the bytes of the rows at `positions` to `places` in `into`.
 
-    def blocks(
-        self, extent: Extent, start: int, stop: int, block_bytes: int, checks: bool = False
-    ) -> Iterator[memoryview]:
-        """Bytes [start, stop) of an extent. Each block is overwritten by the next."""
-        buffer = np.empty(min(block_bytes, stop - start), np.uint8).data
-        for offset in range(start, stop, block_bytes):
-            block = buffer[: min(block_bytes, stop - offset)]
-            self.read([(extent, offset, block)], checks)
-            yield block
+        The rows are read in stored order. Those that lie close together are read as one range,
+        and as many ranges as fit in the scratch space are read at once.
+        """
+        row_bytes = tensor.row_bytes
+        if not len(positions) or not row_bytes:
+            return
+        order = np.argsort(positions, kind="stable")
+        rows, places = positions[order], places[order]
+        gap = (_DISTANT_GAP_BYTES if tensor.distant else _LOCAL_GAP_BYTES) // row_bytes + 1
+        room = max(1, self._scratch_bytes // row_bytes)
+        # Range i serves rows[bounds[i] : bounds[i + 1]]. Laid end to end, the ranges have `edges`.
+        breaks = np.flatnonzero((np.diff(rows) > gap) | (np.diff(rows // room) > 0)) + 1
+        bounds = np.concatenate([[0], breaks, [len(rows)]])
+        firsts = rows[bounds[:-1]]
+        edges = np.append(0, np.cumsum(rows[bounds[1:] - 1] + 1 - firsts))
+        scratch = np.empty((min(room, edges[-1]), row_bytes), np.uint8)
+        buffer, start = flat(scratch), 0
+        while start < len(firsts):
+            fitting = int(np.searchsorted(edges, edges[start] + room, "right")) - 1
+            stop = min(fitting, start + _MOST_RANGES)
+            tops = edges[start : stop + 1] - edges[start]
+            cuts = (tops * row_bytes).tolist()
+            runs = zip(firsts[start:stop].tolist(), cuts, cuts[1:], strict=False)
+            self.read_runs(tensor, [(row, buffer[a:b]) for row, a, b in runs])
+            served = slice(bounds[start], bounds[stop])
+            shifts = np.repeat(tops[:-1] - firsts[start:stop], np.diff(bounds[start : stop + 1]))
+            into[places[served]] = scratch.take(rows[served] + shifts, axis=0)
+            start = stop
+
+    def blocks(self, spans: Iterable[Span], checks: bool = False) -> Iterator[memoryview]:
+        """The bytes of each span. A block is overwritten by the next."""
+        buffer = memoryview(b"")
+        for extent, offset, size in spans:
+            if len(buffer) < size:
+                buffer = np.empty(size, np.uint8).data
+            self.read([(extent, offset, buffer[:size])], checks)
+            yield buffer[:size]

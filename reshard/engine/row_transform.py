@@ -1,84 +1,76 @@
-"""Turns gathered source rows into target rows: width, dtype, padding and new rows."""
+"""Turns gathered source rows into target rows: width, dtype, padding and new cells."""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy.typing import NDArray
 
-from reshard.engine.initializers import fresh_rows
+from reshard.engine.initializers import new_cells
 from reshard.errors import RefusedError
 from reshard.model.tensor import Array, numpy_dtype
 from reshard.plan.work import Move
-
-_FRESH_CELLS = 1 << 13
 
 
 class Overflow(RefusedError):
     """A stored value does not fit the dtype, however often it is tried."""
 
 
-class Finisher:
-    def __init__(self, move: Move) -> None:
-        self._move, source = move, move.contents.source
-        self._dtype = numpy_dtype(move.target.dtype)
-        self._width, self._stored_width = move.shape[1], move.target.shape[1]
-        self._source_dtype = numpy_dtype(source.dtype) if source else self._dtype
-        self._casts = self._source_dtype != self._dtype
-        self._in_place = bool(source and not self._casts and source.shape[1] == self._stored_width)
+def transform(
+    move: Move,
+    stored: NDArray[np.uint8],
+    ids: NDArray[np.int64] | None = None,
+    unfilled: NDArray[np.bool_] | None = None,
+) -> Array:
+    """The target's rows, from the bytes of the source's, which it may change.
 
-    @property
-    def bytes_per_row(self) -> int:
-        """The memory that it needs."""
-        masks = 3 * self._width * bool(self._casts or self._move.contents.floor)
-        return masks + (0 if self._in_place else self._move.target.row_bytes)
+    The `unfilled` rows hold junk, and their `ids` tell new rows from padding. Both may be left out
+    if every cell comes from the source.
+    """
+    contents, (row_count, width) = move.contents, move.shape
+    dtype = numpy_dtype(move.target.dtype)
+    if move.keeps_row_format:
+        rows = stored.view(dtype)
+    else:
+        rows = np.empty((len(stored), move.target.shape[1]), dtype)
+        if contents.source:
+            if unfilled is not None:
+                stored[unfilled] = 0
+            cells = stored.view(numpy_dtype(contents.source.dtype))
+            # A single column is broadcast over the row.
+            _cast(move, cells[:, : move.kept_width], rows[:, : move.kept_width])
+    if contents.floor:
+        with np.errstate(invalid="ignore"):
+            rows[rows == 0] = contents.floor
+    if width < rows.shape[1]:
+        rows[:, width:] = contents.padding
+    if ids is not None and unfilled is not None:
+        padding = ids >= row_count
+        rows[padding] = contents.padding
+        _initialize(move, rows, ids, np.flatnonzero(unfilled & ~padding), first_column=0)
+        if move.kept_width < width:
+            _initialize(move, rows, ids, np.flatnonzero(~unfilled), move.kept_width)
+    return rows
 
-    def finish(
-        self,
-        block: Array | None,
-        ids: NDArray[np.int64] | None,
-        unfilled: NDArray[np.bool_] | None,
-        count: int,
-    ) -> Array:
-        """`block` may be changed. Its `unfilled` rows hold garbage, and `ids` tells new rows from
-        padding among them. Both are None if there are no such rows."""
-        contents, width = self._move.contents, self._width
-        cells = None if block is None else block.view(self._source_dtype)
-        if cells is not None and self._in_place:
-            rows = cells
-        else:
-            rows = np.empty((count, self._stored_width), self._dtype)
-            if cells is not None:
-                if unfilled is not None and self._casts:
-                    cells[unfilled] = 0
-                self._cast(cells[:, :width], rows[:, :width])
-        if contents.floor:
-            with np.errstate(invalid="ignore"):
-                rows[rows == 0] = contents.floor
-        if width < self._stored_width:
-            rows[:, width:] = contents.padding
-        if ids is not None and unfilled is not None:
-            padding = ids >= self._move.shape[0]
-            rows[padding] = contents.padding
-            self._fill(rows, ids, np.flatnonzero(unfilled & ~padding))
-        return rows
 
-    def _fill(self, rows: Array, ids: NDArray[np.int64], places: NDArray[np.intp]) -> None:
-        step = max(1, _FRESH_CELLS // max(1, self._width))
-        for start in range(0, len(places), step):
-            some = places[start : start + step]
-            values = fresh_rows(self._move.contents.new_rows, ids[some], self._width)
-            cast = np.empty(values.shape, self._dtype)
-            self._cast(values, cast)
-            rows[some, : self._width] = cast
+def _initialize(
+    move: Move, rows: Array, ids: NDArray[np.int64], places: NDArray[np.intp], first_column: int
+) -> None:
+    if len(places):
+        values = new_cells(move.contents.new_rows, ids[places], move.shape[1], first_column)
+        if values.dtype != rows.dtype:
+            values = _cast(move, values, np.empty(values.shape, rows.dtype))
+        rows[places, first_column : move.shape[1]] = values
 
-    def _cast(self, values: Array, into: Array) -> None:
-        with np.errstate(all="ignore"):
-            np.copyto(into, values, casting="unsafe")
-            if values.dtype == into.dtype or into.itemsize > values.itemsize:
-                return
-            overflowed = np.isinf(into)
-            if overflowed.any() and (overflowed := overflowed & np.isfinite(values)).any():
-                raise Overflow(
-                    f"Cannot cast {self._move.label} to {into.dtype}: {values[overflowed][0]} "
-                    "would overflow. Choose a --dtype with more range."
-                )
+
+def _cast(move: Move, values: Array, into: Array) -> Array:
+    with np.errstate(all="ignore"):
+        np.copyto(into, values, casting="unsafe")
+        if values.dtype == into.dtype or into.itemsize > values.itemsize:
+            return into
+        cast = into[:, : values.shape[1]]
+        if np.isinf(cast).any() and (overflowed := np.isinf(cast) & np.isfinite(values)).any():
+            raise Overflow(
+                f"Cannot cast {move.label} to {into.dtype}: {values[overflowed][0]} "
+                "would overflow. Choose a --dtype with more range."
+            )
+    return into

@@ -1,4 +1,4 @@
-"""Pickles jobs for other machines, and keeps them small: a tensor may have thousands of chunks."""
+"""Pickles tasks for other machines without their large tensors, which are sent just once."""
 
 from __future__ import annotations
 
@@ -6,23 +6,20 @@ import functools
 import io
 import pickle
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from reshard.layout.table import TableLayout
-from reshard.model.tensor import Chunk, Memory, Tensor
-from reshard.plan.work import Move, Sweep, Task
+from reshard.model.tensor import Memory, Tensor
 
-_MOST_INLINE_CHUNKS = 128
-_TENSORS_KEPT = 16
+_MOST_INLINE_CHUNKS = 32
+_TENSORS_KEPT = 64
 
 
-def pack(job: Callable[[], object]) -> tuple[bytes, list[Tensor]]:
-    """The job, and the large tensors that were left out of it."""
+def pack(call: Callable[[], object]) -> tuple[bytes, list[Tensor]]:
+    """The call, and the large tensors that were left out of it."""
     payload = io.BytesIO()
     packer = _Packer(payload)
-    packer.dump(job)
+    packer.dump(call)
     return payload.getvalue(), list(packer.left_out)
 
 
@@ -37,8 +34,8 @@ def unpack(payload: bytes, frozen: Sequence[bytes]) -> Callable[[], Any]:
         def persistent_load(self, position: int) -> Tensor:
             return tensors[position]
 
-    job: Callable[[], Any] = Unpacker(io.BytesIO(payload)).load()
-    return job
+    call: Callable[[], Any] = Unpacker(io.BytesIO(payload)).load()
+    return call
 
 
 @functools.lru_cache(_TENSORS_KEPT)
@@ -57,47 +54,8 @@ class _Packer(pickle.Pickler):
             return self.left_out.setdefault(value, len(self.left_out))
         return None
 
-    def reducer_override(self, value: object) -> Any:
-        if not isinstance(value, Task):
-            return NotImplemented
-        steps = [
-            replace(step, move=_narrowed(step)) if isinstance(step, Sweep) else step
-            for step in value.steps
-        ]
-        return Task, (steps, value.uploads)
-
 
 def _is_large(tensor: Tensor) -> bool:
     return len(tensor.chunks) > _MOST_INLINE_CHUNKS or any(
         isinstance(chunk.extent.file, Memory) for chunk in tensor.chunks
     )
-
-
-def _narrowed(sweep: Sweep) -> Move:
-    """The sweep's move, with tensors that have only the chunks which it touches."""
-    move, source = sweep.move, sweep.move.contents.source
-    if source and move.in_order:
-        source = _with_only(source, _touched(source, move.in_order, sweep, None))
-    target = _with_only(move.target, _touched(move.target, move.target_layout, sweep, sweep.cores))
-    return replace(move, contents=replace(move.contents, source=source), target=target)
-
-
-def _touched(
-    tensor: Tensor, layout: TableLayout, sweep: Sweep, cores: range | None
-) -> Iterable[Chunk]:
-    for residue in sweep.residues:
-        for _, _, count, row in layout.runs(sweep.stride, residue, sweep.start, sweep.stop):
-            if cores is None or row // layout.stack_rows_per_core in cores:
-                yield from tensor.chunks_in_rows(row, row + count)
-
-
-def _with_only(tensor: Tensor, chunks: Iterable[Chunk]) -> Tensor:
-    """The tensor itself where that is as cheap to send, or is not simply cut by rows."""
-    if len(tensor.chunks) == 1 or tensor.row_starts is None:
-        return tensor
-    kept: dict[tuple[int, ...], Chunk] = {}
-    for chunk in chunks:
-        kept[chunk.start] = chunk
-        if len(kept) > _MOST_INLINE_CHUNKS:
-            return tensor
-    return replace(tensor, chunks=tuple(kept[start] for start in sorted(kept)) or tensor.chunks[:1])

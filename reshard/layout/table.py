@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,11 +77,18 @@ class TableLayout:
             count = min(-((lane - stop) // lanes), deepest) - depth
             if count > 0:
                 core = (residue + stride * lane + self.rotation) % cores
-                yield lane, depth, count, core * self.stack_rows_per_core + self.offset + depth
+                yield Run(lane, depth, count, core * self.stack_rows_per_core + self.offset + depth)
 
 
-Run = tuple[int, int, int, int]
-"""Lane, first depth, number of rows, first row in the stack."""
+class Run(NamedTuple):
+    """Consecutive rows of one core."""
+
+    lane: int
+    depth: int
+    """How far into the table's rows on that core it starts."""
+    rows: int
+    row: int
+    """Its first row in the stack."""
 
 
 def pad(shape: Shape, topology: Topology) -> Shape:

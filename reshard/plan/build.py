@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -11,12 +10,18 @@ from reshard.model.output import OutputFile
 from reshard.model.target import Stack
 from reshard.model.tensor import Extent, Tensor
 from reshard.plan import scratch_passes, seeking, streaming
-from reshard.plan.parts import Checker, matrix_tensors
-from reshard.plan.work import Move, Moves, Phase, Plan, Put
+from reshard.plan.budget import share_memory
+from reshard.plan.checking import Checker
+from reshard.plan.parts import matrix_tensors
+from reshard.plan.steps import Put, Step
+from reshard.plan.sweeps import Sweep
+from reshard.plan.work import Move, Moves, Phase, Plan
+
+_MANY_LANES = 256
 
 
 def build_plan(
-    stacks: Iterable[Stack], files: Sequence[OutputFile], scratch: str, memory: int
+    stacks: Iterable[Stack], files: Sequence[OutputFile], scratch: str, memory: int, workers: int
 ) -> Plan:
     """`scratch` is a folder on the same store as the files, for passes in between."""
     tensors = matrix_tensors(files)
@@ -27,18 +32,26 @@ def build_plan(
         if matrix.nbytes
     }
     direct = [move for group in moves.values() for move in group]
-    sources = (move.contents.source for move in direct)
-    unpacking, unpacked = unpack_plan(filter(None, sources), scratch, memory)
+    sources = filter(None, (move.contents.source for move in direct))
+    unpacking, unpacked = unpack_plan(sources, scratch, memory, workers)
     moves = {matrix: [_from(move, unpacked) for move in group] for matrix, group in moves.items()}
-    return Plan([*unpacking.phases, *_route(moves, files, scratch, memory, depth=0)], direct)
+    return Plan([*unpacking.phases, *_route(moves, files, scratch, memory, workers)], direct)
 
 
 def unpack_plan(
-    tensors: Iterable[Tensor], scratch: str, memory: int
+    tensors: Iterable[Tensor], scratch: str, memory: int, workers: int
 ) -> tuple[Plan, dict[Tensor, Tensor]]:
     """Decodes the packed ones among the tensors, and says where each can then be read by range."""
     files, unpacked = scratch_passes.unpack(tensors, scratch)
-    return Plan([_phase({}, files, memory, scratch=True)] if files else []), unpacked
+    return Plan([_phase({}, files, memory, workers, scratch=True)] if files else []), unpacked
+
+
+def plan_steps(
+    steps: Sequence[Step], memory: int, workers: int, checked: Sequence[Extent] = ()
+) -> Plan:
+    """A plan that writes no file. The steps add up the checksums of `checked` as they read."""
+    tasks, workers = share_memory(seeking.pack(steps), memory, workers)
+    return Plan([Phase((), tasks, workers, checked)])
 
 
 def _from(move: Move, unpacked: Mapping[Tensor, Tensor]) -> Move:
@@ -48,33 +61,33 @@ def _from(move: Move, unpacked: Mapping[Tensor, Tensor]) -> Move:
     return replace(move, contents=replace(move.contents, source=unpacked[source]))
 
 
-def check_plan(tensors: Iterable[Tensor]) -> Plan:
-    """Reads every stored byte that anything vouches for."""
-    checker = Checker()
-    steps = checker.check(chunk.extent for tensor in tensors for chunk in tensor.chunks)
-    return Plan([Phase((), seeking.pack(steps), checker.checked)])
-
-
 def _route(
-    moves: Moves, files: Sequence[OutputFile], scratch: str, memory: int, depth: int
+    moves: Moves,
+    files: Sequence[OutputFile],
+    scratch: str,
+    memory: int,
+    workers: int,
+    depth: int = 0,
 ) -> list[Phase]:
+    """The phase that writes the files, after any passes through scratch files that it needs."""
     seekable = storage.store_for(scratch).seekable
     classes = {} if seekable else streaming.core_classes(moves, files, memory)
-    earlier_moves, earlier_files, moves = scratch_passes.detour(
-        moves, classes, f"{scratch}/relay{depth}"
-    )
-    earlier = (
-        _route(earlier_moves, earlier_files, scratch, memory, depth + 1) if earlier_moves else []
-    )
-    return [*earlier, _phase(moves, files, memory, scratch=depth > 0)]
+    detour = scratch_passes.detour(moves, classes, f"{scratch}/relay{depth}", memory)
+    earlier = []
+    if detour.first:
+        earlier = _route(detour.first, detour.files, scratch, memory, workers, depth + 1)
+    return [*earlier, _phase(detour.second, files, memory, workers, scratch=depth > 0)]
 
 
-def _phase(moves: Moves, files: Sequence[OutputFile], memory: int, scratch: bool) -> Phase:
+def _phase(
+    moves: Moves, files: Sequence[OutputFile], memory: int, workers: int, scratch: bool
+) -> Phase:
     checker = Checker()
     every_move = [move for group in moves.values() for move in group]
-    inline = {tensor for tensor in _swept_once(every_move) if checker.claim_whole(tensor)}
+    passes = [(move.contents.source, move.in_order) for move in every_move if move.contents.source]
+    claimed = checker.claim_stacks(passes)
     moves = {
-        matrix: [replace(move, checks=move.contents.source in inline) for move in group]
+        matrix: [replace(move, checks=move.contents.source in claimed) for move in group]
         for matrix, group in moves.items()
     }
     trailers: list[Put] = []
@@ -82,26 +95,8 @@ def _phase(moves: Moves, files: Sequence[OutputFile], memory: int, scratch: bool
         tasks = streaming.tasks(moves, files, checker, memory)
     else:
         tasks, trailers = seeking.tasks(moves, files, checker)
-    tasks += seeking.pack(checker.check(_extents_read(every_move)))
-    return Phase(files, tasks, checker.checked, trailers, scratch)
-
-
-def _swept_once(moves: Sequence[Move]) -> list[Tensor]:
-    """The source tensors of which the moves pass over every row, and over none twice."""
-    depths: Counter[Tensor] = Counter()
-    seen, spoiled = set(), set()
-    for move in moves:
-        tensor, layout = move.contents.source, move.in_order
-        if tensor is None:
-            continue
-        if layout is None or (tensor, layout.name) in seen:
-            spoiled.add(tensor)
-        else:
-            seen.add((tensor, layout.name))
-            depths[tensor] += layout.padded_shape[0]
-    return [t for t, rows in depths.items() if rows == t.shape[0] and t not in spoiled]
-
-
-def _extents_read(moves: Sequence[Move]) -> list[Extent]:
-    tensors = dict.fromkeys(t for m in moves for t in (m.contents.source, *m.lookups) if t)
-    return [chunk.extent for tensor in tensors for chunk in tensor.chunks]
+    sweeps = [step for task in tasks for step in task.steps if isinstance(step, Sweep)]
+    scatters = any(s.move.target_layout.cores // s.stride > _MANY_LANES for s in sweeps)
+    read = (t for move in every_move for t in (move.contents.source, *move.lookups) if t)
+    tasks, workers = share_memory([*tasks, *seeking.pack(checker.check(read))], memory, workers)
+    return Phase(files, tasks, workers, checker.checked, trailers, scratch, scatters)

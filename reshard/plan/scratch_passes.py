@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
@@ -12,12 +13,13 @@ from reshard.model.output import Copy, OutputFile, deal_by_core
 from reshard.model.target import Matrix, SlotSource
 from reshard.model.tensor import Extent, Packed, Tensor
 from reshard.plan.parts import matrix_tensors, part_extent
-from reshard.plan.streaming import major
+from reshard.plan.streaming import all_but_smallest
 from reshard.plan.work import Move, Moves
-from reshard.units import ceil_div
+from reshard.units import KIB, ceil_div
 
 _MOST_REREADS = 2
-_MOST_REMOTE_LANES = 64
+_MOST_DISTANT_LANES = 64
+_LEAST_LANE_BYTES = 256 * KIB
 
 
 def unpack(
@@ -42,29 +44,35 @@ def unpack(
     return list(files.values()), unpacked
 
 
-def detour(
-    moves: Moves, classes: Mapping[Matrix, int], prefix: str
-) -> tuple[Moves, list[OutputFile], Moves]:
-    """Sends awkward moves through a layout in between.
+class Detour(NamedTuple):
+    first: Moves
+    """The moves into a layout in between."""
+    files: list[OutputFile]
+    """The files that hold that layout."""
+    second: Moves
+    """All the moves that are left to do afterwards."""
 
-    Returns the moves into that layout, its files, and what is left to do after them.
-    """
+
+def detour(moves: Moves, classes: Mapping[Matrix, int], prefix: str, memory: int) -> Detour:
+    """Sends the moves that would reread their source, or read it in crumbs, through two passes."""
     every_move = {move: matrix for matrix, group in moves.items() for move in group}
     # The tables of one stored stack go together, or each pass would read all of it to check it.
     cores_between = {
         move.contents.source: cores
-        for move in major(every_move)
-        if (cores := _cores_between(move, classes.get(every_move[move])))
+        for move in all_but_smallest(every_move, memory)
+        if (cores := _cores_between(move, classes.get(every_move[move]), memory))
     }
-    stops: dict[Move, tuple[Matrix, TableLayout]] = {}
+    between: dict[Move, tuple[Matrix, TableLayout]] = {}
     for move in every_move:
         if move.in_order and move.kept_rows and move.contents.source in cores_between:
-            stops[move] = _stop(move, str(len(stops)), cores_between[move.contents.source])
-    dealt = deal_by_core(matrix for matrix, _ in stops.values())
+            between[move] = _layout_between(
+                move, str(len(between)), cores_between[move.contents.source]
+            )
+    dealt = deal_by_core(matrix for matrix, _ in between.values())
     files = [OutputFile(f"{prefix}-{i}", parts, "crc32c") for i, parts in enumerate(dealt)]
     tensors = matrix_tensors(files)
     earlier, later = {}, {}
-    for move, (matrix, layout) in stops.items():
+    for move, (matrix, layout) in between.items():
         as_stored = SlotSource(move.contents.source, matrix.dtype, move.contents.new_rows)
         earlier[matrix] = [
             replace(
@@ -77,11 +85,12 @@ def detour(
         ]
         relayed = replace(move.contents, source=tensors[matrix])
         later[move] = replace(move, contents=relayed, source_layout=layout)
-    return earlier, files, {m: [later.get(x, x) for x in group] for m, group in moves.items()}
+    second = {matrix: [later.get(move, move) for move in group] for matrix, group in moves.items()}
+    return Detour(earlier, files, second)
 
 
-def _cores_between(move: Move, classes: int | None) -> int | None:
-    """`classes` is None unless the target is streamed."""
+def _cores_between(move: Move, classes: int | None, memory: int) -> int | None:
+    """The cores of the layout in between, if any. `classes` is None unless streaming."""
     source, tensor, cores = move.in_order, move.contents.source, move.target_layout.cores
     if not (source and tensor):
         return None
@@ -89,17 +98,18 @@ def _cores_between(move: Move, classes: int | None) -> int | None:
     if classes and classes // shared > _MOST_REREADS and classes < cores:
         return classes
     lanes = source.cores // shared
-    if lanes > _MOST_REMOTE_LANES and tensor.distant:
+    if tensor.distant and lanes > min(_MOST_DISTANT_LANES, max(3, memory // _LEAST_LANE_BYTES)):
         # Two gathers from few cores each make far fewer requests than one from many.
         factor = next(f for f in range(math.isqrt(lanes), 0, -1) if not lanes % f)
         return shared * factor if factor > 1 else None
     return None
 
 
-def _stop(move: Move, name: str, cores: int) -> tuple[Matrix, TableLayout]:
+def _layout_between(move: Move, name: str, cores: int) -> tuple[Matrix, TableLayout]:
     assert move.contents.source and move.in_order
-    shape, depth = (move.kept_rows, move.shape[1]), ceil_div(move.kept_rows, cores)
-    topology, padded = Topology(cores, 1), (depth * cores, shape[1])
+    width = min(move.kept_width, move.contents.source.shape[1])
+    shape, depth = (move.kept_rows, width), ceil_div(move.kept_rows, cores)
+    topology, padded = Topology(cores, 1), (depth * cores, width)
     matrix = Matrix("", name, "", move.contents.source.dtype, padded, topology)
     # Tables that are neighbours on the side with more cores then share tasks, and so requests.
     rotation = max(move.in_order, move.target_layout, key=lambda side: side.cores).rotation % cores

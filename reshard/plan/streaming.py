@@ -14,8 +14,11 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from reshard.errors import RefusedError
 from reshard.model.output import Copy, OutputFile, Rows
 from reshard.model.target import Matrix
-from reshard.plan.parts import Checker, part_extent, put_step
-from reshard.plan.work import Move, Moves, Step, Sweep, Task
+from reshard.plan.checking import Checker
+from reshard.plan.parts import part_extent, put_step
+from reshard.plan.steps import Step
+from reshard.plan.sweeps import Sweep
+from reshard.plan.work import Move, Moves, Task
 from reshard.storage.base import Upload
 from reshard.units import KIB, MIB, ceil_div, format_size, round_up
 
@@ -26,10 +29,11 @@ _PART_MULTIPLE = 256 * KIB
 _MOST_PARTS = 10_000
 _LARGEST_OBJECT = 5 << 40
 _MOST_OPEN_FILES = 256
+# The parts of the memory that may go to all open uploads, and to objects sent in one piece.
 _UPLOAD_SHARE = 5 / 8
 _WHOLE_SHARE = 5 / 16
-_MINOR_BYTES = 4 * MIB
-_MINOR_SHARE = 1 / 256
+_NEGLIGIBLE_BYTES = 4 * MIB
+_NEGLIGIBLE_SHARE = 1 / 256
 
 
 def tasks(moves: Moves, files: Sequence[OutputFile], checker: Checker, memory: int) -> list[Task]:
@@ -49,20 +53,17 @@ def core_classes(moves: Moves, files: Sequence[OutputFile], memory: int) -> dict
     for by_core in _file_sets(files):
         classes = _classes(moves, by_core, memory)
         for part in _rows(by_core[0]):
-            found[part.matrix] = max(classes * _span(part), found.get(part.matrix, 1))
+            found[part.matrix] = max(classes * _cores_in(part), found.get(part.matrix, 1))
     return found
 
 
-def major(moves: Iterable[Move]) -> list[Move]:
-    """All but the smallest: reading those several times costs less than any way around it."""
-    by_size = sorted(moves, key=_source_bytes)
-    totals = list(itertools.accumulate(map(_source_bytes, by_size), initial=0))
-    minor = max(_MINOR_BYTES, totals[-1] * _MINOR_SHARE)
-    return [move for move, total in zip(by_size, totals[1:], strict=True) if total > minor]
-
-
-def _source_bytes(move: Move) -> int:
-    return move.kept_rows * move.contents.source.row_bytes if move.contents.source else 0
+def all_but_smallest(moves: Iterable[Move], memory: int) -> list[Move]:
+    """Reading the smallest tables several times costs less than any way around it."""
+    sizes = {move: move.kept_rows * move.source_row_bytes for move in moves}
+    by_size = sorted(sizes, key=sizes.__getitem__)
+    totals = itertools.accumulate(sizes[move] for move in by_size)
+    negligible = max(min(_NEGLIGIBLE_BYTES, memory // 12), sum(sizes.values()) * _NEGLIGIBLE_SHARE)
+    return [move for move, total in zip(by_size, totals, strict=True) if total > negligible]
 
 
 def _rows(file: OutputFile) -> list[Rows]:
@@ -73,8 +74,7 @@ def _depth(part: Rows) -> int:
     return part.matrix.shape[0] // part.matrix.cores
 
 
-def _span(part: Rows) -> int:
-    """How many cores it has rows of."""
+def _cores_in(part: Rows) -> int:
     return ceil_div(part.stop - part.start, _depth(part))
 
 
@@ -82,7 +82,7 @@ def _file_sets(files: Sequence[OutputFile]) -> list[list[OutputFile]]:
     """Files that hold the same rows of different cores, each set in the order of its cores."""
     sets: dict[Hashable, dict[int, OutputFile]] = {}
     for file in files:
-        places = [(p, *divmod(p.start, _depth(p) * _span(p))) for p in _rows(file)]
+        places = [(p, *divmod(p.start, _depth(p) * _cores_in(p))) for p in _rows(file)]
         bands = tuple((part.matrix, depth, part.size) for part, _, depth in places)
         sets.setdefault(bands or file.path, {})[places[0][1] if places else 0] = file
     return [[by_core[core] for core in range(len(by_core))] for by_core in sets.values()]
@@ -99,7 +99,7 @@ def _upload(file: OutputFile, side_by_side: int, memory: int) -> Upload:
 
 
 def _classes(moves: Moves, by_core: Sequence[OutputFile], memory: int) -> int:
-    """As many classes as read each byte once, or more if the buffers would not fit."""
+    """The most classes with which each byte is read once, or more if the buffers need that."""
     cores, largest = len(by_core), max(by_core, key=lambda file: file.size)
     if largest.size > _LARGEST_OBJECT:
         raise RefusedError(
@@ -114,8 +114,9 @@ def _classes(moves: Moves, by_core: Sequence[OutputFile], memory: int) -> int:
             f"but it is {format_size(memory)}."
         )
     group = [move for part in _rows(by_core[0]) for move in moves[part.matrix]]
-    span = max(map(_span, _rows(by_core[0])), default=1)
-    widest = math.gcd(*(move.widest_stride(cores * span) for move in major(group) or group))
+    span = max(map(_cores_in, _rows(by_core[0])), default=1)
+    large = all_but_smallest(group, memory) or group
+    widest = math.gcd(*(move.widest_stride(cores * span) for move in large))
     free = math.gcd(cores, widest // math.gcd(widest, span))
     return next(n for n in range(free, cores + 1, free) if not cores % n and cores // n <= fitting)
 
@@ -123,11 +124,12 @@ def _classes(moves: Moves, by_core: Sequence[OutputFile], memory: int) -> int:
 def _steps(
     moves: Moves, by_core: Sequence[OutputFile], cores: range, checker: Checker
 ) -> Iterator[Step]:
+    """Writes the files of these cores side by side, one Rows part of each at a time."""
     others = [_between_rows(by_core[core], checker) for core in cores]
     for band in _rows(by_core[0]):
         for steps in others:
             yield from next(steps)
-        span = _span(band)
+        span = _cores_in(band)
         for first in range(cores.start * span, (cores.start + 1) * span):
             in_turn = range(first, cores.stop * span, cores.step * span)
             yield from filter(None, (_sweep(move, band, in_turn) for move in moves[band.matrix]))
@@ -150,6 +152,7 @@ def _between_rows(file: OutputFile, checker: Checker) -> Iterator[list[Step]]:
 
 
 def _sweep(move: Move, band: Rows, cores: range) -> Sweep | None:
+    """Fills the table's share of the band, if it has one, on each of these cores."""
     layout = move.target_layout
     top = max(band.start - layout.offset, 0)
     bottom = min(band.stop - layout.offset, layout.rows_per_core)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
@@ -13,9 +14,9 @@ from reshard.model.output import OutputFile
 from reshard.model.target import EditedTable, Matrix, SlotSource
 from reshard.model.tensor import Extent, Tensor
 from reshard.storage.base import Upload
-from reshard.units import ceil_div
 
-_MANY_LANES = 256
+if TYPE_CHECKING:
+    from reshard.plan.steps import Put, Span, Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +59,30 @@ class Move:
         """The source's layout, if row r comes from its row r."""
         return None if self.lookups else self.source_layout
 
+    @cached_property
+    def kept_width(self) -> int:
+        """How many columns come from the source. Any others are new."""
+        if self.contents.repeats_column or not self.source_layout:
+            return self.shape[1]
+        return min(self.shape[1], self.source_layout.shape[1])
+
+    @cached_property
+    def keeps_row_format(self) -> bool:
+        """Whether a stored row has the same dtype and width on both sides."""
+        source, target = self.contents.source, self.target
+        return bool(source and (source.dtype, source.shape[1]) == (target.dtype, target.shape[1]))
+
+    @property
+    def source_row_bytes(self) -> int:
+        return self.contents.source.row_bytes if self.contents.source else 0
+
     @property
     def nbytes(self) -> int:
         return self.target_layout.padded_shape[0] * self.target.row_bytes
 
     @property
     def swept_rows(self) -> int:
+        """How many logical rows it passes over, padding included."""
         source_rows = self.in_order.padded_shape[0] if self.checks and self.in_order else 0
         return max(source_rows, self.target_layout.padded_shape[0])
 
@@ -72,101 +91,49 @@ class Move:
         return math.gcd(self.in_order.cores if self.in_order else 0, target_classes)
 
     def lanes(self, stride: int) -> int:
-        """Over how many cores a class is spread, on the side that has more."""
+        """Over how many cores a residue class is spread, on the side that has more."""
         return max(self.target_layout.cores, self.in_order.cores if self.in_order else 1) // stride
 
-    def period(self, stride: int) -> int:
-        """After this many rows of a class, every source and target core has had its equal share."""
-        source_cores = self.in_order.cores if self.in_order else stride
-        return math.lcm(source_cores, self.target_layout.cores) // stride
+    def alignment(self, stride: int, rows: int) -> int:
+        """Where a residue class may be cut into parts of about `rows` rows.
+
+        A cut always gives every target core an equal share, and every source core too if it can.
+        """
+        target_cores = self.target_layout.cores
+        period = math.lcm(self.in_order.cores if self.in_order else 1, target_cores) // stride
+        return period if period <= rows else target_cores // stride
 
 
 Moves = Mapping[Matrix, Sequence[Move]]
 """The moves that fill each matrix, in the order in which their tables lie."""
 
 
-@dataclass(frozen=True, slots=True)
-class Sweep:
-    """Moves the logical rows `residue + stride * j`, for each residue and j in [start, stop)."""
-
-    move: Move
-    stride: int
-    residues: range
-    start: int
-    stop: int
-    cores: range | None = None
-    """If given, only these target cores are written."""
-    checks: bool = True
-    """False where another sweep checksums the same source rows."""
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether it does all that its move asks."""
-        rows = len(self.residues) * (self.stop - self.start)
-        every_class = len(self.residues) == self.stride and self.cores is None
-        return every_class and self.checks and not self.start and rows >= self.move.swept_rows
-
-    @property
-    def nbytes(self) -> int:
-        """Roughly what it writes."""
-        share = len(self.cores) / (self.move.target_layout.cores / self.stride) if self.cores else 1
-        rows = len(self.residues) * (self.stop - self.start)
-        return math.ceil(rows * self.move.target.row_bytes * min(1, share))
-
-
-def sweeps_to_cores(move: Move, cores: range) -> list[Sweep]:
-    """The sweeps that fill these cores of the target, and check nothing."""
-    layout = move.target_layout
-    stride = move.widest_stride(layout.cores)
-    stop = ceil_div(layout.padded_shape[0], stride)
-    residues = sorted({(core - layout.rotation) % stride for core in cores})
-    return [Sweep(move, stride, range(r, r + 1), 0, stop, cores, checks=False) for r in residues]
-
-
-@dataclass(frozen=True, slots=True)
-class Transfer:
-    """Reads bytes [start, stop) of an extent, to check them, to copy them, or both."""
-
-    source: Extent
-    start: int
-    stop: int
-    target: Extent | None
-    checks: bool
-
-    @property
-    def nbytes(self) -> int:
-        return self.stop - self.start
-
-
-@dataclass(frozen=True, slots=True)
-class Put:
-    """Writes given bytes, or bytes rendered from the checksums of `parts`."""
-
-    target: Extent
-    data: bytes | Callable[[Mapping[int, int]], bytes]
-    parts: Mapping[int, Extent] = field(default_factory=dict)
-
-    @property
-    def nbytes(self) -> int:
-        return self.target.size
-
-
-Step = Sweep | Transfer | Put
-
-
 @dataclass(frozen=True)
 class Task:
+    """Steps that one worker runs in order. `plan.budget` sets its share of the memory."""
+
     steps: Sequence[Step]
     uploads: Mapping[str, Upload] = field(default_factory=dict)
-    """The objects that it alone writes, front to back."""
+    """The files that it alone writes, front to back."""
+    step_bytes: int = 0
+    """The memory for the buffers of a step."""
+    scratch_bytes: int = 0
+    """The memory for reading scattered or strided rows."""
+    window_bytes: int = 0
+    """How much to fetch from a distant store at a time, ahead of the steps. 0 means nothing."""
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(step.nbytes for step in self.steps)
 
     @property
     def upload_bytes(self) -> int:
         return sum(upload.buffer_bytes for upload in self.uploads.values())
+
+    def reads(self) -> Iterator[Span]:
+        """What it will read, in order, as far as that can be foreseen."""
+        for step in self.steps:
+            yield from step.reads(self.step_bytes)
 
 
 @dataclass(frozen=True)
@@ -175,18 +142,15 @@ class Phase:
 
     files: Sequence[OutputFile]
     tasks: Sequence[Task]
-    checked: Sequence[Extent]
+    workers: int
+    checked: Sequence[Extent] = ()
     """The stored extents whose checksums the tasks add up."""
     trailers: Sequence[Put] = ()
     """Written once all the tasks are done."""
     scratch: bool = False
     """Whether only a later phase needs the files."""
-
-    @cached_property
-    def scatters(self) -> bool:
-        """Whether it writes to so many cores at once that each write is short."""
-        sweeps = (step for task in self.tasks for step in task.steps if isinstance(step, Sweep))
-        return any(s.move.target_layout.cores // s.stride > _MANY_LANES for s in sweeps)
+    scatters: bool = False
+    """Whether it writes to so many cores at once that each write is short."""
 
 
 @dataclass(frozen=True)
@@ -198,3 +162,7 @@ class Plan:
     @property
     def nbytes(self) -> int:
         return sum(task.nbytes for phase in self.phases for task in phase.tasks)
+
+    @property
+    def workers(self) -> int:
+        return max(phase.workers for phase in self.phases)

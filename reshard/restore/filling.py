@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from reshard.engine import executors, tasks
-from reshard.engine.checksums import Ledger, Share, require_intact
-from reshard.engine.run import DEFAULT_MEMORY, Resources, share_out
+from reshard.engine import executors
+from reshard.engine.checksums import require_intact
+from reshard.engine.run import DEFAULT_MEMORY, Resources, Run
+from reshard.engine.sinks import MemorySink
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Table
 from reshard.model.target import Initializer, SlotSource
 from reshard.model.tensor import Tensor
 from reshard.plan import seeking
-from reshard.plan.work import Move, Phase, Sweep, sweeps_to_cores
+from reshard.plan.build import plan_steps
+from reshard.plan.sweeps import Sweep, sweeps_to_cores
+from reshard.plan.work import Move
 
 Draw = tuple[Tensor, str]
 """The rows of one table, by its stored name, in one stored tensor."""
@@ -31,7 +32,7 @@ class Movers:
     def __init__(self, stored: Iterable[Table], promised: Iterable[Draw] = ()) -> None:
         """`promised` will be moved before the restore ends. Nothing else is waited for."""
         self._promised = set(promised)
-        self._ledger = Ledger()
+        self._sink = MemorySink()
         self._touched: set[Tensor] = set()
         self._unsummed: dict[Tensor, dict[str, TableLayout]] = {}
         for table in stored:
@@ -41,19 +42,18 @@ class Movers:
 
     def fill(self, moves: Sequence[Move], cores: range | None, memory: int) -> None:
         """Fills these cores of the target, or all."""
-        sources = (move.contents.source for move in moves)
-        checked = [tensor for tensor in dict.fromkeys(sources) if tensor in self._unsummed]
-        left = {(tensor, name) for tensor in checked if tensor for name in self._unsummed[tensor]}
+        tensors = {move.contents.source for move in moves}
+        checked = [tensor for tensor in self._unsummed if tensor in tensors]
+        left = {(tensor, name) for tensor in checked for name in self._unsummed[tensor]}
         if cores is not None:
             self._sum(left, memory)
-            _run([sweep for move in moves for sweep in sweeps_to_cores(move, cores)], memory)
+            self._run([sweep for move in moves for sweep in sweeps_to_cores(move, cores)], memory)
         else:
             moves = [replace(move, checks=_draw(move) in left) for move in moves]
-            drawn = {draw for draw in map(_draw, moves) if draw in left}
-            shares = _run([sweep for move in moves for sweep in seeking.sweeps(move)], memory)
-            self._record(filter(None, drawn), shares)
+            drawn = left.intersection(map(_draw, moves))
+            self._run([sweep for move in moves for sweep in seeking.sweeps(move)], memory, drawn)
             self._sum(left - drawn - self._promised, memory)
-        self._judge(filter(None, checked))
+        self._judge(checked)
 
     def finish(self, memory: int) -> None:
         """Checks what was left waiting for a variable that never asked."""
@@ -64,17 +64,21 @@ class Movers:
     def _sum(self, draws: set[Draw], memory: int) -> None:
         moves = [_reading(tensor, self._unsummed[tensor][name]) for tensor, name in draws]
         sweeps = [replace(s, cores=range(0)) for move in moves for s in seeking.sweeps(move)]
-        self._record(draws, _run(sweeps, memory))
+        self._run(sweeps, memory, draws)
 
-    def _record(self, draws: Iterable[Draw], shares: Iterable[Share]) -> None:
-        self._ledger.merge(shares)
-        for tensor, name in draws:
+    def _run(self, sweeps: Sequence[Sweep], memory: int, summed: Iterable[Draw] = ()) -> None:
+        distant = any(sweep.needs().stores for sweep in sweeps)
+        resources = Resources(min(memory, DEFAULT_MEMORY), executors.default_workers(distant))
+        Run(
+            plan_steps(sweeps, resources.memory, resources.workers), resources, self._sink
+        ).execute()
+        for tensor, name in summed:
             self._touched.add(tensor)
             del self._unsummed[tensor][name]
 
     def _judge(self, tensors: Iterable[Tensor]) -> None:
         summed = [tensor for tensor in tensors if not self._unsummed[tensor]]
-        require_intact((c.extent for tensor in summed for c in tensor.chunks), self._ledger)
+        require_intact((c.extent for tensor in summed for c in tensor.chunks), self._sink.read)
 
 
 def _draw(move: Move) -> Draw | None:
@@ -83,17 +87,7 @@ def _draw(move: Move) -> Draw | None:
 
 
 def _reading(tensor: Tensor, layout: TableLayout) -> Move:
-    """A table's move onto itself. Swept to no core, it only reads."""
+    """A move that only computes checksums, provided that its sweeps write to no core."""
     contents = SlotSource(tensor, tensor.dtype, Initializer("constant"))
     label = f"table {layout.name!r}"
     return Move(label, layout.shape, 0, contents, layout, (), tensor, layout, checks=True)
-
-
-def _run(sweeps: Sequence[Sweep], memory: int) -> list[Share]:
-    phase = Phase((), seeking.pack(sweeps), ())
-    remote = any(s.move.contents.source and s.move.contents.source.distant for s in sweeps)
-    resources = Resources(min(memory, DEFAULT_MEMORY), executors.default_workers(remote))
-    workers, budget = share_out(phase, resources)
-    jobs = [functools.partial(tasks.run_task, task, budget) for task in phase.tasks]
-    with contextlib.closing(executors.run_jobs(jobs, workers, None)) as batches:
-        return [share for batch in batches for _, outcome in batch for share in outcome.read]

@@ -19,17 +19,13 @@ from reshard.errors import ReshardError
 from tests.support.faults import Crash, Disk
 from tests.support.files import contents
 from tests.support.formats import WRITERS, published
-from tests.support.tf_job import Job
 
-JOB = Job(3, 1, {"a": (30, 8), "b": (9, 8), "c": (50, 5)})
+SHAPES = {"a": (30, 8), "b": (9, 8), "c": (50, 5)}
 
 
 @pytest.fixture(scope="module")
-def steps(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("steps")
-    JOB.save(folder / "old/ckpt", seed=1)
-    JOB.save(folder / "new/ckpt", seed=2)
-    return folder / "old", folder / "new"
+def steps(make_checkpoint):
+    return [make_checkpoint(SHAPES, to="v6e-3", seed=seed).parent for seed in (1, 2)]
 
 
 def same(left, right):

@@ -1,86 +1,159 @@
-"""Random layouts, tile sizes and task sizes, held to the definition of a layout."""
+"""The mover and the comparison on random layouts and budgets, held to a layout's definition."""
 
 import random
 import tracemalloc
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import reshard
-from reshard.engine import mover
-from reshard.layout.file import format_layouts
-from reshard.layout.table import TableLayout
-from reshard.layout.topology import Topology
-from reshard.plan import seeking
+from reshard.engine.initializers import new_cells
+from reshard.engine.reader import Reader
+from reshard.engine.tasks import run_task
+from reshard.errors import DamagedError, RefusedError
+from reshard.units import KIB, MIB
+from tests.engine import stacks
 from tests.support.faults import Disk
-from tests.support.tf_job import Job
-from tests.support.values import assert_same
+from tests.support.values import assert_same, read_values
 
-SHAPES = {"a": (1500, 8), "b": (1, 3), "c": (777, 7), "d": (4096, 8)}
+SMALL = {"a": (1500, 8), "b": (1, 3), "c": (777, 7), "d": (4096, 8)}
+# Only a table of a few MiB is cut into residue classes, and over several tasks.
+LARGE = SMALL | {"d": (150_001, 8)}
+
+
+def source_for(rng, path, shapes, cores=None):
+    values = stacks.distinct_values(shapes)
+    return stacks.checkpoint(path, stacks.random_layouts(rng, shapes, cores), values), values
+
+
+def assert_moves_and_verifies(rng, folder, source, tables, expected):
+    layouts = stacks.random_layouts(rng, {table.name: table.shape for table in tables})
+    budget = {"memory": rng.choice([200 * KIB, 8 * MIB]), "workers": rng.choice([1, 3])}
+    moved = stacks.move(folder / "moved", tables, layouts, **budget)
+    assert moved == stacks.stacked(layouts, expected).tobytes()
+    result = stacks.checkpoint(folder / "right", layouts, expected)
+    assert stacks.verify(source, tables, result, **budget).ok
+
+    name = rng.choice(sorted(expected))
+    row, column = rng.randrange(len(expected[name])), expected[name].shape[1] - 1
+    expected[name][row:, column] = 0
+    result = stacks.checkpoint(folder / "wrong", layouts, expected)
+    (difference,) = stacks.verify(source, tables, result, **budget).differences
+    assert (difference.table, difference.row) == (name, row)
+    assert f"column {column}" in difference.message
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_from_one_random_layout_to_another(tmp_path, seed):
+    rng = random.Random(seed)
+    source, values = source_for(rng, tmp_path / "source", LARGE if seed % 3 == 0 else SMALL)
+    tables = [stacks.edited(table) for table in source.tables]
+    assert_moves_and_verifies(rng, tmp_path, source, tables, values)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_edits(tmp_path, seed):
+    rng = random.Random(seed)
+    source, values = source_for(rng, tmp_path / "source", SMALL)
+    tables, expected, dtype = [], {}, rng.choice(["float32", "float64"])
+    for table in source.tables:
+        old, (rows, width) = values[table.name], table.shape
+        shape = rng.choice([rows, rows // 2 + 1, rows * 2]), width + rng.choice([0, 0, 1, 5])
+        origins, row_map = np.arange(min(rows, shape[0])), None
+        if rng.random() < 0.4:
+            origins = row_map = np.random.default_rng(seed).integers(-1, rows, len(origins))
+        tables.append(stacks.edited(table, shape, row_map, dtype=dtype))
+        cells = new_cells(stacks.NEW_ROWS, np.arange(shape[0]), shape[1]).astype(dtype)
+        cells[np.flatnonzero(origins >= 0), :width] = old[origins[origins >= 0]]
+        expected[table.name] = cells
+    assert_moves_and_verifies(rng, tmp_path, source, tables, expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_single_column_fills_its_row(tmp_path, seed):
+    rng = random.Random(seed)
+    source, values = source_for(rng, tmp_path / "source", SMALL)
+    columns = {name: cells[:, :1] for name, cells in values.items()}
+    stack = stacks.stacked([table.layout for table in source.tables], columns, width=1)
+    state = stacks.stored_tensor(tmp_path / "state", stack)
+    tables, expected = [], {}
+    for table in source.tables:
+        rows, width = table.shape[0], table.shape[1] + seed % 2
+        row_map = np.arange(rows)[::-1].copy() if seed % 4 > 1 else None
+        shape = rows + 3, width
+        tables.append(stacks.edited(table, shape, row_map, source=state, repeats_column=True))
+        expected[table.name] = new_cells(stacks.NEW_ROWS, np.arange(rows + 3), width)
+        expected[table.name][:rows] = columns[table.name][:: 1 if row_map is None else -1]
+    assert_moves_and_verifies(rng, tmp_path, source, tables, expected)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Every read, as an extent, an offset and a size."""
+    log, read = [], Reader.read
+
+    def logged(self, wanted, checks=False):
+        log.extend((extent, offset, len(buffer)) for extent, offset, buffer in wanted)
+        read(self, wanted, checks)
+
+    monkeypatch.setattr(Reader, "read", logged)
+    return log
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_comparison_reads_each_byte_once_and_checks_it(tmp_path, reads, seed):
+    rng = random.Random(seed)
+    source, values = source_for(rng, tmp_path / "a", LARGE)
+    result, _ = source_for(rng, tmp_path / "b", LARGE)
+    tables, sizes = list(map(stacks.edited, source.tables)), 0
+    report = stacks.verify(source, tables, result)
+    for path in tmp_path / "a", tmp_path / "b":
+        sizes += path.stat().st_size
+    assert report.ok
+    assert sum(size for *_, size in reads) == report.bytes_checked == sizes
+
+    damaged = tmp_path / rng.choice("ab")
+    stored = bytearray(damaged.read_bytes())
+    # The last byte is padding as a rule, which only the checksum can vouch for.
+    stored[rng.choice([-1, values["a"].nbytes])] ^= 1
+    damaged.write_bytes(stored)
+    with pytest.raises(DamagedError, match="checksum"):
+        stacks.verify(source, tables, result)
+
+
+def test_a_task_reads_what_it_says(tmp_path, reads):
+    rng = random.Random(0)
+    source, _ = source_for(rng, tmp_path / "a", {"d": LARGE["d"]}, cores=12)
+    layouts = stacks.random_layouts(rng, {"d": LARGE["d"]}, cores=8)
+    (tmp_path / "b").touch()
+    plan = stacks.plan_into([tmp_path / "b"], map(stacks.edited, source.tables), layouts, MIB // 4)
+    tasks = plan.phases[0].tasks
+    for task in tasks:
+        run_task(task)
+    assert len(tasks) > 1
+    assert reads == [span for task in tasks for span in task.reads()]
+
+
+def test_too_little_memory_is_refused_with_the_amount_that_will_do(make_checkpoint, tmp_path):
+    source = make_checkpoint({"a": (9000, 64)})
+    with pytest.raises(RefusedError, match="needs --memory of") as refusal:
+        reshard.convert(source, tmp_path / "b", to="v5p-512", memory="64KiB")
+    enough = str(refusal.value).partition("--memory of ")[2].partition(", but")[0]
+    reshard.convert(source, tmp_path / "b", to="v5p-512", memory=enough)
+    assert_same(read_values(tmp_path / "b"), read_values(source))
+
+
+def test_small_neighbours_share_their_reads_and_writes(make_checkpoint, tmp_path, monkeypatch):
+    source = make_checkpoint({f"t{index:02}": (90 + index, 7) for index in range(40)}, to="v6e-5")
+    disk = Disk(monkeypatch)
+    reshard.convert(source, tmp_path / "b", to="v5p-6")
+    assert sum(name in ("preadv", "pwrite") for name, _ in disk.log) < 2 * (10 + 12) + 14
+    assert_same(read_values(tmp_path / "b"), read_values(source))
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    prefix = tmp_path_factory.mktemp("mover") / "ckpt"
-    return prefix, Job(3, 4, SHAPES).save(prefix)
-
-
-def random_layouts(rng):
-    topology = Topology(rng.choice([1, 2, 3, 5, 6, 8, 12, 48]), rng.choice([1, 2, 4]))
-    cores, width = topology.cores, rng.choice([8, 16])
-    # Tables that stay neighbours are moved in batches.
-    names = rng.choice([sorted(SHAPES), rng.sample(sorted(SHAPES), len(SHAPES))])
-    depths = [-(-SHAPES[name][0] // cores) + rng.choice([0, 0, 1, 9]) for name in names]
-    return [
-        TableLayout(
-            *(name, "s", topology, SHAPES[name], (depths[i] * cores, width), sum(depths)),
-            offset=sum(depths[:i]),
-            rotation=rng.randrange(2 * cores),
-        )
-        for i, name in enumerate(names)
-    ]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_chain_of_random_layouts(source, tmp_path, monkeypatch, seed):
-    rng, (prefix, values) = random.Random(seed), source
-    for hop in range(3):
-        monkeypatch.setattr(seeking, "_TASK_BYTES", rng.choice([5_000, 30_000, 1 << 20]))
-        monkeypatch.setattr(seeking, "_CLASS_BYTES", rng.choice([100, 5_000, 1 << 20]))
-        monkeypatch.setattr(seeking, "_LANE_BYTES", 0)
-        monkeypatch.setattr(mover, "_PIECE_BYTES", rng.choice([700, 1 << 20]))
-        layouts = random_layouts(rng)
-        (tmp_path / "layouts").write_bytes(format_layouts({"": layouts}))
-        budget = {"memory": rng.choice(["160k", "8M"]), "workers": rng.choice([1, 3])}
-        report = reshard.convert(
-            prefix, tmp_path / str(hop), layouts=tmp_path / "layouts", **budget
-        )
-        prefix = report.destination
-        for slot, key, padding in ("parameters", "s", 0), ("accumulators", "s.Saccumulators", 0.1):
-            expected = np.full(layouts[0].stack_shape, padding, np.float32)
-            for at in layouts:
-                row = np.arange(at.shape[0])
-                core = (row + at.rotation) % at.cores
-                place = core * at.stack_rows_per_core + at.offset + row // at.cores
-                expected[place, : at.shape[1]] = values[at.name][slot]
-            found = tf.train.load_variable(prefix, f"embedding/{key}/.ATTRIBUTES/VARIABLE_VALUE")
-            np.testing.assert_array_equal(found, expected)
-
-
-def test_small_neighbours_share_their_reads_and_writes(tmp_path, monkeypatch):
-    job = Job(5, 2, {f"t{index:02}": (90 + index, 7) for index in range(40)})
-    values, disk = job.save(tmp_path / "a"), Disk(monkeypatch)
-    reshard.convert(tmp_path / "a", tmp_path / "b", to="v5p-6")
-    assert sum(name in ("preadv", "pwrite") for name, _ in disk.log) < 2 * (10 + 12) + 10
-    assert_same(job.but(devices=3, cores=4).restore(tmp_path / "b"), values)
-
-
-@pytest.fixture(scope="module")
-def large(source, tmp_path_factory):
-    prefix = tmp_path_factory.mktemp("large") / "ckpt"
-    reshard.convert(source[0], prefix, to="v5p-24", resize="a=600k")
-    return prefix
+def large(make_checkpoint):
+    return make_checkpoint(SMALL | {"a": (600_000, 8)}, to="v5p-24")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import errno
 import fcntl
-import hashlib
 import json
 import os
 import shutil
@@ -9,25 +8,29 @@ import threading
 import pytest
 
 import reshard
-from reshard.engine import batches, fingerprint, tasks
-from reshard.engine.mover import Mover
+from reshard.engine import journal, tasks
 from reshard.errors import RefusedError
 from reshard.plan import seeking
+from reshard.plan.steps import Transfer
 from tests.formats.orbax.fixtures import STEP
 from tests.support.faults import Disk
 from tests.support.files import contents
-from tests.support.fuzzing import DEMO
-from tests.support.tf_job import Job
-from tests.support.values import assert_same
+from tests.support.values import assert_same, read_values
 
 FLAGS = {"to": "v6e-3", "workers": 1}
+SHAPES = {"a": (50_000, 8), "b": (40_000, 8), "c": (9, 5)}
+
+
+@pytest.fixture(scope="module")
+def saved(make_checkpoint):
+    """A source that is large enough for several tasks, and its values."""
+    prefix = make_checkpoint(SHAPES)
+    return prefix, read_values(prefix)
 
 
 @pytest.fixture
 def interrupted(saved, tmp_path, monkeypatch, cli):
     """A source, and a destination on a disk that filled up half-way."""
-    monkeypatch.setattr(seeking, "_TASK_BYTES", 2000)
-    monkeypatch.setattr(seeking, "_LANE_BYTES", 0)
     source = shutil.copytree(saved[0].parent, tmp_path / "source")
     with monkeypatch.context() as patch:
         disk = Disk(patch)
@@ -57,7 +60,7 @@ def test_only_what_is_unfinished_is_done_again(interrupted, saved, tmp_path, mon
     reshard.convert(interrupted[0], tmp_path / "again/b", **FLAGS)
     assert resumed < 0.7 * (sum(done) - resumed)
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
-    assert_same(Job(3, 2).restore(report.destination), saved[1])
+    assert_same(read_values(report.destination), saved[1])
 
 
 def test_without_resume_it_starts_over(interrupted, tmp_path):
@@ -75,13 +78,13 @@ def test_another_plan_is_refused(interrupted, flags):
 
 
 def test_the_same_result_in_other_tasks_starts_over(interrupted, tmp_path, monkeypatch):
-    monkeypatch.setattr(seeking, "_TASK_BYTES", 5000)
+    monkeypatch.setattr(seeking, "task_bytes", lambda total: total)
     assert reshard.convert(*interrupted, resume=True, **FLAGS).bytes_reused == 0
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
-def test_another_source_is_refused(interrupted):
-    Job().save(interrupted[0] / "ckpt-7", seed=1)
+def test_another_source_is_refused(interrupted, make_checkpoint):
+    shutil.copytree(make_checkpoint(SHAPES, seed=1).parent, interrupted[0], dirs_exist_ok=True)
     with pytest.raises(RefusedError, match="source has changed"):
         reshard.convert(*interrupted, resume=True, **FLAGS)
 
@@ -96,7 +99,7 @@ def test_leftovers_that_were_cut_short_are_not_trusted(interrupted, tmp_path, pa
 
 def test_a_journal_of_a_newer_version_is_refused(interrupted, tmp_path):
     header = tmp_path / "out/.b.reshard/journal/run.json"
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 2}))
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": journal.VERSION + 1}))
     with pytest.raises(RefusedError, match="newer"):
         reshard.convert(*interrupted, resume=True, **FLAGS)
 
@@ -123,12 +126,13 @@ def test_a_refusal_keeps_what_was_done(interrupted, monkeypatch):
 
 
 def test_scratch_files_that_a_power_cut_emptied_are_made_again(tmp_path, monkeypatch):
-    def stop(*_):
-        raise KeyboardInterrupt
+    def only_unpacking(task, run_task=tasks.run_task):
+        if not all(isinstance(step, Transfer) for step in task.steps):
+            raise KeyboardInterrupt
+        return run_task(task)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Mover, "run", stop)
-        patch.setattr(batches, "move_batch", stop)
+        patch.setattr(tasks, "run_task", only_unpacking)
         reshard.convert(STEP, tmp_path, **FLAGS)
     scratch = [path for path in tmp_path.glob(".*/scratch/**/*") if path.is_file()]
     assert scratch
@@ -163,26 +167,13 @@ def test_two_runs_never_interleave(saved, tmp_path, monkeypatch, has_locks):
     finally:
         go_on.set()
         first.join()
-    assert_same(Job(3, 2).restore(tmp_path / "b"), saved[1])
+    assert_same(read_values(tmp_path / "b"), saved[1])
     assert not list(tmp_path.glob(".*"))
 
 
-def test_a_journal_of_version_1_still_fits_its_run(tmp_path, monkeypatch):
-    """If this fails, runs that the last release left unfinished can no longer be resumed."""
-    source = shutil.copytree(DEMO, tmp_path / "source")
-    for file in source.iterdir():
-        os.utime(file, ns=(1, 1))
-    digest = fingerprint._digest
-    monkeypatch.setattr(
-        fingerprint, "_digest", lambda x: digest(repr(x).replace(str(tmp_path), ""))
-    )
-    body = {
-        "source": "d3043033e222e917fff6b312563f65ab0d48a9b1066fdddae5b05484544e69a9",
-        "plan": "f1688dc8817813ab7f7cc07afc9842415b9564b38453a6dc94c7ece385b0a218",
-        "tasks": "cut by another version",
-    }
-    record = {"version": 1, "sha256": hashlib.sha256(json.dumps(body).encode()).hexdigest()}
-    (journal := tmp_path / ".b.reshard/journal").mkdir(parents=True)
-    (journal / "run.json").write_text(json.dumps(record | {"body": body}))
-    flags = {"to": "v6e-3", "resize": "user=400", "resume": True}
-    assert reshard.convert(source, tmp_path / "b", verify=True, **flags).verification.ok
+def test_an_older_version_s_journal_of_another_plan_starts_over(interrupted, saved, caplog):
+    header = interrupted[1].with_name(".b.reshard") / "journal/run.json"
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 1}))
+    assert reshard.convert(*interrupted, resume=True, to="v6e-4").bytes_reused == 0
+    assert "starts over" in caplog.text
+    assert_same(read_values(interrupted[1]), saved[1])

@@ -7,14 +7,17 @@ import pytest
 
 from reshard.engine import task_pickling, tasks
 from reshard.errors import RefusedError
+from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import build_stack
 from reshard.layout.topology import Topology
+from reshard.model.checkpoint import Table
 from reshard.model.output import OutputFile, deal_by_core
-from reshard.model.target import Initializer, Matrix, SlotSource
-from reshard.plan import build
+from reshard.model.target import Matrix, Stack
+from reshard.plan.build import build_plan
 from reshard.plan.parts import matrix_tensors
-from reshard.plan.work import Move, Sweep
+from reshard.plan.sweeps import Sweep, Tile
 from reshard.units import GIB, KIB, MIB
+from tests.engine.stacks import edited
 
 MEMORY = 128 * MIB
 
@@ -22,23 +25,20 @@ MEMORY = 128 * MIB
 def stored(cores, shapes, name, whole=False):
     topology = Topology(cores, 1)
     layouts = build_stack("t", shapes, topology)
-    matrix = Matrix("", "t", "", "float32", layouts[0].stack_shape, topology)
+    matrix = Matrix("e", "t", PARAMETERS, "float32", layouts[0].stack_shape, topology)
     dealt = enumerate(deal_by_core([matrix], whole))
     files = [OutputFile(f"s3://bucket/{name}-{i}", parts, "crc32c") for i, parts in dealt]
-    return layouts, matrix, files, matrix_tensors(files)[matrix]
+    return layouts, files, matrix_tensors(files)[matrix]
 
 
 def phases(before, after, size=8 * GIB, memory=MEMORY, whole=False, tables=1):
     shape = (size // 256 // tables, 64)
     shapes = {f"t{index:03}": shape for index in range(tables)}
-    source_layouts, _, _, source = stored(before, shapes, "source")
-    layouts, matrix, files, target = stored(after, shapes, "target", whole)
-    contents = SlotSource(source, "float32", Initializer("constant"))
-    moves = [
-        Move(new.name, shape, shape[0], contents, old, (), target, new)
-        for old, new in zip(source_layouts, layouts, strict=True)
-    ]
-    return build._route({matrix: moves}, files, "s3://bucket/scratch", memory, depth=0)
+    source_layouts, _, source = stored(before, shapes, "source")
+    layouts, files, _ = stored(after, shapes, "target", whole)
+    tables = [edited(Table("e", layout, {PARAMETERS: source})) for layout in source_layouts]
+    stack = Stack("e", list(zip(tables, layouts, strict=True)))
+    return build_plan([stack], files, "s3://bucket/scratch", memory, workers=1).phases
 
 
 def sweeps(phase):
@@ -82,13 +82,13 @@ def test_an_object_that_is_too_large_is_refused():
         phases(1, 1, 6000 * GIB, memory=8 * GIB, whole=True)
 
 
-def test_a_task_travels_without_the_other_cores_chunks():
-    task = phases(4096, 8192, 64 * GIB)[0].tasks[77]
-    payload, shared = task_pickling.pack(functools.partial(tasks.run_task, task, MEMORY))
-    assert shared == []
-    assert len(payload) < 4 * KIB < 500 * KIB < len(pickle.dumps(task))
-    (sweep,) = task_pickling.unpack(payload, []).args[0].steps
-    assert {chunk.extent.file for chunk in sweep.move.target.chunks} == task.uploads.keys()
+def test_a_task_travels_without_its_large_tensors():
+    task = phases(1024, 2048, 64 * GIB)[0].tasks[77]
+    payload, shared = task_pickling.pack(functools.partial(tasks.run_task, task))
+    assert len(payload) < 4 * KIB < 200 * KIB < len(pickle.dumps(task))
+    (arrived,) = task_pickling.unpack(payload, list(map(task_pickling.freeze, shared))).args
+    sent, received = ([(s.extent.address, s.offset) for s in t.reads()] for t in (task, arrived))
+    assert sent == received != []
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 1024), (1024, 1)])
@@ -98,8 +98,8 @@ def test_many_small_tables_are_relayed_like_one_large_one(before, after):
         for task in phase.tasks:
             # Whatever their rotations, a task's tables come from the same few cores.
             drawn_on = {
-                row // sweep.move.in_order.stack_rows_per_core
+                run.row // sweep.move.in_order.stack_rows_per_core
                 for sweep in task.steps
-                for *_, row in sweep.move.in_order.runs(sweep.stride, sweep.residues[0], 0, 1024)
+                for run in sweep.source_runs(Tile(sweep.stride, sweep.residues[0], 0, 1024))
             }
             assert len(drawn_on) <= 32

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import reshard
-from reshard.engine import cluster, task_pickling
+from reshard.engine import cluster
 from reshard.errors import DamagedError, RefusedError, StorageError
 from tests.support.files import contents
 from tests.support.stores import free_port
@@ -67,7 +67,7 @@ def until(condition):
         time.sleep(0.05)
 
 
-def test_the_same_result_as_on_one_machine(start_dask, job, source, cli, tmp_path, monkeypatch):
+def test_the_same_result_as_on_one_machine(start_dask, job, source, cli, tmp_path):
     dask, flags = start_dask(), ["--devices=16", "--cores-per-device=2"]
     assert cli("convert", source[0], tmp_path / "alone/ckpt", *flags)[0] == 0
     remote = ["--dask", dask.address]
@@ -77,8 +77,7 @@ def test_the_same_result_as_on_one_machine(start_dask, job, source, cli, tmp_pat
     assert len({task["worker"] for task in stream.data}) == 2
     assert contents(tmp_path / "dask") == contents(tmp_path / "alone")
 
-    # Now as if every tensor had thousands of chunks.
-    monkeypatch.setattr(task_pickling, "_MOST_INLINE_CHUNKS", 1)
+    # A row map in memory travels apart from the tasks, as large tensors do.
     edit = {"row_map": {"item": np.arange(9_000)[::-1]}, "executor": dask.client}
     reshard.convert(tmp_path / "dask", tmp_path / "edited/ckpt", to="unsharded", **edit)
     reordered = {slot: cells[::-1] for slot, cells in source[1]["item"].items()}

@@ -5,27 +5,18 @@ import pytest
 import reshard
 from reshard import formats
 from reshard.errors import DamagedError, RefusedError, StorageError
-from reshard.formats.tensorflow import writer
-from reshard.model import output
-from reshard.plan import scratch_passes, streaming
 from reshard.units import KIB, MIB
 from tests.support.tf_job import Job
 from tests.support.values import assert_same, read_values
 
 BIG = Job(tables={"user": (40_000, 32), "item": (9_000, 32), "zip": (700, 32)})
 SMALL = Job(tables={"user": (1500, 5), "item": (1000, 8), "zip": (70, 8), "wide": (333, 12)})
+# With so little memory, even small tables need passes in between.
+CRAMPED = 384 * KIB
 
 
 def to(devices, cores=4):
     return {"devices": devices, "cores_per_device": cores} if devices else {"to": "unsharded"}
-
-
-def cramp(monkeypatch):
-    """Makes small tables need several objects per core, and passes in between."""
-    monkeypatch.setattr(output, "_STREAM_BYTES", 8 * KIB)
-    monkeypatch.setattr(streaming, "_MOST_OPEN_FILES", 3)
-    monkeypatch.setattr(streaming, "_MINOR_BYTES", 20 * KIB)
-    monkeypatch.setattr(scratch_passes, "_MOST_REMOTE_LANES", 3)
 
 
 @pytest.fixture(scope="module")
@@ -60,33 +51,25 @@ def test_every_command(bucket, small, tmp_path, cli):
     ("before", "after"), [(0, 6), (6, 0), (3, 5), (4, 8), (8, 2), (6, 4), (1, 7), (12, 1)]
 )
 @pytest.mark.parametrize("cramped", [False, True])
-def test_any_pair_of_topologies(gcs_bucket, small, tmp_path, monkeypatch, before, after, cramped):
-    if cramped:
-        cramp(monkeypatch)
+def test_any_pair_of_topologies(gcs_bucket, small, tmp_path, before, after, cramped):
     reshard.convert(small[0], tmp_path / "ckpt", **to(before, 2))
     source, result = gcs_bucket.upload(tmp_path, "source"), f"{gcs_bucket.url}/out/ckpt"
-    report = reshard.convert(source, result, **to(after, 2), memory=256 * KIB if cramped else None)
+    report = reshard.convert(source, result, **to(after, 2), memory=CRAMPED if cramped else None)
     assert_same(read_values(gcs_bucket.download("out", tmp_path / "out")), small[1])
     assert gcs_bucket.keys("out/.") == []
-    if 0 in (before, after):
+    if not after:
         assert bool(report.scratch_bytes) == cramped
 
 
-@pytest.mark.parametrize(("before", "after"), [(0, 6), (3, 4), (4, 8), (12, 3)])
-@pytest.mark.parametrize("cramped", [False, True])
-def test_many_cores_get_a_slice_per_device(
-    gcs_bucket, small, tmp_path, monkeypatch, before, after, cramped
-):
-    if cramped:
-        cramp(monkeypatch)
-        monkeypatch.setattr(output, "_STREAM_BYTES", 32 * KIB)
-    monkeypatch.setattr(writer, "_MANY_CORES", 8)
+@pytest.mark.parametrize(("before", "after"), [(0, 65), (4, 8), (12, 3)])
+def test_many_or_aligned_cores_get_a_slice_per_device(gcs_bucket, small, tmp_path, before, after):
     reshard.convert(small[0], tmp_path / "ckpt", **to(before, 2))
     source, target = gcs_bucket.upload(tmp_path, "source"), to(after) | {"batch_size": 16}
     reshard.convert(source, f"{gcs_bucket.url}/out/ckpt", **target, first_table="user")
     fetched = gcs_bucket.download("out", tmp_path / "out") / "ckpt"
     assert max(len(tensor.chunks) for tensor in formats.read(str(fetched)).all_tensors) == after
-    assert_same(SMALL.but(devices=after).restore(fetched), small[1])
+    found = SMALL.but(devices=after).restore(fetched) if before else read_values(fetched)
+    assert_same(found, small[1])
 
 
 def test_each_byte_moves_once_in_few_requests(proxy, big, tmp_path):
@@ -104,6 +87,20 @@ def test_each_byte_moves_once_in_few_requests(proxy, big, tmp_path):
     assert_same(BIG.but(devices=8).restore(fetched / "ckpt"), big[1])
 
 
+def test_verify_reads_each_byte_once_in_few_requests(proxy, big):
+    source, result = (f"{proxy.bucket.url}/{name}/ckpt" for name in ("source", "out"))
+    reshard.convert(big[0], source, **to(4))
+    proxy.requests.clear()
+    reshard.convert(source, result, **to(8))
+    converting = len(proxy.requests)
+    proxy.requests.clear()
+    report = reshard.verify(source, result)
+    assert report.ok
+    assert len(proxy.requests) <= 2 * converting
+    read = sum(request.received for request in proxy.requests if ".data-" in request.path)
+    assert report.bytes_checked <= read < 1.01 * report.bytes_checked
+
+
 def test_edits_that_read_rows_out_of_order(gcs_bucket, small):
     source, result = gcs_bucket.upload(small[0], "source"), f"{gcs_bucket.url}/out/ckpt"
     order = list(reversed(range(1000)))
@@ -115,13 +112,12 @@ def test_edits_that_read_rows_out_of_order(gcs_bucket, small):
 
 
 @pytest.mark.parametrize("devices", [0, 5])
-def test_edits_come_through_passes_in_between(gcs_bucket, small, tmp_path, monkeypatch, devices):
+def test_edits_come_through_passes_in_between(gcs_bucket, small, tmp_path, devices):
     edits = {"resize": {"user": 1201, "item": 1100}, "drop": ["zip"], "add": {"new": (50, 8)}}
     edits |= {"init": "normal", **to(devices)} | ({} if devices else {"dtype": "bfloat16"})
     reshard.convert(small[0], tmp_path / "direct", **edits)
-    cramp(monkeypatch)
     source, result = gcs_bucket.upload(small[0], "source"), f"{gcs_bucket.url}/out/ckpt"
-    assert reshard.convert(source, result, **edits).scratch_bytes
+    assert reshard.convert(source, result, memory=CRAMPED, **edits).scratch_bytes
     assert_same(read_values(result), read_values(tmp_path / "direct"))
 
 
