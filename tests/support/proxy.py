@@ -122,8 +122,9 @@ class _Handler(BaseHTTPRequestHandler):
         if "uploadType=multipart" in self.path:
             # Cloud Storage takes the object's name in the body. Tests look for it in the path.
             opening = re.match(rb'(--.*?)\r.*?"name": "(.*?)".*?\r\n\r\n', self.rfile.peek(1), re.S)
-            request.path += f"&name={opening[2].decode()}"
-            request.sent -= len(opening[0] + b"\r\n" + opening[1] + b"--")
+            if opening:
+                request.path += f"&name={opening[2].decode()}"
+                request.sent -= len(opening[0] + b"\r\n" + opening[1] + b"--")
         self.server.requests.append(request)
         time.sleep(self.server.delay)
         fault = self.server.fault(request)
