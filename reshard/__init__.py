@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 from reshard.errors import DamagedError, RefusedError, ReshardError, StorageError
 
 if TYPE_CHECKING:
+    from reshard.adapter.layers import restore_tables
     from reshard.adapter.layouts import export_layouts, load_layouts
     from reshard.adapter.registration import register
     from reshard.api.conversion import convert
+    from reshard.api.inspection import inspect
     from reshard.api.verification import verify
     from reshard.api.views import open
 
@@ -21,9 +23,11 @@ __all__ = [
     "StorageError",
     "convert",
     "export_layouts",
+    "inspect",
     "load_layouts",
     "open",
     "register",
+    "restore_tables",
     "verify",
 ]
 
@@ -31,6 +35,8 @@ __all__ = [
 _MODULES = {
     "convert": "reshard.api.conversion",
     "export_layouts": "reshard.adapter.layouts",
+    "inspect": "reshard.api.inspection",
+    "restore_tables": "reshard.adapter.layers",
     "load_layouts": "reshard.adapter.layouts",
     "open": "reshard.api.views",
     "register": "reshard.adapter.registration",
@@ -39,6 +45,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("sparsecore-reshard")
     if name == "adapter":
         return importlib.import_module("reshard.adapter")
     if name not in _MODULES:

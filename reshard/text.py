@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 import webencodings
 
 from reshard.errors import RefusedError
@@ -24,3 +26,11 @@ def decode(data: bytes, origin: str) -> str:
             f"{origin} has NUL characters, so it is not UTF-8 text. Save it as UTF-8."
         )
     return text
+
+
+def decode_blocks(blocks: Iterable[bytes], origin: str) -> Iterator[str]:
+    """The same for a file that is too large to hold."""
+    try:
+        yield from webencodings.iter_decode(blocks, webencodings.UTF8, errors="strict")[0]
+    except UnicodeDecodeError as error:
+        raise RefusedError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error

@@ -13,6 +13,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _QUANTITY = re.compile(
     r"(\d{1,3}(?:,\d{3})+|\d{1,20}(?:_\d{1,20})*)(?:\.(\d{1,12}))?(?:e\+?(\d\d?))?\s*([a-z]*)"
 )
+_DOTTED_THOUSANDS = re.compile(r"\d{1,3}(\.\d{3})+")
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 _SIZE_UNITS = {"": 1, "b": 1} | {
     prefix + suffix: 1024**power
@@ -23,6 +24,11 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
 
 def parse_count(value: SupportsIndex | str, what: str, least: int = 1) -> int:
     """Reads `1000`, `1_000_000`, `1,000`, `1e6` or `2.5M`."""
+    if _DOTTED_THOUSANDS.fullmatch(text := str(value).strip()):
+        raise RefusedError(
+            f"{what}: {text!r} is ambiguous, since a dot may group thousands or start a fraction. "
+            f"For the first, write {text.replace('.', '_')}."
+        )
     amount, remainder = _parse(value, _COUNT_UNITS)
     if amount is None or remainder or amount < least:
         raise RefusedError(

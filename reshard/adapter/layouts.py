@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reshard import formats, storage
+from reshard.adapter.layers import adapter_for
 from reshard.errors import RefusedError, suggestion
 from reshard.layout import messages
 from reshard.layout.file import ANY_EMBEDDING, format_layouts
@@ -18,21 +19,21 @@ _KINDS = {"json": "json", "pb": "binary", "binpb": "binary"}
 
 
 def export_layouts(embedding: Any, path: PathLike) -> None:
-    """Writes the layouts of a TPUEmbeddingV2, built or not, as a file for `--layouts`.
+    """Writes the layouts of any framework's SparseCore layer as a file for `--layouts`.
 
     `embedding` may also map the paths of several embeddings in a checkpoint to them. The file is
     JSON if its name ends in .json, binary for .pb and .binpb, and otherwise text.
     """
-    from reshard.adapter.tensorflow import job
-
-    embeddings = embedding if isinstance(embedding, Mapping) else {ANY_EMBEDDING: embedding}
-    for each in embeddings.values() or [embedding]:
-        if not job.is_sharded(each):
+    layers = (
+        embedding if isinstance(embedding, Mapping) and embedding else {ANY_EMBEDDING: embedding}
+    )
+    layouts = {at: adapter_for(layer).layouts_of(layer) for at, layer in layers.items()}
+    for at, group in layouts.items():
+        if not any(layout.topology for layout in group):
             raise RefusedError(
-                f"export_layouts() takes a TPUEmbeddingV2, and this is a {type(each).__name__}, "
-                "which has no SparseCore layouts. For a serving model, convert --to unsharded."
+                f"This {type(layers[at]).__name__} has no SparseCore layouts, as a TPUEmbeddingV2 "
+                "has. For a model with plain tables, convert --to unsharded."
             )
-    layouts = {at: job.from_messages(e.embedding_layouts.values()) for at, e in embeddings.items()}
     file = storage.normalize(path)
     storage.put(file, format_layouts(layouts, _KINDS.get(file.rpartition(".")[2].lower(), "text")))
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from typing_extensions import Self
 
-from reshard.api.keywords import Count, make_request
+from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.errors import RefusedError
 from reshard.resolve.request import Request
 from reshard.restore.variables import DEFAULT_MEMORY
+from reshard.storage import PathLike
 
 _LOCK = threading.Lock()
 _ACTIVE: list[Registration] = []
@@ -41,10 +42,22 @@ class Registration:
         self.undo()
 
 
+@suggesting_keywords
 def register(
     embedding: Any = None,
     *,
-    rename: Mapping[str, str] | None = None,
+    drop: Strings = None,
+    row_map: Pairs[Any] = None,
+    vocab: Pairs[tuple[PathLike, PathLike] | str] = None,
+    reserved: Pairs[Count] = None,
+    resize: Pairs[Count] = None,
+    widen: Pairs[Count] = None,
+    rename: Pairs[str] = None,
+    expand_rowwise: bool = False,
+    drop_slots: bool = False,
+    init: str | None = None,
+    seed: Count | None = None,
+    slot_init: Pairs[float | str] = None,
     allow_shrink: bool = False,
     memory: Count | None = None,
 ) -> Registration:
@@ -52,6 +65,7 @@ def register(
 
     `rename` maps stored table names to the job's. `allow_shrink` consents to losing the last rows
     of a table that is now smaller. `memory` bounds the extra host memory (default 4 GiB).
+    The other keywords mean what they do in `convert`, for each embedding that has such a table.
     """
     request = make_request({**locals(), "embedding": None}, DEFAULT_MEMORY)
     from reshard.adapter.tensorflow import internals

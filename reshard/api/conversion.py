@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from reshard import storage
@@ -14,7 +16,7 @@ from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting
 from reshard.api.reports import Conversion, StackSummary, summarize_stacks
 from reshard.api.verification import compare_result, holds_result
 from reshard.engine import publish
-from reshard.errors import RefusedError
+from reshard.errors import RefusedError, StorageError
 from reshard.model.output import Output, WriteRequest
 from reshard.model.report import warn
 from reshard.plan.build import build_plan
@@ -25,6 +27,7 @@ from reshard.resolve.sources import read_checkpoint
 from reshard.resolve.target import Target, resolve
 from reshard.storage import PathLike, stat_cache
 from reshard.storage.base import FileInfo
+from reshard.units import format_size
 
 
 @suggesting_keywords
@@ -44,16 +47,24 @@ def convert(
     no_stacking: bool = False,
     tf_version: str | None = None,
     table: Pairs[str] = None,
+    slot: Pairs[str] = None,
+    keep: Strings = None,
     source_layouts: PathLike | None = None,
+    only: Strings = None,
     embedding: str | None = None,
     into: PathLike | None = None,
     layouts: PathLike | None = None,
     key: str | None = None,
+    with_dense: bool = False,
     drop: Strings = None,
     row_map: Pairs[Any] = None,
+    vocab: Pairs[tuple[PathLike, PathLike] | str] = None,
+    reserved: Pairs[Count] = None,
     resize: Pairs[Count] = None,
+    widen: Pairs[Count] = None,
     rename: Pairs[str] = None,
     add: Pairs[tuple[Count, Count] | str] = None,
+    expand_rowwise: bool = False,
     optimizer: str | None = None,
     drop_slots: bool = False,
     dtype: str | None = None,
@@ -81,16 +92,22 @@ def convert(
         devices, cores_per_device: Any other topology.
         layouts, like: Exactly the layouts of this file, or of this checkpoint.
         into: The result is a copy of this checkpoint, with our tables in it.
+        with_dense: With `into`, the source's other tensors replace those of the same name too.
         format: The result's format, if it is not the source's.
         step: The result's step number, if it is not the source's.
         key: Where tables go in the result, such as "emb.{table}.weight".
         batch_size, first_table, stack, no_stacking, tf_version: Facts that correct a prediction.
         table: Plain 2-D tensors to take for tables, as {name: key}.
+        slot: Tensors that are optimizer state, as {"table:slot": key}.
+        keep: The keys of tensors that only look like a table's, to copy as they are.
         source_layouts: A file that describes a source which stores no layouts.
         embedding: The one embedding to convert. The others pass through.
-        drop: Tables to leave out.
+        only, drop: Tables to take, as names or patterns, and tables to leave out.
         row_map: {table: array or .npy file}. New row i is old row map[i], and -1 is a fresh row.
-        resize, rename, add: {table: rows}, {old: new} and {table: (rows, width)}.
+        vocab: {table: (old file, new file)}. Rows follow their tokens.
+        reserved: {table: rows} that come before the first token.
+        resize, widen, rename, add: {table: rows}, {table: width}, {old: new} and {table: shape}.
+        expand_rowwise: Row-wise Adagrad state becomes a full accumulator.
         optimizer, drop_slots: Give every table this optimizer's slots, or none.
         dtype: Cast plain tables to "float32", "float16" or "bfloat16".
         init, seed: New rows are "zeros", "mean", "normal[:STD]" or, by default, a truncated normal.
@@ -106,6 +123,8 @@ def convert(
     request, started = make_request(locals()), time.monotonic()
     with stat_cache.remembering():
         target = resolve_conversion(src, request)
+        if not dry_run:
+            _require_possible_size(target, storage.normalize(dst))
         output, inputs = describe_output(target, request, dst), _inputs(target, request)
         publish.require_distinct(output, [*inputs, *_consulted(target, request)])
         marker = storage.stat(output.marker)
@@ -132,9 +151,9 @@ def convert(
                 overwrite=overwrite,
                 resume=resume,
                 marker_before=marker,
-                is_finished=lambda: holds_result(output, target, resources),
+                is_finished=lambda: holds_result(output, target, request, resources),
             )
-            verification = compare_result(output, target, resources) if verify else None
+            verification = compare_result(output, target, request, resources) if verify else None
     size = sum(file.size for file in output.files)
     return Conversion(
         source=target.source.path,
@@ -152,6 +171,7 @@ def convert(
         changes=list(dict.fromkeys(remarks.changes)),
         assumptions=list(dict.fromkeys(remarks.assumptions)),
         warnings=warnings,
+        row_counts=remarks.row_counts,
         verification=verification,
     )
 
@@ -190,6 +210,19 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
     )
 
 
+def _require_possible_size(target: Target, destination: str) -> None:
+    """Describing and planning a result takes time in proportion to its size, so this is first."""
+    if not storage.store_for(destination).seekable:
+        return
+    size = sum(matrix.nbytes for stack in target.stacks for matrix in stack.matrices)
+    folder = next(parent for parent in Path(destination, "_").parents if os.path.isdir(parent))
+    if 0 < (capacity := shutil.disk_usage(folder).total) < size:
+        raise StorageError(
+            f"Writing needs {format_size(size)}, but the disk of {folder} holds only "
+            f"{format_size(capacity)}."
+        )
+
+
 def _inputs(target: Target, request: Request) -> dict[str, FileInfo]:
     """The files that rows are read from."""
     places = (row_map.chunks[0].extent.file for row_map in request.edits.row_map.values())
@@ -199,10 +232,10 @@ def _inputs(target: Target, request: Request) -> dict[str, FileInfo]:
 
 
 def _consulted(target: Target, request: Request) -> list[str]:
-    """The files that only gave layouts."""
-    if target.like:
-        return list(target.like.files)
-    return [request.layouts.origin] if request.layouts else []
+    """The files that only gave layouts or vocabularies."""
+    files = [path for pair in request.edits.vocab.values() for path in (pair.old, pair.new)]
+    files += [request.layouts.origin] if request.layouts else []
+    return [*files, *(target.like.files if target.like else ())]
 
 
 def _idle(request: Request, target: Target, output: Output, dry_run: bool) -> list[str]:

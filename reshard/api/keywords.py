@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, ParamSpec, SupportsIndex, TypeVar
@@ -13,12 +14,12 @@ import numpy as np
 
 from reshard import formats, storage
 from reshard.errors import RefusedError, suggestion
-from reshard.layout.optimizers import parse_optimizer
+from reshard.layout.optimizers import PARAMETERS, parse_optimizer
 from reshard.layout.table import Shape
 from reshard.layout.topology import Topology, parse_slice
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.target import StackingHints
-from reshard.resolve.request import Edits, Request, Running
+from reshard.resolve.request import Edits, Request, Running, Vocabularies
 from reshard.resolve.row_maps import open_row_map
 from reshard.resolve.sources import read_layouts_file
 from reshard.units import KIB, MIB, format_size, parse_count, parse_size
@@ -53,13 +54,14 @@ def suggesting_keywords(function: Callable[Arguments, Value]) -> Callable[Argume
 def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMORY) -> Request:
     """Makes every refusal that needs no checkpoint. A keyword that is absent counts as unset."""
     given = {name: value for name, value in keywords.items() if _is_set(value)}
-    topology, described = _topology(given), given.get("source_layouts")
+    topology = _topology(given)
+    if "with_dense" in given and "into" not in given:
+        raise RefusedError("--with-dense replaces the dense weights of --into, so it needs that.")
     return Request(
         given=frozenset(map(_flag, given)),
-        reading=ReadOptions(
-            tables=_pairs(given.get("table"), "--table NAME=KEY"),
-            layouts=read_layouts_file(described).by_embedding if described else {},
-        ),
+        reading=_reading(given),
+        only=_list(given.get("only")),
+        with_dense="with_dense" in given,
         embedding=given["embedding"].strip("/") if "embedding" in given else None,
         edits=_edits(given),
         running=_running(given, default_memory),
@@ -68,7 +70,7 @@ def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMO
         layouts=read_layouts_file(given["layouts"]) if given.get("layouts") else None,
         like=storage.normalize(given["like"]) if "like" in given else None,
         into=storage.normalize(given["into"]) if "into" in given else None,
-        format=formats.named(given["format"]).name if given.get("format") else None,
+        format=_format(given),
         key=given.get("key"),
         stacking=_stacking(given),
         step=_count(given, "step", least=0),
@@ -108,13 +110,37 @@ def _pairs(value: Pairs[Value], form: str, at_last_equals: bool = False) -> dict
     return pairs
 
 
+def _reading(given: Mapping[str, Any]) -> ReadOptions:
+    slots = {}
+    for label, key in _pairs(given.get("slot"), "--slot TABLE:SLOT=KEY").items():
+        table, _, slot = label.rpartition(":")
+        if not table or not slot or slot == PARAMETERS:
+            raise RefusedError(f"--slot {label}: name a table and a slot, as in user:momenta=KEY.")
+        slots[table, slot] = key
+    options = ReadOptions(
+        tables=_pairs(given.get("table"), "--table NAME=KEY"),
+        slots=slots,
+        keep=frozenset(_list(given.get("keep"))),
+    )
+    described = given.get("source_layouts")
+    return read_layouts_file(described).describing(options) if described else options
+
+
+def _format(given: Mapping[str, Any]) -> str | None:
+    if given.get("format"):
+        return formats.named(given["format"]).name
+    return formats.by_suffix(os.fspath(given["dst"])) if "dst" in given else None
+
+
 def _topology(given: Mapping[str, Any]) -> Topology | None:
     if ("devices" in given) != ("cores_per_device" in given):
         raise RefusedError(
             "--devices and --cores-per-device go together: v5p has 4 cores per device, and v6e "
             "and tpu7x have 2. Or name the slice with --to."
         )
-    ways = [way for way in _TARGETS if way in given and not (way == "layouts" and "into" in given)]
+    # Beside --like or --into, --layouts describes a checkpoint that stores none.
+    describes = "like" in given or "into" in given
+    ways = [way for way in _TARGETS if way in given and not (way == "layouts" and describes)]
     if len(ways) > 1:
         raise RefusedError(f"--{ways[0]} and --{ways[1]} each give the target. Use one of them.")
     if "to" in given:
@@ -158,12 +184,16 @@ def _running(given: Mapping[str, Any], default_memory: int) -> Running:
 def _edits(given: Mapping[str, Any]) -> Edits:
     row_maps = _pairs(given.get("row_map"), "--row-map T=FILE.npy")
     resizes = _pairs(given.get("resize"), "--resize T=ROWS", at_last_equals=True)
+    widths = _pairs(given.get("widen"), "--widen T=WIDTH", at_last_equals=True)
     additions = _pairs(given.get("add"), "--add T=ROWSxWIDTH", at_last_equals=True)
     slot_values = _pairs(given.get("slot_init"), "--slot-init SLOT=VALUE")
     init, deviation = _init(given["init"]) if "init" in given else (None, None)
     return Edits(
         drop=_list(given.get("drop")),
         row_map={name: open_row_map(name, rows) for name, rows in row_maps.items()},
+        vocab=_vocabularies(given),
+        widen={name: parse_count(width, f"--widen {name}") for name, width in widths.items()},
+        expand_rowwise="expand_rowwise" in given,
         resize={name: parse_count(rows, f"--resize {name}") for name, rows in resizes.items()},
         rename=_pairs(given.get("rename"), "--rename OLD=NEW"),
         add={name: _shape(shape, f"--add {name}") for name, shape in additions.items()},
@@ -175,6 +205,21 @@ def _edits(given: Mapping[str, Any]) -> Edits:
         seed=_count(given, "seed", least=0) or 0,
         slot_init={slot: _number(v, f"--slot-init {slot}") for slot, v in slot_values.items()},
     )
+
+
+def _vocabularies(given: Mapping[str, Any]) -> dict[str, Vocabularies]:
+    files = _pairs(given.get("vocab"), "--vocab T=OLD,NEW")
+    reserved = _pairs(given.get("reserved"), "--reserved T=N", at_last_equals=True)
+    for name in reserved.keys() - files.keys():
+        raise RefusedError(f"--reserved {name} goes with --vocab {name}=OLD,NEW.")
+    found = {}
+    for name, pair in files.items():
+        paths = pair.split(",") if isinstance(pair, str) else list(pair)
+        if len(paths) != 2:
+            raise RefusedError(f"--vocab {name}: {pair!r} is not two files, as in old.txt,new.txt.")
+        rows = parse_count(reserved[name], f"--reserved {name}", 0) if name in reserved else None
+        found[name] = Vocabularies(storage.normalize(paths[0]), storage.normalize(paths[1]), rows)
+    return found
 
 
 def _shape(shape: tuple[Count, Count] | str, flag: str) -> Shape:

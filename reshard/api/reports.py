@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from reshard.layout.table import Shape, TableLayout
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import Names
 from reshard.model.report import Report
-from reshard.model.target import Stack
+from reshard.model.target import RowCounts, Stack
 from reshard.model.tensor import numpy_dtype
 
 if TYPE_CHECKING:
@@ -103,6 +104,8 @@ class Inspection(Report):
     tensors: list[TensorSummary]
     """All that is not part of a table."""
     warnings: list[str]
+    table_flags: list[str]
+    """The `--table` flag for each other tensor that looks like a plain table."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Inspection:
@@ -135,6 +138,10 @@ class Inspection(Report):
                 for key, tensor in checkpoint.others.items()
             ],
             warnings=[*checkpoint.notes, *checkpoint.obstacles, *foreign],
+            table_flags=[
+                shlex.join(["--table", f"{name}={key}"])
+                for name, key in checkpoint.table_hints.items()
+            ],
         )
 
 
@@ -158,3 +165,5 @@ class Conversion(Report):
     assumptions: list[str]
     warnings: list[str]
     verification: Verification | None
+    row_counts: list[RowCounts]
+    """For each table that has a row map or a new vocabulary."""

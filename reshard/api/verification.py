@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +11,17 @@ from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting
 from reshard.compare.checkpoints import Verification, check, compare
 from reshard.engine.run import Resources
 from reshard.errors import DamagedError, RefusedError
+from reshard.layout.optimizers import identify
 from reshard.layout.table import TableLayout
-from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
+from reshard.model.names import pair_up
 from reshard.model.output import Output
 from reshard.model.report import warn
 from reshard.resolve import idle_flags
 from reshard.resolve.means import with_means
-from reshard.resolve.request import EDIT_FLAGS, Request
-from reshard.resolve.sources import read_checkpoint, read_counterpart
+from reshard.resolve.named_slots import with_named_slots
+from reshard.resolve.request import EDIT_FLAGS, GivenLayouts, Request
+from reshard.resolve.sources import counterpart_options, read_checkpoint, read_counterpart, select
 from reshard.resolve.target import Target, resolve
 from reshard.storage import PathLike
 
@@ -32,16 +35,24 @@ def verify(
     b: PathLike | None = None,
     *,
     table: Pairs[str] = None,
+    slot: Pairs[str] = None,
+    keep: Strings = None,
     source_layouts: PathLike | None = None,
+    only: Strings = None,
     embedding: str | None = None,
     into: PathLike | None = None,
     layouts: PathLike | None = None,
     key: str | None = None,
+    with_dense: bool = False,
     drop: Strings = None,
     row_map: Pairs[Any] = None,
+    vocab: Pairs[tuple[PathLike, PathLike] | str] = None,
+    reserved: Pairs[Count] = None,
     resize: Pairs[Count] = None,
+    widen: Pairs[Count] = None,
     rename: Pairs[str] = None,
     add: Pairs[tuple[Count, Count] | str] = None,
+    expand_rowwise: bool = False,
     optimizer: str | None = None,
     drop_slots: bool = False,
     dtype: str | None = None,
@@ -70,6 +81,8 @@ def verify(
 def _verify_one(checkpoint: Checkpoint, request: Request) -> Verification:
     for flag in sorted(request.given.intersection(_NEED_TWO)):
         raise RefusedError(f"{flag} needs a second checkpoint to compare with.")
+    if request.only:
+        checkpoint = _just(checkpoint, select(checkpoint, request))
     with running.resources(request.running, [checkpoint.path]) as resources:
         checked, warnings = check([checkpoint], set(), resources)
     reasons = dict.fromkeys(_IDLE_WITH_ONE, "there is no second checkpoint to compare with")
@@ -79,9 +92,12 @@ def _verify_one(checkpoint: Checkpoint, request: Request) -> Verification:
 
 
 def _verify_pair(first: Checkpoint, b: PathLike, request: Request) -> Verification:
-    second = read_counterpart(b, first, request)
+    reading = request.reading
+    as_source = GivenLayouts(first.path, reading.layouts, reading.topology, reading.optimizers)
+    second = read_counterpart(b, first, replace(request, layouts=request.layouts or as_source))
     # State that no slot can hold is compared as it is stored, unless a flag drops it.
-    if first.format == second.format and not (request.edits.optimizer or request.edits.drop_slots):
+    changes_state = request.given & {"--optimizer", "--drop-slots", "--expand-rowwise"}
+    if first.format == second.format and not changes_state:
         first = _state_as_tensors(first)
         second = second if request.into else _state_as_tensors(second)
     target = resolve(request, first, second)
@@ -94,11 +110,20 @@ def _verify_pair(first: Checkpoint, b: PathLike, request: Request) -> Verificati
     if second.used_given_layouts:
         del reasons["--source-layouts"], reasons["--layouts"]
     target = replace(target, stacks=with_means(target.stacks))
+    if request.only and not request.into:
+        target = replace(target, base=None)
+        paired = pair_up(target.tables, second.tables).values()
+        first = _just(first, select(first, request))
+        second = _just(second, [second.tables[at] for at in paired])
     checkpoints = list(dict.fromkeys([first, second, target.base or first]))
     with running.resources(request.running, [first.path, second.path]) as resources:
         result = compare(checkpoints, target.tables, target.base, second, first.path, resources)
     idle = idle_flags.idle_warnings(request, reasons)
     return replace(result, warnings=[*first.notes, *second.notes, *idle, *result.warnings])
+
+
+def _just(checkpoint: Checkpoint, tables: Sequence[Table]) -> Checkpoint:
+    return replace(checkpoint, tables=tables, others={}, bookkeeping=())
 
 
 def _state_as_tensors(checkpoint: Checkpoint) -> Checkpoint:
@@ -107,33 +132,47 @@ def _state_as_tensors(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tables=tables, others={**checkpoint.others, **state})
 
 
-def compare_result(output: Output, target: Target, resources: Resources) -> Verification:
+def compare_result(
+    output: Output, target: Target, request: Request, resources: Resources
+) -> Verification:
     """`convert --verify`. The conversion has just checked what it read of its inputs."""
-    result = _read_result(output, target)
+    result = _read_result(output, target, request)
     return compare([result], target.tables, target.base, result, target.source.path, resources)
 
 
-def holds_result(output: Output, target: Target, resources: Resources) -> bool:
+def holds_result(output: Output, target: Target, request: Request, resources: Resources) -> bool:
     """Whether the destination is already just what the conversion would write."""
 
     def place(embedding: str, layout: TableLayout) -> object:
         return embedding if layout.topology else None, layout, layout.batch_per_core
 
     try:
-        result = _read_result(output, target)
+        result = _read_result(output, target, request)
         # Equal rows do not show these, and yet they decide whether the result restores.
         stored = {place(table.embedding, table.layout) for table in result.tables}
         wanted = {place(stack.embedding, at) for stack in target.stacks for at in stack.layouts}
         has_keys = {tensor.key for tensor in result.all_tensors}.issuperset(output.matrix_keys)
         quiet = replace(resources, progress=None)
-        return has_keys and wanted <= stored and compare_result(output, target, quiet).ok
+        return has_keys and wanted <= stored and compare_result(output, target, request, quiet).ok
     except (DamagedError, RefusedError):
         return False
 
 
-def _read_result(output: Output, target: Target) -> Checkpoint:
+def _read_result(output: Output, target: Target, request: Request) -> Checkpoint:
     layouts: dict[str, list[TableLayout]] = {}
     for stack in target.stacks:
         if stack.topology:
             layouts.setdefault(stack.embedding, []).extend(stack.layouts)
-    return target.format.read(output.path, ReadOptions(output.table_keys, layouts=layouts))
+    named = counterpart_options(target.source, request)
+    written = [table for stack in target.stacks for table, _ in stack.members]
+    optimizers = {table.name: name for table in written if (name := identify(table.slots))}
+    options = ReadOptions(
+        tables=output.table_keys,
+        tables_optional=True,
+        layouts=layouts,
+        optimizers=optimizers,
+        slots={**named.slots, **output.slot_keys},
+        keep=named.keep,
+        lone_name=named.lone_name,
+    )
+    return with_named_slots(target.format.read(output.path, options), options)

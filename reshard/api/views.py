@@ -125,11 +125,14 @@ class CheckpointView:
 
 @suggesting_keywords
 def open(
-    src: PathLike, *, table: Pairs[str] = None, source_layouts: PathLike | None = None
+    src: PathLike,
+    *,
+    table: Pairs[str] = None,
+    slot: Pairs[str] = None,
+    source_layouts: PathLike | None = None,
 ) -> CheckpointView:
     """Opens a checkpoint of any format and layout. Only its metadata is read.
 
-    `table` takes plain 2-D tensors for tables, as {name: key}. `source_layouts` is a file that
-    describes a checkpoint which stores no layouts.
+    `table`, `slot` and `source_layouts` say where tables are, as for `convert`.
     """
     return CheckpointView(read_checkpoint(src, make_request(locals()).reading))

@@ -7,14 +7,12 @@ import sys
 from typing import Any
 
 import reshard
+from reshard.api.inspection import describe
 from reshard.api.keywords import make_request
-from reshard.api.reports import Inspection
 from reshard.cli import render, terminal
 from reshard.errors import RefusedError
 from reshard.layout.table import by_stack
 from reshard.model.checkpoint import Checkpoint
-from reshard.model.report import warn
-from reshard.resolve.idle_flags import for_source, idle_warnings
 from reshard.resolve.sources import read_checkpoint
 from reshard.units import parse_count
 
@@ -22,23 +20,18 @@ DONE, DIFFERENT = 0, 1
 
 
 def version(**_: Any) -> int:
-    from importlib import metadata
-
-    terminal.say(f"reshard-checkpoint {metadata.version('sparsecore-reshard')}")
+    terminal.say(f"reshard-checkpoint {reshard.__version__}")
     return DONE
 
 
 def inspect(src: str, json: bool, layouts: bool, rows: list[str] | None, **options: Any) -> int:
     request = make_request(options)
     checkpoint = read_checkpoint(src, request.reading)
-    warn(idle_warnings(request, for_source(checkpoint)))
-    report = Inspection.of(checkpoint)
     if layouts and rows:
         raise RefusedError("--layouts and --rows each replace the usual output. Use one of them.")
     if layouts or rows:
         checkpoint.require_readable()
-    for warning in report.warnings:
-        terminal.complain("warning", warning)
+    report = describe(checkpoint, request)
     if layouts:
         _print_layouts(checkpoint, json)
     elif rows:

@@ -44,6 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
     _switch(inspect, "--json", "print JSON")
     _switch(inspect, "--layouts", "print its layouts, as convert --layouts reads them")
     _many(inspect, "--rows", "TABLE:ID,ID,...", "print these rows, with their slots")
+    _many(inspect, "--only", "GLOB", "show just these tables")
     _source_flags(inspect.add_argument_group("source"))
 
     convert = command("convert", "write a checkpoint in another layout or format")
@@ -83,6 +84,7 @@ def _many(group: Any, flag: str, value: str, help: str) -> None:
 
 def _source_flags(group: Any) -> None:
     _many(group, "--table", "NAME=KEY", "take the plain 2-D tensor KEY for a table")
+    _many(group, "--slot", "TABLE:SLOT=KEY", "the tensor KEY is that table's optimizer state")
     _one(group, "--source-layouts", "FILE", "describe a source that stores no layouts")
 
 
@@ -110,15 +112,22 @@ def _shared_flags(parser: argparse.ArgumentParser) -> None:
     _switch(parser, "--json", "print the report as JSON")
     names = parser.add_argument_group("where tables are")
     _source_flags(names)
+    _many(names, "--keep", "KEY", "this tensor only looks like a table's: copy it as it is")
+    _many(names, "--only", "GLOB", "take just these tables")
     _one(names, "--embedding", "PATH", "take only this embedding, and pass the others through")
     _one(names, "--into", "CKPT", "the target is a copy of CKPT with our tables in it")
+    _switch(names, "--with-dense", "with --into, bring the source's dense weights too")
     _one(names, "--key", "TEMPLATE", "where tables go in the target, as in 'emb.{table}.weight'")
     edits = parser.add_argument_group("edits", "They apply in this order, to the source's names.")
     _many(edits, "--drop", "T", "leave a table out")
     _many(edits, "--row-map", "T=FILE.npy", "new row i is old row map[i]; -1 is a fresh row")
+    _many(edits, "--vocab", "T=OLD,NEW", "rows follow their tokens from one file to the other")
+    _many(edits, "--reserved", "T=N", "N rows, such as mask and OOV, precede the first token")
     _many(edits, "--resize", "T=ROWS", "grow a table, or cut its last rows")
+    _many(edits, "--widen", "T=WIDTH", "add columns, filled by --init")
     _many(edits, "--rename", "OLD=NEW", "rename a table")
     _many(edits, "--add", "T=ROWSxWIDTH", "add a fresh table")
+    _switch(edits, "--expand-rowwise", "make a full accumulator of row-wise Adagrad state")
     _one(edits, "--optimizer", "NAME", "sgd, adagrad, adagrad_momentum, adam or ftrl")
     _switch(edits, "--drop-slots", "leave all optimizer state out")
     _one(edits, "--dtype", "NAME", "cast the tables to float32, float16 or bfloat16")

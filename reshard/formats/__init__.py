@@ -35,6 +35,15 @@ def _every_format() -> Iterator[Format]:
     return map(named, MODULES)
 
 
+def by_suffix(path: str) -> str | None:
+    """The format that a destination's extension calls for, if any."""
+    if "." not in path.rpartition("/")[2]:
+        return None
+    return next(
+        (each.name for each in _every_format() if path.lower().endswith(each.suffixes)), None
+    )
+
+
 def is_checkpoint(path: str) -> bool:
     return any(candidate.recognizes(path) for candidate in _every_format())
 

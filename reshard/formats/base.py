@@ -9,7 +9,7 @@ from reshard.errors import RefusedError
 from reshard.layout import optimizers
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
-from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, Remarks, StackingHints
 
@@ -18,12 +18,19 @@ class Format(ABC):
     name: str
     suffixes: tuple[str, ...] = ()
     """A destination with one of these endings is in this format, unless `--format` says not."""
+    serves = False
+    """Whether it is a served model: always a copy of `--into`, and with no use for slots."""
     holds_stacks = False
     """Whether it can hold sharded stacks as well as plain tables."""
     prefers_stacks = False
     """Whether its tables are float32, and keep the source's topology when no target is named."""
     zero_accumulators = True
     """Whether its frameworks start Adagrad at zero, and add an epsilon before they divide."""
+
+    @property
+    def container(self) -> str:
+        """The name of the format that reads it back."""
+        return self.name
 
     @abstractmethod
     def recognizes(self, path: str) -> bool:
@@ -43,6 +50,10 @@ class Format(ABC):
         """Moves tables to the embeddings that they will be stacked and written in."""
         return tables
 
+    def given_layouts(self, layouts: Sequence[TableLayout]) -> Sequence[TableLayout]:
+        """What one embedding of a layouts file means to this format's framework."""
+        return layouts
+
     def predict(
         self,
         tables: Sequence[EditedTable],
@@ -53,6 +64,20 @@ class Format(ABC):
     ) -> list[TableLayout]:
         """The layouts that a job would choose for the tables of one embedding."""
         raise RefusedError(f"The {self.name} format holds plain tables. Use --to unsharded.")
+
+    def with_dense(
+        self,
+        host: Checkpoint,
+        source: Checkpoint,
+        pairs: Sequence[tuple[Table, Table]],
+        remarks: Remarks,
+    ) -> Checkpoint:
+        """`host`, with the source's other tensors in place of its own. `pairs` has each table of
+        the source beside the host's that it replaces."""
+        raise RefusedError(
+            "--with-dense matches tensors by TensorFlow's object paths, so both the source and "
+            "--into must be TensorFlow's."
+        )
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
         return 0.0 if self.zero_accumulators else optimizers.tensorflow_initial_value(slot, slots)

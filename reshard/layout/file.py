@@ -201,10 +201,11 @@ def _complete_stack(tables: list[Layout]) -> list[TableLayout]:
         raise ValueError(f"the tables of stack {stack!r} disagree on its topology")
     # A name that TensorFlow made up gives the order away, however the tables were listed.
     order = sorted(by_name) if stack == "_".join(sorted(by_name)) else list(by_name)
-    if any(table.sparse_core_shard_row_offset for table in tables):
+    if offsets := any(table.sparse_core_shard_row_offset for table in tables):
         order.sort(key=lambda name: by_name[name].sparse_core_shard_row_offset)
     shapes = {n: (by_name[n].unsharded_shape[0], by_name[n].unsharded_shape[1]) for n in order}
     rotated = any(table.sparse_core_shard_rotation for table in tables)
+    listed = {name: 0 if offsets or rotated else place for place, name in enumerate(by_name)}
     layouts = []
     for derived in build_stack(stack, shapes, messages.topology_of(tables[0])):
         merged, typed = messages.to_message(derived), by_name[derived.name]
@@ -212,7 +213,7 @@ def _complete_stack(tables: list[Layout]) -> list[TableLayout]:
         if typed.unsharded_padded_shape:
             merged.ClearField("unsharded_padded_shape")
         merged.MergeFrom(typed)
-        layout = messages.from_message(merged)
+        layout = replace(messages.from_message(merged), listed_at=listed[derived.name])
         layouts.append(
             replace(layout, rotation=typed.sparse_core_shard_rotation) if rotated else layout
         )

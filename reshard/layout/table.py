@@ -36,6 +36,8 @@ class TableLayout:
     batch_per_core: int = field(default=0, compare=False)
     features: int = field(default=0, compare=False)
     other_fields: bytes = field(default=b"", compare=False)
+    listed_at: int = field(default=0, compare=False)
+    """Its place among its stack's tables in a layouts file that left their order to be derived."""
 
     @classmethod
     def unsharded(cls, name: str, shape: Shape) -> TableLayout:

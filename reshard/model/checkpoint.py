@@ -10,6 +10,7 @@ from reshard import limits
 from reshard.errors import DamagedError, RefusedError, suggestion
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
+from reshard.layout.topology import Topology
 from reshard.model.steps import step_of
 from reshard.model.tensor import FLOAT_DTYPES, Tensor
 from reshard.storage.base import FileInfo
@@ -77,15 +78,28 @@ class Table:
 
 
 @dataclass(frozen=True)
+class IdLimits:
+    """How many of a stack's ids one core may send to another in a batch."""
+
+    max_ids_per_partition: int
+    max_unique_ids_per_partition: int
+
+
+@dataclass(frozen=True)
 class ReadOptions:
     tables: Mapping[str, str] = field(default_factory=dict)
     """`--table`: the key of each plain tensor that is a table, by table name."""
     tables_optional: bool = False
-    """Whether a key of `tables` may be absent."""
+    """Whether a key of `tables` or of `slots` may be absent."""
     layouts: Mapping[str, Sequence[TableLayout]] = field(default_factory=dict)
     """`--source-layouts`, by embedding. "" stands for any embedding."""
+    topology: Topology | None = None
+    optimizers: Mapping[str, str] = field(default_factory=dict)
+    """What else that file says. Optimizers go by table, and "" stands for any table."""
     slots: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """`--slot`: the key of a tensor, by the table and the slot that it is."""
+    lone_name: str | None = None
+    """The name for a table that is stored by itself, and with none of its own."""
     keep: frozenset[str] = frozenset()
     """`--keep`: the keys of tensors that only look like a table's."""
 
@@ -144,6 +158,14 @@ class Checkpoint:
     def all_tensors(self) -> list[Tensor]:
         in_tables = [tensor for table in self.tables for tensor in table.all_tensors]
         return list(dict.fromkeys([*in_tables, *self.others.values(), *self.bookkeeping]))
+
+    def id_limits(self) -> Mapping[tuple[str, str], IdLimits]:
+        """Those that are stored, by embedding and stack."""
+        return {}
+
+    def features(self) -> Mapping[tuple[str, str], Mapping[str, int]]:
+        """By embedding and table: the stored features, each with its samples on all devices."""
+        return {}
 
     def require_readable(self) -> None:
         if self.obstacles:

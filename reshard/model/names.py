@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Generic, Protocol, TypeVar
 
 from reshard.errors import RefusedError, listing, suggestion
@@ -38,6 +39,30 @@ class Names(Generic[T]):
 
     def get(self, label: str) -> T | None:
         return self.by_label.get(label) or self._by_path.get(label)
+
+    def matching(self, patterns: Iterable[str], flag: str) -> list[T]:
+        """In their own order. An exact name means that table, even if it looks like a pattern."""
+        found: set[T] = set()
+        for text in patterns:
+            for pattern in [text] if self._named(text) else text.strip(",").split(","):
+                found.update(self._named(pattern) or self._like(pattern.strip(), flag))
+        return [table for table in self.by_label.values() if table in found]
+
+    def _named(self, text: str) -> list[T]:
+        return [t for path, t in self._by_path.items() if text in (path, t.name)]
+
+    def _like(self, pattern: str, flag: str) -> list[T]:
+        by_path = ":" in pattern
+        tables = self._named(pattern) or [
+            table
+            for path, table in self._by_path.items()
+            if fnmatchcase(table.name, pattern) or (by_path and fnmatchcase(path, pattern))
+        ]
+        if not tables:
+            raise RefusedError(
+                f"{flag}: no table matches {pattern!r}. {suggestion(pattern, self.by_label)}"
+            )
+        return tables
 
     def find(self, label: str, flag: str) -> T:
         if table := self.get(label):

@@ -63,6 +63,8 @@ class OutputFile:
     parts: Sequence[Part]
     algorithm: Algorithm | None = None
     """The checksum to compute over each Rows and Copy part."""
+    also_checked: Sequence[Extent] = ()
+    """Stored extents that its Copy parts are only pieces of. Their checksums are checked too."""
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -122,10 +124,13 @@ class Output(ABC):
     """The files and folders now at the destination that a run would overwrite or delete."""
     table_keys: Mapping[str, str] = {}
     """The `--table` flags needed to read the result, if it does not describe itself."""
+    slot_keys: Mapping[tuple[str, str], str] = {}
+    """The same for `--slot`, where its keys have changed."""
     matrix_keys: Sequence[str] = ()
     """Where the tables and slots are stored, in a format that lets `--key` choose."""
     uses_step = False
     uses_set_latest = False
+    uses_id_limits = False
     """Whether those fields of the request have any effect on this output."""
 
     @property

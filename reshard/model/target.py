@@ -9,7 +9,7 @@ from typing import Literal
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
 from reshard.layout.topology import Topology
-from reshard.model.checkpoint import Table
+from reshard.model.checkpoint import IdLimits, Table
 from reshard.model.tensor import Tensor, numpy_dtype
 
 
@@ -56,6 +56,10 @@ class EditedTable:
         return self.row_map is not None or self.kept_rows < self.shape[0]
 
     @property
+    def is_widened(self) -> bool:
+        return self.source is not None and self.source.shape[1] < self.shape[1]
+
+    @property
     def slots(self) -> list[str]:
         return sorted(set(self.contents) - {PARAMETERS})
 
@@ -78,6 +82,8 @@ class Stack:
     embedding: str
     members: Sequence[tuple[EditedTable, TableLayout]]
     """In the order in which they lie."""
+    id_limits: IdLimits | None = None
+    """Measured from `--ids`, for a format that stores limits."""
 
     @property
     def layouts(self) -> list[TableLayout]:
@@ -136,6 +142,16 @@ class Matrix:
         return self.shape[0] * self.row_bytes
 
 
+@dataclass(frozen=True)
+class RowCounts:
+    """What a row map or a new vocabulary does to a table."""
+
+    table: str
+    kept: int
+    new: int
+    dropped: int
+
+
 @dataclass
 class Remarks:
     """What the report must tell, collected along the way."""
@@ -145,3 +161,4 @@ class Remarks:
     assumptions: list[str] = field(default_factory=list)
     """Each names the flag that settles it."""
     warnings: list[str] = field(default_factory=list)
+    row_counts: list[RowCounts] = field(default_factory=list)

@@ -9,7 +9,7 @@ from reshard.model.checkpoint import Table
 from reshard.model.names import Names
 from reshard.model.target import EditedTable, Remarks
 from reshard.resolve.request import Edits
-from reshard.resolve.row_maps import count_new_rows
+from reshard.resolve.row_maps import count_rows
 
 
 def note_changes(
@@ -21,26 +21,30 @@ def note_changes(
             remarks.changes.append(f"Dropped table {names.label(old)!r} and its slots.")
     for table in after:
         if table.source:
-            remarks.changes += _of_rows(table, table.source, names.label(table.source))
+            remarks.changes += _of_rows(table, table.source, names.label(table.source), remarks)
         else:
             rows, width = table.shape
             remarks.changes.append(f"Added table {table.name!r} of {rows:,} x {width}.")
         remarks.changes += _of_values(table)
-        if table.may_have_new_rows:
+        if table.may_have_new_rows or table.is_widened:
             _note_new_rows(table, edits, remarks)
 
 
-def _of_rows(table: EditedTable, old: Table, label: str) -> Iterator[str]:
-    rows = old.shape[0]
+def _of_rows(table: EditedTable, old: Table, label: str, remarks: Remarks) -> Iterator[str]:
+    (rows, width), subject = old.shape, f"table {old.name!r}"
     if table.row_map:
-        rows, new = table.row_map.shape[0], count_new_rows(table.row_map, old)
+        remarks.row_counts.append(counts := count_rows(table, old, table.row_map))
         yield (
-            f"Mapped the {old.shape[0]:,} rows of table {old.name!r} to {rows:,}, of which "
-            f"{new:,} are new. Rows that the map does not name are dropped."
+            f"Mapped the {rows:,} rows of {subject} to {table.shape[0]:,}: {counts.kept:,} kept, "
+            f"{counts.new:,} new and {counts.dropped:,} dropped."
         )
-    if more := table.shape[0] - rows:
+        if not counts.kept:
+            remarks.warnings.append(f"No row of {subject} is kept. Check its map or vocabulary.")
+    elif more := table.shape[0] - rows:
         verb = "Added" if more > 0 else "Dropped the last"
-        yield f"{verb} {abs(more):,} rows of table {old.name!r}: {rows:,} to {table.shape[0]:,}."
+        yield f"{verb} {abs(more):,} rows of {subject}: {rows:,} to {table.shape[0]:,}."
+    if table.is_widened:
+        yield f"Widened {subject} from {width} to {table.shape[1]} columns."
     if table.name != old.name:
         yield f"Renamed table {label!r} to {table.name!r}."
     used = {contents.source for contents in table.contents.values()}
@@ -48,7 +52,14 @@ def _of_rows(table: EditedTable, old: Table, label: str) -> Iterator[str]:
         if old.tensors[slot] not in used:
             yield f"Dropped slot {slot!r} of table {old.name!r}."
     for state in old.foreign_state:
-        yield f"Dropped the {state} of table {old.name!r}."
+        if any(contents.repeats_column for contents in table.contents.values()):
+            yield f"Expanded the {state} of {subject} to a full accumulator."
+            remarks.warnings.append(
+                "Row-wise Adagrad state becomes a full accumulator. Each column then gathers its "
+                "own gradients, so later updates differ from the old job's."
+            )
+        else:
+            yield f"Dropped the {state} of {subject}."
 
 
 def _of_values(table: EditedTable) -> Iterator[str]:
@@ -67,9 +78,14 @@ def _of_values(table: EditedTable) -> Iterator[str]:
 
 
 def _note_new_rows(table: EditedTable, edits: Edits, remarks: Remarks) -> None:
+    cells = " and ".join(["rows"] * table.may_have_new_rows + ["columns"] * table.is_widened)
+    if edits.init == "mean" and table.is_widened:
+        remarks.warnings.append(
+            f"New columns of table {table.name!r} have no mean, and start at 0."
+        )
     if not edits.init:
         remarks.assumptions.append(
-            f"New rows of table {table.name!r} come from TensorFlow's default initializer, "
+            f"New {cells} of table {table.name!r} come from TensorFlow's default initializer, "
             f"with seed {edits.seed} (--init, --seed)."
         )
     if edits.init == "mean" and not table.source:
@@ -80,6 +96,6 @@ def _note_new_rows(table: EditedTable, edits: Edits, remarks: Remarks) -> None:
     for slot in table.slots:
         if table.contents[slot].source and slot not in edits.slot_init:
             remarks.assumptions.append(
-                f"New rows of table {table.name!r} start slot {slot!r} at "
+                f"New {cells} of table {table.name!r} start slot {slot!r} at "
                 f"{table.contents[slot].padding:g} (--slot-init)."
             )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from reshard.errors import RefusedError
 from reshard.layout import optimizers
-from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
+from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS, ROWWISE_ADAGRAD
 from reshard.model.checkpoint import Table
 from reshard.model.target import EditedTable, Initializer, SlotSource
 from reshard.model.tensor import Tensor
@@ -37,6 +37,36 @@ def unchanged(table: Table, rules: TargetRules) -> EditedTable:
     return with_contents(unedited(table), table.slots, table.slots, Edits(), as_stored)
 
 
+def stored_slots(table: Table, edits: Edits) -> list[str]:
+    """With the one that `--expand-rowwise` makes."""
+    return [*table.slots, *([ACCUMULATORS] if _rowwise_state(table, edits) else [])]
+
+
+def _rowwise_state(table: Table, edits: Edits) -> Tensor | None:
+    """As a matrix of one column, if it is to be expanded."""
+    states = [t for kind, t in table.foreign_state.items() if kind.startswith(ROWWISE_ADAGRAD)]
+    if not (edits.expand_rowwise and len(states) == len(table.foreign_state) == 1):
+        return None
+    state, rows = states[0], table.layout.shape[0]
+    if state.shape not in ((rows,), (rows, 1)):
+        raise RefusedError(
+            f"--expand-rowwise: table {table.name!r} was sharded by columns, so {state.key!r} has "
+            "several values for each row. Start its state afresh with --optimizer adagrad."
+        )
+    if len(state.shape) == 2:
+        return state
+    chunks = tuple(
+        replace(
+            c,
+            start=(*c.start, 0),
+            shape=(*c.shape, 1),
+            strides=c.strides and (*c.strides, state.itemsize),
+        )
+        for c in state.chunks
+    )
+    return replace(state, shape=(rows, 1), chunks=chunks)
+
+
 def chosen_slots(stored: Sequence[str], edits: Edits) -> tuple[Sequence[str], set[str]]:
     """The slots that the edits give a table, and those of them that keep their stored values."""
     carried = () if edits.drop_slots else stored
@@ -53,7 +83,9 @@ def with_contents(
     rules: TargetRules,
 ) -> EditedTable:
     """Slots that are not `carried` over from the source start at their initial value."""
-    stored = table.source.tensors if table.source else {}
+    stored = dict(table.source.tensors) if table.source else {}
+    if rowwise := table.source and _rowwise_state(table.source, edits):
+        stored[ACCUMULATORS] = rowwise
     dtype = edits.dtype or _dtype(table, stored.get(PARAMETERS), edits, rules)
     contents = {PARAMETERS: SlotSource(stored.get(PARAMETERS), dtype, _initializer(table, edits))}
     for slot in slots:
@@ -64,6 +96,7 @@ def with_contents(
             dtype=_dtype(table, tensor, edits, rules),
             new_rows=Initializer("constant", value),
             padding=value,
+            repeats_column=tensor is not None and tensor is rowwise,
             floor=_floor(table.source, slot, slots, rules) if tensor and table.source else 0.0,
         )
     return replace(table, contents=contents)

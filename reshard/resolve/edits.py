@@ -11,7 +11,9 @@ from reshard.layout.table import Shape
 from reshard.model.checkpoint import DEFAULT_EMBEDDING, Table
 from reshard.model.names import Names
 from reshard.model.target import EditedTable
+from reshard.model.tensor import Tensor
 from reshard.resolve.request import Edits
+from reshard.resolve.vocabulary import map_vocabulary
 
 
 def unedited(table: Table) -> EditedTable:
@@ -33,12 +35,22 @@ def apply_edits(tables: Sequence[Table], edits: Edits) -> list[EditedTable]:
     for label in dict.fromkeys(edits.drop):
         del edited[kept(label, "--drop")]
     for label, row_map in edits.row_map.items():
-        table, rows = kept(label, "--row-map"), row_map.shape[0]
-        shape = rows, table.shape[1]
-        edited[table] = replace(edited[table], shape=shape, kept_rows=rows, row_map=row_map)
+        table = kept(label, "--row-map")
+        edited[table] = _mapped(edited[table], row_map)
+    for label, files in edits.vocab.items():
+        table = kept(label, "--vocab")
+        edited[table] = _mapped(edited[table], map_vocabulary(table, files))
     for label, rows in edits.resize.items():
         table = kept(label, "--resize")
         edited[table] = resized(edited[table], rows)
+    for label, width in edits.widen.items():
+        table = kept(label, "--widen")
+        if width < table.shape[1]:
+            raise RefusedError(
+                f"--widen {label}: the table is already {table.shape[1]} wide, and "
+                f"{width} would lose columns."
+            )
+        edited[table] = replace(edited[table], shape=(edited[table].shape[0], width))
     for label, name in edits.rename.items():
         table = kept(label, "--rename")
         edited[table] = replace(edited[table], name=name.removeprefix(f"{table.embedding}:"))
@@ -49,6 +61,13 @@ def apply_edits(tables: Sequence[Table], edits: Edits) -> list[EditedTable]:
         limits.require(new.shape[1], limits.WIDTH, f"Width of table {new.name!r}")
     Names(result)
     return result
+
+
+def _mapped(table: EditedTable, row_map: Tensor) -> EditedTable:
+    if table.row_map:
+        raise RefusedError(f"Table {table.name!r} can take one --row-map or --vocab, not two.")
+    rows = row_map.shape[0]
+    return replace(table, shape=(rows, table.shape[1]), kept_rows=rows, row_map=row_map)
 
 
 def _added(label: str, shape: Shape, tables: Sequence[Table]) -> EditedTable:

@@ -22,15 +22,18 @@ def for_source(source: Checkpoint) -> dict[str, str | bool]:
 
 def for_target(request: Request, target: Target) -> dict[str, str | bool]:
     tables = [table for stack in target.stacks for table, _ in stack.members]
-    kinds = {t.contents[PARAMETERS].new_rows.kind for t in tables if t.may_have_new_rows}
+    growing = [table for table in tables if table.may_have_new_rows or table.is_widened]
+    kinds = {table.contents[PARAMETERS].new_rows.kind for table in growing}
+    expands = any(c.repeats_column for table in tables for c in table.contents.values())
     dtypes = {table.contents[PARAMETERS].dtype for table in tables}
-    host = target.base if request.into else None
+    host = target.base if request.into else target.like
     return {
         **for_source(target.source),
         "--init": not kinds and "no table gets new rows",
+        "--expand-rowwise": not expands and "no row-wise Adagrad state is carried",
         "--seed": kinds <= {"constant", "row"} and "no row gets random values",
         "--dtype": request.edits.dtype not in dtypes
         and f"the checkpoint of --into holds {', '.join(sorted(dtypes))}, and so does the result",
         "--layouts": bool(host and not host.used_given_layouts)
-        and "the checkpoint of --into describes itself",
+        and "the checkpoint of --into or --like describes itself",
     }

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from reshard.errors import RefusedError, listing
 from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Table
+from reshard.model.names import Names
 from reshard.model.target import EditedTable, Stack
 from reshard.model.tensor import Array
-from reshard.resolve.contents import TargetRules, chosen_slots, with_contents
+from reshard.resolve.contents import TargetRules, chosen_slots, stored_slots, with_contents
 from reshard.resolve.edits import apply_edits, resized
 from reshard.resolve.matching import make_stacks
 from reshard.resolve.renames import applicable_renames
 from reshard.resolve.request import Edits, Request
+from reshard.resolve.row_maps import count_rows
 
 _MOST_TOLD = 8
 
+Value = TypeVar("Value")
 RowSource = Callable[[range], Array]
 """Gives these rows of a fresh table, at least as wide as the table."""
 
@@ -38,6 +42,24 @@ class JobTable:
     """Whether its Adagrad can take a zero accumulator on SparseCore."""
 
 
+def for_tables(request: Request, stored: Sequence[Table]) -> Request:
+    """Without the edits for other tables: one registration serves every embedding of a job."""
+    names, edits = Names(stored), request.edits
+
+    def ours(by_label: Mapping[str, Value]) -> dict[str, Value]:
+        return {label: value for label, value in by_label.items() if names.get(label)}
+
+    narrowed = replace(
+        edits,
+        drop=list(filter(names.get, edits.drop)),
+        row_map=ours(edits.row_map),
+        vocab=ours(edits.vocab),
+        resize=ours(edits.resize),
+        widen=ours(edits.widen),
+    )
+    return replace(request, edits=narrowed)
+
+
 def resolve_job(
     stored: Sequence[Table], job: Sequence[JobTable], request: Request, source_starts_at_zero: bool
 ) -> tuple[list[Stack], list[str]]:
@@ -47,11 +69,17 @@ def resolve_job(
     # A name that another table takes over has lost its old meaning.
     replaced = [t.name for t in stored if t.name in renames.values() and t.name not in renames]
     edits = replace(request.edits, rename=renames, drop=[*request.edits.drop, *replaced], add={})
+    resizes = {t.name for t in map(Names(stored).get, edits.resize) if t}
     edited = {table.name: table for table in apply_edits(stored, edits)}
     placed = []
     for wanted in job:
         name, shape = wanted.layout.name, wanted.layout.shape
         table = edited.get(name) or EditedTable("", name, shape, None, 0, {})
+        if table.source and table.source.name in resizes and table.shape[0] != shape[0]:
+            raise RefusedError(
+                f"resize= gives table {name!r} {table.shape[0]:,} rows, but the job's has "
+                f"{shape[0]:,}."
+            )
         _require_fit(table, wanted.layout, request.allow_shrink)
         table = replace(resized(table, shape[0]), embedding="")
         placed.append((_filled(table, wanted, edits, source_starts_at_zero), wanted.layout))
@@ -64,6 +92,13 @@ def _require_fit(table: EditedTable, layout: TableLayout, allow_shrink: bool) ->
         raise RefusedError(
             f"table {table.name!r} is stored with width {stored_width}, but the job's has width "
             f"{width}. Use the stored width, or give the table a new name to start it fresh."
+            + f" widen={{{table.name!r}: {width}}} adds columns."
+            * (width > stored_width)
+        )
+    if table.row_map and rows != stored_rows:
+        raise RefusedError(
+            f"the row map or vocabulary of table {table.name!r} gives {stored_rows:,} rows, but "
+            f"the job's has {rows:,}. If its last rows are meant to differ, say so with resize=."
         )
     if rows < stored_rows and not allow_shrink:
         raise RefusedError(
@@ -75,7 +110,7 @@ def _require_fit(table: EditedTable, layout: TableLayout, allow_shrink: bool) ->
 def _filled(
     table: EditedTable, wanted: JobTable, edits: Edits, starts_at_zero: bool
 ) -> EditedTable:
-    stored = table.source.slots if table.source else []
+    stored = stored_slots(table.source, edits) if table.source else []
     carried, optimizer = chosen_slots(stored, edits)[1], optimizers.identify(wanted.slots)
     if optimizer and optimizers.identify(stored):
         carried &= optimizers.shared_slots(stored, optimizer)
@@ -107,14 +142,27 @@ def _changes(stored: Sequence[Table], tables: Sequence[EditedTable]) -> list[str
             note("Nothing was restored there", f"{subject} is not stored, and starts fresh")
             continue
         sizes = f"{subject} is stored with {old.shape[0]:,} rows and now has {table.shape[0]:,}"
-        if table.shape[0] > old.shape[0]:
+        if table.row_map:
+            counts = count_rows(table, old, table.row_map)
+            note(
+                "Take that edit out once the job has saved, or it would be applied again",
+                f"the rows of {subject} are mapped: {counts.kept:,} kept, {counts.new:,} new and "
+                f"{counts.dropped:,} dropped",
+            )
+        elif table.shape[0] > old.shape[0]:
             note("New rows come from the initializer", sizes)
-        if table.shape[0] < old.shape[0]:
+        elif table.shape[0] < old.shape[0]:
             note("The rest is lost", sizes)
+        if table.is_widened:
+            note("New columns come from init=", f"{subject} is widened from {old.shape[1]} columns")
+        expands = any(contents.repeats_column for contents in table.contents.values())
+        if expands:
+            note("Later updates differ", f"the row-wise state of {subject} is expanded")
+        foreign = [] if expands else list(old.foreign_state)
         used = {contents.source for contents in table.contents.values()}
         if fresh := [slot for slot in table.slots if not table.contents[slot].source]:
             note("No stored slot fits", f"slot {listing(fresh)} of {subject} starts fresh")
-        if unread := [s for s in old.slots if old.tensors[s] not in used] + [*old.foreign_state]:
+        if unread := [s for s in old.slots if old.tensors[s] not in used] + foreign:
             change = f"stored slot {listing(unread)} of {subject} is left unread"
             note("The job's optimizer has no use for it", change)
         if any(contents.floor for contents in table.contents.values()):

@@ -45,7 +45,11 @@ def fit_layouts(
 
 
 def fit_into(
-    tables: Sequence[EditedTable], host: Checkpoint, edits: Edits, rules: TargetRules
+    tables: Sequence[EditedTable],
+    host: Checkpoint,
+    edits: Edits,
+    rules: TargetRules,
+    drops_slots: bool,
 ) -> dict[Table, EditedTable]:
     """`--into`: our tables as the host stores them, by the host's tables that they replace."""
     if not host.tables:
@@ -63,9 +67,11 @@ def fit_into(
         dtypes = {slot: tensor.dtype for slot, tensor in theirs.tensors.items()}
         if edits.dtype and host.loose_tables and not theirs.layout.topology:
             dtypes[PARAMETERS] = edits.dtype
-        differences += _content_differences(tables[i], theirs, dtypes)
-        carried = [slot for slot, contents in tables[i].contents.items() if contents.source]
-        ours = with_contents(tables[i], theirs.slots, carried, edits, rules)
+        kept = {s: c for s, c in tables[i].contents.items() if s in dtypes or not drops_slots}
+        ours = replace(tables[i], contents=kept)
+        differences += _content_differences(ours, theirs, dtypes)
+        carried = [slot for slot, contents in kept.items() if contents.source]
+        ours = with_contents(ours, theirs.slots, carried, edits, rules)
         contents = {s: replace(ours.contents[s], dtype=dtype) for s, dtype in dtypes.items()}
         placed[theirs] = replace(ours, embedding=theirs.embedding, contents=contents)
     _refuse_differences(differences, host.path)
@@ -120,7 +126,12 @@ def _differences(
             found.append(f"table {label!r} is not there: --drop {shlex.quote(old)}{rename}")
             continue
         rows, width = wanted[pairs[i]].layout.shape
-        if width != table.shape[1]:
+        if width > table.shape[1]:
+            found.append(
+                f"table {label!r} is {table.shape[1]} wide, not {width}: "
+                f"--widen {shlex.quote(old)}={width}"
+            )
+        if width < table.shape[1]:
             found.append(
                 f"table {label!r} is {table.shape[1]} wide, not {width}; only starting afresh "
                 f"changes that: --drop {shlex.quote(old)} --add {shlex.quote(label)}={rows}x{width}"

@@ -17,8 +17,10 @@ def with_means(stacks: Iterable[Stack]) -> list[Stack]:
 
 def _with_mean(table: EditedTable) -> EditedTable:
     contents = table.contents[PARAMETERS]
-    if not (contents.new_rows.kind == "row" and table.source and table.may_have_new_rows):
+    has_new_cells = table.may_have_new_rows or table.is_widened
+    if not (contents.new_rows.kind == "row" and table.source and has_new_cells):
         return table
     with Reader() as reader:
-        mean = replace(contents.new_rows, row=mean_row(reader, table.source, PARAMETERS))
+        row = mean_row(reader, table.source, PARAMETERS)
+    mean = replace(contents.new_rows, row=row + (0.0,) * (table.shape[1] - len(row)))
     return replace(table, contents={**table.contents, PARAMETERS: replace(contents, new_rows=mean)})

@@ -27,7 +27,9 @@ Where = Topology | GivenLayouts | None
 
 def choose_format(request: Request, source: Checkpoint, host: Checkpoint | None) -> Format:
     format = formats.named(request.format or (host or source).format)
-    if host and format.name != host.format:
+    if format.serves and not host:
+        raise RefusedError(f"--format {format.name} needs --into, with the model to put tables in.")
+    if host and format.container != host.format:
         raise RefusedError(f"--into {host.path} is in the {host.format} format, not {format.name}.")
     return format
 
@@ -40,8 +42,15 @@ def choose_place(
         if not like.tables:
             raise RefusedError(f"--like: {like.path} has no tables to take layouts from.")
         return GivenLayouts(like.path, like.layouts())
-    if request.layouts or request.topology or request.unsharded:
-        return request.layouts or request.topology
+    if given := request.layouts:
+        if not given.by_embedding:
+            raise RefusedError(
+                f"--layouts: {given.origin} describes no table. For a topology alone, use --to."
+            )
+        layouts = {path: format.given_layouts(group) for path, group in given.by_embedding.items()}
+        return replace(given, by_embedding=layouts)
+    if request.topology or request.unsharded:
+        return request.topology
     if not (format.prefers_stacks or (source.format == format.name and source.sharded)):
         return None
     topologies = {table.layout.topology for table in source.tables}

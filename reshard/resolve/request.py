@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reshard.layout.table import Shape, TableLayout
@@ -15,6 +15,9 @@ from reshard.model.tensor import Tensor
 EDIT_FLAGS = (
     "--drop",
     "--row-map",
+    "--vocab",
+    "--widen",
+    "--expand-rowwise",
     "--resize",
     "--rename",
     "--add",
@@ -25,14 +28,25 @@ EDIT_FLAGS = (
 
 
 @dataclass(frozen=True)
+class Vocabularies:
+    old: str
+    new: str
+    reserved: int | None
+    """The rows before the first token."""
+
+
+@dataclass(frozen=True)
 class Edits:
     """Tables go by the source's names. The fields are in the order in which they apply."""
 
     drop: Sequence[str] = ()
     row_map: Mapping[str, Tensor] = field(default_factory=dict)
+    vocab: Mapping[str, Vocabularies] = field(default_factory=dict)
     resize: Mapping[str, int] = field(default_factory=dict)
+    widen: Mapping[str, int] = field(default_factory=dict)
     rename: Mapping[str, str] = field(default_factory=dict)
     add: Mapping[str, Shape] = field(default_factory=dict)
+    expand_rowwise: bool = False
     optimizer: str | None = None
     drop_slots: bool = False
     dtype: str | None = None
@@ -48,6 +62,14 @@ class GivenLayouts:
     origin: str
     """The file or checkpoint that they come from, for messages."""
     by_embedding: Mapping[str, Sequence[TableLayout]]
+    topology: Topology | None = None
+    optimizers: Mapping[str, str] = field(default_factory=dict)
+
+    def describing(self, options: ReadOptions) -> ReadOptions:
+        """The options for reading the checkpoint that they describe."""
+        return replace(
+            options, layouts=self.by_embedding, topology=self.topology, optimizers=self.optimizers
+        )
 
 
 @dataclass(frozen=True)
@@ -65,6 +87,7 @@ class Request:
     """The flags that were set, for telling the user which of them had no effect."""
     reading: ReadOptions
     embedding: str | None
+    only: Sequence[str]
     edits: Edits
     running: Running
 
@@ -72,12 +95,13 @@ class Request:
     topology: Topology | None
     unsharded: bool
     layouts: GivenLayouts | None
-    """Beside `into`, they describe that checkpoint instead."""
+    """Beside `like` or `into`, they describe that checkpoint instead."""
     like: str | None
     into: str | None
 
     format: str | None
     key: str | None
+    with_dense: bool
     stacking: StackingHints
     step: int | None
     set_latest: bool

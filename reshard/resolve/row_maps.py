@@ -6,6 +6,7 @@ import io
 import os
 import tokenize
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,11 +14,13 @@ from reshard import storage
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError
 from reshard.model.checkpoint import Table
-from reshard.model.tensor import Chunk, Extent, Tensor
+from reshard.model.target import EditedTable, RowCounts
+from reshard.model.tensor import Array, Chunk, Extent, Tensor
 from reshard.storage.base import truncated
 
 _HEADER_BYTES = 10_000
 _SCAN_ROWS = 1 << 19
+_WINDOW_ROWS = 1 << 25
 
 
 def open_row_map(table: str, rows: object) -> Tensor:
@@ -30,25 +33,34 @@ def open_row_map(table: str, rows: object) -> Tensor:
     return Tensor.in_memory(f"the row map of {table!r}", little_endian)
 
 
-def count_new_rows(row_map: Tensor, table: Table) -> int:
-    """Refuses a map that names rows which the table lacks."""
-    new = 0
+def count_rows(table: EditedTable, old: Table, row_map: Tensor) -> RowCounts:
+    """Refuses a map that names rows which the old table lacks."""
+    kept = distinct = 0
+    for first in range(0, old.shape[0] or 1, _WINDOW_ROWS):
+        used = np.zeros(min(_WINDOW_ROWS, old.shape[0] - first), bool)
+        for ids in _scan(row_map, table.kept_rows, old):
+            inside = ids[(ids >= first) & (ids < first + len(used))]
+            used[inside - first] = True
+            kept += len(inside)
+        distinct += int(np.count_nonzero(used))
+    return RowCounts(old.name, kept, table.shape[0] - kept, old.shape[0] - distinct)
+
+
+def _scan(row_map: Tensor, rows: int, old: Table) -> Iterator[Array]:
     with Reader() as reader:
-        for start in range(0, row_map.shape[0], _SCAN_ROWS):
-            stop = min(start + _SCAN_ROWS, row_map.shape[0])
-            ids = reader.rows(row_map, start, stop).view(row_map.dtype)
+        for start in range(0, rows, _SCAN_ROWS):
+            ids = reader.rows(row_map, start, min(start + _SCAN_ROWS, rows)).view(row_map.dtype)
             if ids.min() < -1:
                 raise RefusedError(
                     f"--row-map: {row_map.key} holds {ids.min()}. A row is an old row's id, or -1 "
                     "for a new one."
                 )
-            if ids.max() >= table.shape[0]:
+            if ids.max() >= old.shape[0]:
                 raise RefusedError(
                     f"--row-map: {row_map.key} names row {ids.max():,}, "
-                    f"but table {table.name!r} has {table.shape[0]:,} rows."
+                    f"but table {old.name!r} has {old.shape[0]:,} rows."
                 )
-            new += int((ids < 0).sum())
-    return new
+            yield ids.astype(np.int64)
 
 
 def _open_npy(path: str) -> Tensor:

@@ -8,6 +8,7 @@ from reshard import formats, storage
 from reshard.errors import RefusedError, suggestion
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.names import Names
+from reshard.resolve.named_slots import with_named_slots
 from reshard.resolve.request import GivenLayouts, Request
 from reshard.storage import PathLike, stat_cache
 
@@ -16,51 +17,69 @@ from reshard.storage import PathLike, stat_cache
 def read_checkpoint(path: PathLike, options: ReadOptions | None = None) -> Checkpoint:
     checkpoint = formats.read(storage.normalize(path), options)
     Names(checkpoint.tables)
-    return checkpoint
+    return with_named_slots(checkpoint, options) if options and options.slots else checkpoint
 
 
 def read_layouts_file(path: PathLike) -> GivenLayouts:
-    from reshard.layout.file import parse_layouts
+    from reshard.layout.file import parse_description
 
     file = storage.normalize(path)
     if not storage.stat(file):
         raise RefusedError(f"There is no layouts file at {file}.")
-    return GivenLayouts(file, parse_layouts(storage.read_file(file), file))
+    found = parse_description(storage.read_file(file), file)
+    return GivenLayouts(file, found.layouts, found.topology, found.optimizers)
 
 
 def read_counterpart(path: PathLike, source: Checkpoint, request: Request) -> Checkpoint:
-    """A checkpoint on the target's side: that of `--into`, or the second one of `verify`."""
-    layouts = request.layouts.by_embedding if request.layouts else request.reading.layouts
-    keys = _plain_keys(source, request)
-    found = read_checkpoint(path, ReadOptions(keys, tables_optional=True, layouts=layouts))
+    """A checkpoint on the target's side: that of `--into` or `--like`, or B of `verify`."""
+    options = counterpart_options(source, request)
+    found = read_checkpoint(
+        path, request.layouts.describing(options) if request.layouts else options
+    )
     if found.obstacles:
         raise RefusedError("\n".join(found.obstacles).replace("--source-layouts", "--layouts"))
     return found
 
 
-def _plain_keys(source: Checkpoint, request: Request) -> dict[str, str]:
-    """Where a target may hold our tables as plain tensors: at `--key`, or else at `--table`'s."""
-    edits, names = request.edits, Names(source.tables)
-    new_names = {table: table.name for table in source.tables}
+def counterpart_options(source: Checkpoint, request: Request) -> ReadOptions:
+    """A target may hold our tables as plain tensors: at `--key`, or else at `--table`'s keys."""
+    edits, names, reading = request.edits, Names(source.tables), request.reading
+    taken = names.matching(request.only, "--only") if request.only else source.tables
+    new_names = {table: table.name for table in taken}
     for label, name in edits.rename.items():
         table = names.find(label, "--rename")
         new_names[table] = name.removeprefix(f"{table.embedding}:")
     for label in edits.drop:
         new_names.pop(names.find(label, "--drop"), None)
+    keys = {new: reading.tables[t.name] for t, new in new_names.items() if t.name in reading.tables}
     if request.key is not None:
-        return {n: request.key.replace("{table}", n) for n in (*new_names.values(), *edits.add)}
-    keys = request.reading.tables
-    return {name: keys[table.name] for table, name in new_names.items() if table.name in keys}
+        keys = {n: request.key.replace("{table}", n) for n in (*new_names.values(), *edits.add)}
+    slots = {
+        (new_names[table], slot): key
+        for (label, slot), key in reading.slots.items()
+        if (table := names.find(label, "--slot")) in new_names
+    }
+    # The source's layouts are no guide to another checkpoint: two topologies can share shapes.
+    lone_name = next(iter(new_names.values())) if len(new_names) == 1 else None
+    return ReadOptions(
+        tables=keys, tables_optional=True, slots=slots, keep=reading.keep, lone_name=lone_name
+    )
 
 
-def select(source: Checkpoint, request: Request) -> Sequence[Table]:
+def in_embedding(source: Checkpoint, request: Request) -> Sequence[Table]:
     """The tables that the request is about. The others pass through."""
-    selected = [table for table in source.tables if request.embedding in (None, table.embedding)]
-    if request.embedding is None or not selected:
+    tables = [table for table in source.tables if request.embedding in (None, table.embedding)]
+    if request.embedding is None or not tables:
         source.require_readable()
-    if request.embedding is not None and not selected:
+    if request.embedding is not None and not tables:
         raise RefusedError(
             f"--embedding: there is no embedding {request.embedding!r}. "
             + suggestion(request.embedding, source.layouts())
         )
-    return selected
+    return tables
+
+
+def select(source: Checkpoint, request: Request) -> Sequence[Table]:
+    """Those of them that `--only` takes."""
+    tables = in_embedding(source, request)
+    return Names(tables).matching(request.only, "--only") if request.only else tables

@@ -8,17 +8,29 @@ from dataclasses import dataclass, replace
 from reshard import formats
 from reshard.errors import RefusedError, listing, suggestion
 from reshard.formats.base import Format
+from reshard.layout.optimizers import ROWWISE_ADAGRAD
 from reshard.layout.table import pad_width
 from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.names import pair_up
 from reshard.model.target import EditedTable, Remarks, Stack
 from reshard.resolve import placement
 from reshard.resolve.changes import note_changes
-from reshard.resolve.contents import TargetRules, chosen_slots, unchanged, with_contents
+from reshard.resolve.contents import (
+    TargetRules,
+    chosen_slots,
+    stored_slots,
+    unchanged,
+    with_contents,
+)
 from reshard.resolve.edits import apply_edits
-from reshard.resolve.look_alikes import warn_of_unmoved_state
+from reshard.resolve.look_alikes import (
+    account_for_look_alikes,
+    kept_tensors,
+    warn_of_state_as_tables,
+)
 from reshard.resolve.matching import Placed, fit_into, make_stacks
 from reshard.resolve.request import Edits, Request
-from reshard.resolve.sources import read_checkpoint, read_counterpart, select
+from reshard.resolve.sources import in_embedding, read_counterpart, select
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +60,13 @@ class Target:
 def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = None) -> Target:
     """Reads no row of any table. With a `result` to compare, layouts are left open."""
     host = read_counterpart(request.into, source, request) if request.into else None
-    like = read_checkpoint(request.like) if request.like else None
+    like = read_counterpart(request.like, source, request) if request.like else None
     remarks = Remarks(warnings=[*source.notes, *(host.notes if host else ())])
     where: placement.Where = None
     if result:
         format, sharded = formats.named(result.format), result.sharded
     else:
         format = placement.choose_format(request, source, host)
-        if like:
-            like.require_readable()
         if not host:
             where = placement.choose_place(request, source, like, format, remarks)
         placement.require_possible(request, where, format)
@@ -64,23 +74,28 @@ def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = No
     selected, rules = select(source, request), _rules(source, format, sharded, request.edits)
     edited = apply_edits(selected, request.edits)
     tables = [_filled(table, selected, request.edits, rules, remarks) for table in edited]
-    base = host or (source if source.format == format.name else None)
+    base = host or (source if source.format == format.container else None)
     if host:
-        placed, replaced = _into(host, tables, request, rules, remarks)
+        drops_slots = format.serves or result is not None
+        placed, replaced = _into(host, tables, request, rules, drops_slots, remarks)
     else:
         if sharded or format.prefers_stacks:
             tables = list(format.rehome(tables, source, request.key))
         placed = placement.place(tables, where, format, source, request, remarks)
-        replaced = list(selected) if base else []
+        replaced = list(in_embedding(source, request)) if base else []
+        selected = replaced or selected
     ours = {None, *selected}
     written = [table for table, _ in placed if table.source in ours]
     _require_known_slots(request.edits, written)
     stacks = make_stacks(placed)
+    _account_for_others(request, source, _as_in(result, placed), base is source, remarks)
     note_changes(selected, written, request.edits, remarks)
+    if host and request.with_dense:
+        pairs = zip((table.source for table, _ in placed), replaced, strict=True)
+        moved = [(old, theirs) for old, theirs in pairs if old and old in ours]
+        base = format.with_dense(host, source, moved, remarks)
     if base is not source:
-        _note_left_behind(source, selected, remarks)
-    else:
-        warn_of_unmoved_state(source, written, remarks)
+        _note_left_behind(source, selected, base, remarks)
     steps = request.step, (host or source).step, source.step
     return Target(
         format=format,
@@ -101,7 +116,7 @@ def _rules(source: Checkpoint, format: Format, sharded: bool, edits: Edits) -> T
     return TargetRules(
         initial_value=format.initial_value,
         sharded=sharded,
-        wants_float32=format.prefers_stacks and format.name != source.format,
+        wants_float32=format.prefers_stacks and format.container != source.format,
         lacks_epsilon=sharded and not format.zero_accumulators,
         source_starts_at_zero=formats.named(source.format).zero_accumulators,
     )
@@ -112,11 +127,7 @@ def _filled(
 ) -> EditedTable:
     model, slots_are_chosen = table.source, edits.optimizer or edits.drop_slots
     if model and model.foreign_state and not slots_are_chosen:
-        raise RefusedError(
-            f"Table {model.name!r} has {' and '.join(model.foreign_state)}, which no slot "
-            "can hold. Leave it behind with --drop-slots, or start an optimizer afresh with "
-            "--optimizer NAME."
-        )
+        _require_expanded(model, edits)
     if model is None and not slots_are_chosen:
         peers = (peer for peer in stored if peer.embedding == table.embedding)
         width = pad_width(table.shape[1])
@@ -125,7 +136,19 @@ def _filled(
             remarks.assumptions.append(
                 f"New table {table.name!r} has the optimizer of {model.name!r} (--optimizer)."
             )
-    return with_contents(table, *chosen_slots(model.slots if model else [], edits), edits, rules)
+    return with_contents(
+        table, *chosen_slots(stored_slots(model, edits) if model else [], edits), edits, rules
+    )
+
+
+def _require_expanded(table: Table, edits: Edits) -> None:
+    if stored_slots(table, edits) == table.slots:
+        states = " and ".join(table.foreign_state)
+        expand = " --expand-rowwise makes a full accumulator of it." * (ROWWISE_ADAGRAD in states)
+        raise RefusedError(
+            f"Table {table.name!r} has {states}, which no slot can hold. Leave it behind with "
+            f"--drop-slots, or start an optimizer afresh with --optimizer NAME.{expand}"
+        )
 
 
 def _into(
@@ -133,13 +156,14 @@ def _into(
     tables: Sequence[EditedTable],
     request: Request,
     rules: TargetRules,
+    drops_slots: bool,
     remarks: Remarks,
 ) -> tuple[list[Placed], list[Table]]:
     """Our tables in the host's layouts, and the host's tables that they replace."""
     path = (request.key or "").removesuffix("{table}").strip("/")
     if path and path in host.layouts():
         tables = [replace(table, embedding=path) for table in tables]
-    placed = fit_into(tables, host, request.edits, rules)
+    placed = fit_into(tables, host, request.edits, rules, drops_slots)
     # An embedding is written as a whole, unless each of its tables is a tensor by itself.
     rewritten = {t.embedding for t in placed if t.layout.topology or not host.loose_tables}
     for table in host.tables:
@@ -156,8 +180,28 @@ def _require_known_slots(edits: Edits, tables: Sequence[EditedTable]) -> None:
         raise RefusedError(f"--slot-init: there is no slot {slot!r}. {suggestion(slot, known)}")
 
 
-def _note_left_behind(source: Checkpoint, selected: Sequence[Table], remarks: Remarks) -> None:
-    taken = set(selected)
-    left = [f"{t.embedding}:{t.name}" for t in source.tables if t not in taken] + [*source.others]
+def _as_in(result: Checkpoint | None, placed: list[Placed]) -> list[Placed]:
+    """With the layouts that the tables turn out to have, where there is a result."""
+    if result is None:
+        return placed
+    pairs = pair_up((table for table, _ in placed), result.tables)
+    return [(placed[ours][0], result.tables[theirs].layout) for ours, theirs in pairs.items()]
+
+
+def _account_for_others(
+    request: Request, source: Checkpoint, placed: list[Placed], copied: bool, remarks: Remarks
+) -> None:
+    kept = kept_tensors(source, request.reading.keep)
+    if copied or not (request.edits.drop_slots or request.edits.optimizer or request.with_dense):
+        account_for_look_alikes(source, placed, kept, remarks)
+    warn_of_state_as_tables([table for table, _ in placed], remarks)
+
+
+def _note_left_behind(
+    source: Checkpoint, selected: Sequence[Table], base: Checkpoint | None, remarks: Remarks
+) -> None:
+    taken, carried = set(selected), {t.chunks for t in base.others.values()} if base else set()
+    left = [f"{t.embedding}:{t.name}" for t in source.tables if t not in taken]
+    left += [key for key, t in source.others.items() if not t.chunks or t.chunks not in carried]
     if left:
         remarks.changes.append(f"Left behind, in the source only: {listing(left, len(left))}.")

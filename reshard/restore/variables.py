@@ -10,7 +10,7 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.target import Matrix, Stack
 from reshard.model.tensor import Tensor
-from reshard.resolve.job import JobTable, RowSource, resolve_job
+from reshard.resolve.job import JobTable, RowSource, for_tables, resolve_job
 from reshard.resolve.means import with_means
 from reshard.resolve.request import Request
 from reshard.units import GIB
@@ -62,14 +62,22 @@ def find_variables(
 ) -> tuple[list[Variable], list[str]]:
     """Those of one embedding, and the warnings. `where` opens every message."""
     try:
-        stacks, changes = resolve_job(stored, job, request, source_starts_at_zero)
+        stacks, changes = resolve_job(
+            stored, job, for_tables(request, stored), source_starts_at_zero
+        )
     except RefusedError as error:
         raise RefusedError(f"{where}: {error}") from error
     initializers = {table.layout.name: table.initializers for table in job}
-    chosen = {*request.edits.slot_init, *([PARAMETERS] if "--init" in request.given else [])}
+    chosen = {
+        *request.edits.slot_init,
+        *([PARAMETERS] if request.given & {"--init", "--seed"} else []),
+    }
 
     def variable(stack: Stack, matrix: Matrix) -> Variable:
-        own = {at.name: initializers[at.name].get(matrix.slot) for at in stack.layouts}
+        # The new rows of a mapped table are scattered, and come from the request's initializer.
+        own = {
+            t.name: initializers[t.name].get(matrix.slot) for t, _ in stack.members if not t.row_map
+        }
         kept = {name: make for name, make in own.items() if make and matrix.slot not in chosen}
         return Variable(stack, matrix, kept)
 

@@ -78,7 +78,7 @@ def test_differences_are_listed_with_the_flags_that_settle_them(saved, tmp_path)
         reshard.convert(saved[0], tmp_path / "b", like=tmp_path / "job")
     for advice in ("--rename user=users", "--resize item=120", "--drop zip", "--add ad=9x3"):
         assert advice in str(refusal.value)
-    assert "--drop wide --add wide=33x16" in str(refusal.value)
+    assert "--widen wide=16" in str(refusal.value)
     edits = {"rename": "user=users", "resize": "item=120", "add": ["ad=9x3", "wide=33x16"]}
     reshard.convert(saved[0], tmp_path / "b", like=tmp_path / "job", drop=["zip", "wide"], **edits)
     assert_same({"": job.restore(tmp_path / "b")["users"]}, {"": saved[1]["user"]})

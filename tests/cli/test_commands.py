@@ -53,13 +53,16 @@ def test_the_fields_of_each_json_report(saved, cli, tmp_path):
     def fields(*words):
         return " ".join(json.loads(cli(*words, "--json")[1]))
 
-    assert fields("inspect", saved[0]) == "path format bytes tables stacks tensors warnings"
+    assert (
+        fields("inspect", saved[0])
+        == "path format bytes tables stacks tensors warnings table_flags"
+    )
     assert fields("verify", saved[0]) == (
         "ok paths bytes_checked tables_compared tensors_compared differences warnings"
     )
     assert fields("convert", saved[0], tmp_path / "b", "--to", "v5p-8") == (
         "source destination format dry_run stacks_before stacks_after bytes_to_move bytes_reused "
-        "scratch_bytes memory workers seconds changes assumptions warnings verification"
+        "scratch_bytes memory workers seconds changes assumptions warnings verification row_counts"
     )
 
 

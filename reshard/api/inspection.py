@@ -1,0 +1,49 @@
+"""`reshard.inspect`: what a checkpoint holds."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from reshard.api.keywords import Pairs, Strings, make_request, suggesting_keywords
+from reshard.api.reports import Inspection
+from reshard.model.checkpoint import Checkpoint
+from reshard.model.names import Names
+from reshard.model.report import warn
+from reshard.resolve import idle_flags
+from reshard.resolve.request import Request
+from reshard.resolve.sources import read_checkpoint
+from reshard.storage import PathLike
+
+
+@suggesting_keywords
+def inspect(
+    src: PathLike,
+    *,
+    only: Strings = None,
+    table: Pairs[str] = None,
+    slot: Pairs[str] = None,
+    source_layouts: PathLike | None = None,
+) -> Inspection:
+    """Reports a checkpoint's tables, slots, stacks and other tensors, from its metadata.
+
+    Args:
+        only: Report just these tables, given as names or patterns.
+        table, slot, source_layouts: Say where tables are, as for `convert`.
+    """
+    request = make_request(locals())
+    return describe(read_checkpoint(src, request.reading), request)
+
+
+def describe(checkpoint: Checkpoint, request: Request) -> Inspection:
+    report = Inspection.of(checkpoint)
+    idle = idle_flags.idle_warnings(request, idle_flags.for_source(checkpoint))
+    report = replace(report, warnings=[*report.warnings, *idle])
+    warn(report.warnings)
+    if not request.only:
+        return report
+    names = Names(checkpoint.tables)
+    labels = set(map(names.label, names.matching(request.only, "--only")))
+    tables = [table for table in report.tables if table.name in labels]
+    homes = {(table.embedding, table.stack) for table in tables}
+    stacks = [stack for stack in report.stacks if (stack.embedding, stack.name) in homes]
+    return replace(report, tables=tables, stacks=stacks, tensors=[], table_flags=[])
