@@ -44,8 +44,18 @@ class StoredRows:
 
     table: Table
     tensor: Tensor
+    mapped: bool = False
+    """Whether a row map picks the rows, with `take`."""
     checks: bool = False
     """Whether `read` also reads the padding among its ids, and checksums all that it reads."""
+
+    @property
+    def cores(self) -> int:
+        return self.table.layout.cores
+
+    @property
+    def scattered(self) -> bool:
+        return self.mapped or bool(self.table.row_index)
 
     def take(self, reader: Reader, ids: Ids) -> Array:
         table, layout = self.table, self.table.layout
@@ -80,7 +90,7 @@ class StoredRows:
 
     def _runs(self, ids: range) -> list[range]:
         """Ids that differ by the number of cores lie next to each other, on one core."""
-        ids, lanes = below(ids, self.row_count), self.table.layout.cores // ids.step
+        ids, lanes = below(ids, self.row_count), self.cores // ids.step
         firsts = [_position(self.table.layout, first) for first in ids[:lanes]]
         return [range(at, at + ceil_div(len(ids) - i, lanes)) for i, at in enumerate(firsts)]
 

@@ -43,7 +43,9 @@ class Journal:
         storage.remove(self._folder)
 
     def record(self, outcomes: Mapping[TaskId, Outcome]) -> None:
-        tasks = [[*task, outcome.read, outcome.written] for task, outcome in outcomes.items()]
+        tasks = [
+            [*task, done.read, done.written, done.not_finite] for task, done in outcomes.items()
+        ]
         self._put(f"tasks-{self._count}.json", {"tasks": tasks})
         self._count += 1
 
@@ -79,9 +81,11 @@ class Journal:
             if name.startswith("tasks-") and (number := name[6:-5]).isdigit():
                 self._count = max(self._count, int(number) + 1)
                 # The tasks of a damaged file are simply done again.
-                for phase, position, read, written in (self._get(name) or {}).get("tasks", ()):
-                    shares = ([Share(*share) for share in side] for side in (read, written))
-                    done[TaskId(phase, position)] = Outcome(*shares)
+                for task in (self._get(name) or {}).get("tasks", ()):
+                    # Version 1 has no counts.
+                    phase, position, read, written, *counts = task
+                    read, written = ([Share(*share) for share in side] for side in (read, written))
+                    done[TaskId(phase, position)] = Outcome(read, written, dict(*counts))
         return done
 
     def _put(self, name: str, body: dict[str, Any]) -> None:

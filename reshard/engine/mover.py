@@ -58,10 +58,10 @@ class Mover:
                 # Any mode but "raise" writes straight into `out`.
                 stored_rows.take(places, axis=0, out=rows, mode="clip")
             if only_copies:
-                rows = transform(move, rows)
+                rows = transform(move, rows, not_finite=self._writer.not_finite)
             else:
                 ids = self._ids(tile, runs[lanes], depths).reshape(-1)
-                rows = transform(move, rows, ids, unfilled=ids >= move.kept_rows)
+                rows = transform(move, rows, ids, ids >= move.kept_rows, self._writer.not_finite)
             self._write(runs[lanes], depths, rows)
 
     def _move_mapped(self, tile: Tile) -> None:
@@ -73,7 +73,9 @@ class Mover:
         done = 0
         for lanes, depths in self._pieces(runs):
             piece = slice(done, done + len(runs[lanes]) * (depths.stop - depths.start))
-            rows = transform(self._move, found[piece], ids[piece], unfilled[piece])
+            rows = transform(
+                self._move, found[piece], ids[piece], unfilled[piece], self._writer.not_finite
+            )
             self._write(runs[lanes], depths, rows)
             done = piece.stop
 
@@ -172,7 +174,7 @@ def move_batch(batch: Batch, reader: Reader, writer: Writer) -> None:
         ids = move.target_layout.ids_by_core().reshape(-1)
         places = here.locate(np.minimum(ids, move.kept_rows - 1))
         rows = stored.reshape(-1, source.row_bytes).take(places, axis=0)
-        rows = transform(move, rows, ids, unfilled=ids >= move.kept_rows).view(np.uint8)
+        rows = transform(move, rows, ids, ids >= move.kept_rows, writer.not_finite).view(np.uint8)
         top = move.target_layout.offset - moves[0].target_layout.offset
         bottom = top + move.target_layout.rows_per_core
         result[:, top:bottom] = rows.reshape(len(result), bottom - top, target.row_bytes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,11 +22,12 @@ def transform(
     stored: NDArray[np.uint8],
     ids: NDArray[np.int64] | None = None,
     unfilled: NDArray[np.bool_] | None = None,
+    not_finite: Counter[str] | None = None,
 ) -> Array:
     """The target's rows, from the bytes of the source's, which it may change.
 
     The `unfilled` rows hold junk, and their `ids` tell new rows from padding. Both may be left out
-    if every cell comes from the source.
+    if every cell comes from the source. `not_finite` counts the NaNs and infinities that are cast.
     """
     contents, (row_count, width) = move.contents, move.shape
     dtype = numpy_dtype(move.target.dtype)
@@ -37,7 +40,9 @@ def transform(
                 stored[unfilled] = 0
             cells = stored.view(numpy_dtype(contents.source.dtype))
             # A single column is broadcast over the row.
-            _cast(move, cells[:, : move.kept_width], rows[:, : move.kept_width])
+            count = _cast(move, cells[:, : move.kept_width], rows[:, : move.kept_width])
+            if count and not_finite is not None:
+                not_finite[move.label] += count
     if contents.floor:
         with np.errstate(invalid="ignore"):
             rows[rows == 0] = contents.floor
@@ -57,20 +62,25 @@ def _initialize(
 ) -> None:
     if len(places):
         values = new_cells(move.contents.new_rows, ids[places], move.shape[1], first_column)
-        if values.dtype != rows.dtype:
-            values = _cast(move, values, np.empty(values.shape, rows.dtype))
-        rows[places, first_column : move.shape[1]] = values
+        cast = values if values.dtype == rows.dtype else np.empty(values.shape, rows.dtype)
+        if cast is not values:
+            _cast(move, values, cast)
+        rows[places, first_column : move.shape[1]] = cast
 
 
-def _cast(move: Move, values: Array, into: Array) -> Array:
+def _cast(move: Move, values: Array, into: Array) -> int:
+    """Gives the number of cells that are not finite, if it is a cast to fewer bits."""
     with np.errstate(all="ignore"):
         np.copyto(into, values, casting="unsafe")
         if values.dtype == into.dtype or into.itemsize > values.itemsize:
-            return into
-        cast = into[:, : values.shape[1]]
-        if np.isinf(cast).any() and (overflowed := np.isinf(cast) & np.isfinite(values)).any():
-            raise Overflow(
-                f"Cannot cast {move.label} to {into.dtype}: {values[overflowed][0]} "
-                "would overflow. Choose a --dtype with more range."
-            )
-    return into
+            return 0
+        finite = np.isfinite(into)
+        if finite.all():
+            return 0
+        overflowed = np.isfinite(values) & ~finite[:, : values.shape[1]]
+    if overflowed.any():
+        raise Overflow(
+            f"Cannot cast {move.label} to {into.dtype}: {values[overflowed][0]} "
+            "would overflow. Choose a --dtype with more range."
+        )
+    return finite.size - int(np.count_nonzero(finite))

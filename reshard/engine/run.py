@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Run:
             plan.phases[phase].tasks[position].nbytes for phase, position in sink.finished_before
         )
         self.written = Ledger()
+        self.not_finite: Counter[str] = Counter()
 
     def execute(self) -> None:
         """Afterwards the sink has everything, and every checksum was right."""
@@ -54,12 +56,16 @@ class Run:
             require_intact(phase.checked, read, self.written)
             self._sink.finish(phase, read, self.written)
 
+    def _add(self, outcome: tasks.Outcome, read: Ledger) -> None:
+        read.merge(outcome.read)
+        self.written.merge(outcome.written)
+        self.not_finite.update(outcome.not_finite)
+
     def _run_tasks(self, number: int, phase: Phase, read: Ledger) -> None:
         to_do = []
         for position, task in enumerate(phase.tasks):
             if outcome := self._sink.finished_before.get(TaskId(number, position)):
-                read.merge(outcome.read)
-                self.written.merge(outcome.written)
+                self._add(outcome, read)
             else:
                 to_do.append((TaskId(number, position), task))
         calls = [functools.partial(tasks.run_task, task) for _, task in to_do]
@@ -68,8 +74,7 @@ class Run:
             for wave in waves:
                 for index, outcome in wave:
                     task_id, task = to_do[index]
-                    read.merge(outcome.read)
-                    self.written.merge(outcome.written)
+                    self._add(outcome, read)
                     self._sink.accept(task_id, task, outcome)
                     self._done_bytes += task.nbytes
                 if self._sink.is_due():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from reshard.engine.checksums import Share
@@ -27,6 +27,8 @@ class Outcome:
 
     read: list[Share]
     written: list[Share]
+    not_finite: Mapping[str, int]
+    """How many NaNs and infinities it cast to fewer bits, by the label of the move."""
     results: Sequence[object] = ()
     """What each of its scans returned."""
 
@@ -58,7 +60,8 @@ def _attempt(task: Task) -> Outcome:
                     writer.put(step)
                 case Scan():
                     results.append(step.run(reader, budget))
-        return Outcome(reader.tally.settle().shares(), writer.tally.settle().shares(), results)
+        read, written = reader.tally.settle().shares(), writer.tally.settle().shares()
+        return Outcome(read, written, writer.not_finite, results)
 
 
 def _transfer(step: Transfer, reader: Reader, writer: Writer, budget: int) -> None:

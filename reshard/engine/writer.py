@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from reshard import storage
@@ -18,6 +19,7 @@ class Writer(Handles):
 
     def __init__(self, uploads: Mapping[str, Upload] | None = None) -> None:
         self.tally = Tally()
+        self.not_finite: Counter[str] = Counter()
         self._uploads = uploads or {}
         self._files = self._open(next(iter(self._uploads))) if self._uploads else None
 

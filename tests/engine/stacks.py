@@ -101,12 +101,13 @@ def plan_into(paths, tables, layouts, memory=128 * MIB, workers=1, bands=1):
 
 
 def move(path, tables, layouts, memory=128 * MIB, workers=1):
-    """The bytes of the stack that the engine writes."""
+    """Has the engine write the stack to `path`, and gives the run."""
     plan = plan_into([path], tables, layouts, memory, workers)
     path.touch()
     os.truncate(path, plan.phases[-1].files[0].size)
-    Run(plan, Resources(memory, workers), FileSink()).execute()
-    return path.read_bytes()
+    run = Run(plan, Resources(memory, workers), FileSink())
+    run.execute()
+    return run
 
 
 def verify(source, tables, result, memory=128 * MIB, workers=1):

@@ -29,8 +29,8 @@ def source_for(rng, path, shapes, cores=None):
 def assert_moves_and_verifies(rng, folder, source, tables, expected):
     layouts = stacks.random_layouts(rng, {table.name: table.shape for table in tables})
     budget = {"memory": rng.choice([200 * KIB, 8 * MIB]), "workers": rng.choice([1, 3])}
-    moved = stacks.move(folder / "moved", tables, layouts, **budget)
-    assert moved == stacks.stacked(layouts, expected).tobytes()
+    stacks.move(folder / "moved", tables, layouts, **budget)
+    assert (folder / "moved").read_bytes() == stacks.stacked(layouts, expected).tobytes()
     result = stacks.checkpoint(folder / "right", layouts, expected)
     assert stacks.verify(source, tables, result, **budget).ok
 
@@ -85,6 +85,15 @@ def test_a_single_column_fills_its_row(tmp_path, seed):
         expected[table.name] = new_cells(stacks.NEW_ROWS, np.arange(rows + 3), width)
         expected[table.name][:rows] = columns[table.name][:: 1 if row_map is None else -1]
     assert_moves_and_verifies(rng, tmp_path, source, tables, expected)
+
+
+def test_a_cast_counts_the_cells_that_are_not_finite(tmp_path):
+    rng, values = random.Random(0), stacks.distinct_values(SMALL)
+    values["c"][[0, 776], 3], values["d"][5] = np.nan, -np.inf
+    source = stacks.checkpoint(tmp_path / "a", stacks.random_layouts(rng, SMALL), values)
+    tables = [stacks.edited(table, dtype="float16") for table in source.tables]
+    run = stacks.move(tmp_path / "b", tables, stacks.random_layouts(rng, SMALL))
+    assert run.not_finite == {"table 'c'": 2, "table 'd'": 8}
 
 
 @pytest.fixture
