@@ -98,5 +98,6 @@ def _phase(
     sweeps = [step for task in tasks for step in task.steps if isinstance(step, Sweep)]
     scatters = any(s.move.target_layout.cores // s.stride > _MANY_LANES for s in sweeps)
     read = (t for move in every_move for t in (move.contents.source, *move.lookups) if t)
-    tasks, workers = share_memory([*tasks, *seeking.pack(checker.check(read))], memory, workers)
+    checks = checker.check(read, (extent for file in files for extent in file.also_checked))
+    tasks, workers = share_memory([*tasks, *seeking.pack(checks)], memory, workers)
     return Phase(files, tasks, workers, checker.checked, trailers, scratch, scatters)

@@ -49,24 +49,25 @@ class Checker:
             or any(map(_is_sequential, extents.values()))
         ):
             return False
-        self._claimed |= extents
+        for extent in extents.values():
+            self._claim(extent)
         return True
 
     def copy(self, source: Extent, target: Extent) -> list[Transfer]:
         return _transfers(source, target, self._claim(source))
 
-    def check(self, tensors: Iterable[Tensor]) -> list[Transfer]:
+    def check(self, tensors: Iterable[Tensor], others: Iterable[Extent] = ()) -> list[Transfer]:
         """Steps for the extents that nobody has claimed."""
         extents = (chunk.extent for tensor in dict.fromkeys(tensors) for chunk in tensor.chunks)
         return [
             step
-            for extent in extents
-            if is_checkable(extent) and self._claim(extent)
+            for extent in (*extents, *others)
+            if self._claim(extent)
             for step in _transfers(extent, None, checks=True)
         ]
 
     def _claim(self, extent: Extent) -> bool:
-        if not extent.size or extent.address in self._claimed:
+        if not (extent.size and is_checkable(extent)) or extent.address in self._claimed:
             return False
         self._claimed[extent.address] = extent
         return True
