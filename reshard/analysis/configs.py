@@ -1,0 +1,140 @@
+"""Suggested limits in the forms that jobs take: lines of Python, and files for FDO clients."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from reshard import storage
+from reshard.analysis.limits import StackFit, Suggested
+from reshard.layout.topology import Topology
+
+_OTHER_PROCESS = re.compile(r"fdo_stats_[1-9]\d*_\d+\.(npz|csv)")
+
+
+def config_lines(stacks: Sequence[StackFit], topology: Topology) -> dict[str, str]:
+    """Python to paste, by framework. Empty if no stack has limits."""
+    by_stack, by_table = _by_stack(stacks), _by_table(stacks)
+    if not by_stack:
+        return {}
+    ids = {name: limits.max_ids_per_partition for name, limits in by_stack.items()}
+    unique = {name: limits.max_unique_ids_per_partition for name, limits in by_stack.items()}
+    buffers = {name: limits.buffer_size_per_core for name, limits in by_stack.items()}
+    pairs = {
+        name: (limits.max_ids_per_partition, limits.max_unique_ids_per_partition)
+        for name, limits in by_table.items()
+    }
+    triples = {
+        name: (*pairs[name], limits.buffer_size_per_core * topology.cores_per_device)
+        for name, limits in by_table.items()
+    }
+    return {
+        "tensorflow": (
+            "# TensorFlow: give this to TPUEmbeddingV2.\n"
+            "sparse_core_embedding_config = "
+            "tf.tpu.experimental.embedding.SparseCoreEmbeddingConfig(\n"
+            f"    max_ids_per_table={ids},\n"
+            f"    max_unique_ids_per_table={unique},\n"
+            ")\n"
+        ),
+        "jax": (
+            "# JAX: after prepare_feature_specs_for_training.\n"
+            "limits = embedding.SparseDenseMatmulInputStats(\n"
+            f"    max_ids_per_partition={ids},\n"
+            f"    max_unique_ids_per_partition={unique},\n"
+            f"    required_buffer_size_per_sc={buffers},\n"
+            ")\n"
+            "embedding.update_preprocessing_parameters(feature_specs, limits, "
+            f"num_sc_per_device={topology.cores_per_device})\n"
+        ),
+        "keras": (
+            "# keras-rs on JAX: before the layer is made from these TableConfigs.\n"
+            f"limits = {pairs}\n"
+            "for table in (table for table in tables if table.name in limits):\n"
+            "    table.max_ids_per_partition, table.max_unique_ids_per_partition = "
+            "limits[table.name]\n"
+        ),
+        "torchrec": (
+            "# TorchRec: before the collection is made from these SparseCoreEmbeddingConfigs.\n"
+            f"limits = {triples}\n"
+            "for table in (table for table in tables if table.name in limits):\n"
+            "    (table.max_ids_per_partition, table.max_unique_ids_per_partition,\n"
+            "     table.suggested_coo_buffer_size_per_device) = limits[table.name]\n"
+        ),
+    }
+
+
+def write_limits(folder: str, stacks: Sequence[StackFit], topology: Topology) -> list[str]:
+    """Returns the paths. A client reads the newest file of each process, and we are process 0."""
+    name, by_stack = f"fdo_stats_0_{time.time_ns()}", _by_stack(stacks)
+    arrays: dict[str, Any] = {}
+    for stack, limits in by_stack.items():
+        for ending, value, length in (
+            ("max_ids", limits.max_ids_per_partition, topology.cores),
+            ("max_unique_ids", limits.max_unique_ids_per_partition, topology.cores),
+            ("required_buffer_size", limits.buffer_size_per_core, topology.cores_per_device),
+        ):
+            arrays[f"{stack}_{ending}"] = np.full(length, value, np.int64)
+    archive = io.BytesIO()
+    np.savez_compressed(archive, **arrays)
+    # TorchRec records limits by stack, but looks them up by table.
+    torchrec_rows = [
+        (key, limits.max_ids_per_partition, limits.max_unique_ids_per_partition, 0)
+        for key, limits in _largest([*by_stack.items(), *_by_table(stacks).items()]).items()
+    ]
+    files = {
+        f"{name}.npz": archive.getvalue(),
+        f"{name}.csv": _csv("table_name,max_ids,max_unique_ids,dropped_count", torchrec_rows),
+        # JAX's CSV client looks for the same name as TorchRec's, but for other columns.
+        f"jax_csv/{name}.csv": _csv(
+            "key,values", [(key, " ".join(map(str, values))) for key, values in arrays.items()]
+        ),
+    }
+    for framework, lines in config_lines(stacks, topology).items():
+        files[f"limits_{framework}.txt"] = lines.encode()
+    for relative, data in files.items():
+        storage.put(f"{folder}/{relative}", data)
+    return [f"{folder}/{relative}" for relative in files]
+
+
+def why_mixed(folder: str) -> str | None:
+    if not any(map(_OTHER_PROCESS.fullmatch, storage.children(folder))):
+        return None
+    return (
+        f"{folder} also holds the statistics of a job's other processes, which an FDO client "
+        "mixes with these. Use an empty folder for --write-limits."
+    )
+
+
+def _csv(heading: str, rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows([heading.split(","), *rows])
+    return text.getvalue().encode()
+
+
+def _by_stack(stacks: Sequence[StackFit]) -> Mapping[str, Suggested]:
+    return _largest((stack.name, stack.suggested) for stack in stacks if stack.suggested)
+
+
+def _by_table(stacks: Sequence[StackFit]) -> Mapping[str, Suggested]:
+    """The libraries that take limits by table give a stack the largest among its tables."""
+    return _largest((name, s.suggested) for s in stacks if s.suggested for name in s.tables)
+
+
+def _largest(named: Iterable[tuple[str, Suggested]]) -> dict[str, Suggested]:
+    """Two embeddings may use one name. It then gets limits that are enough for both."""
+    found: dict[str, Suggested] = {}
+    for name, new in named:
+        old = found.get(name, new)
+        found[name] = Suggested(
+            max(old.max_ids_per_partition, new.max_ids_per_partition),
+            max(old.max_unique_ids_per_partition, new.max_unique_ids_per_partition),
+            max(old.buffer_size_per_core, new.buffer_size_per_core),
+        )
+    return found

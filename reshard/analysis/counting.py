@@ -1,0 +1,126 @@
+"""Counts the ids that each core sends to each other core, as the libraries' preprocessing does.
+
+A batch is cut into one part for each sending core. The ids of a part that go to one core make a
+partition. Parts do not affect each other, so a few are counted at a time, however large a batch is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from reshard.analysis.features import Feature
+from reshard.analysis.ids.column import Block, Cursor, Integers
+from reshard.errors import RefusedError
+from reshard.layout.table import TableLayout
+
+BUFFER_ALIGNMENT = 8
+_IDS_AT_ONCE = 1 << 17
+_IDS_AT_ONCE_PER_FEATURE = 1 << 12
+_HOT_CANDIDATES = 512
+_LARGEST_KEY = 1 << 62
+
+
+class Tally:
+    """The most that one stack has needed so far."""
+
+    def __init__(self, layout: TableLayout) -> None:
+        self._cores, self._rows_per_core = layout.cores, layout.stack_rows_per_core
+        self.max_ids = self.max_unique_ids = self.buffer_size = 0
+        self.load = np.zeros(layout.cores, np.int64)
+        """The ids that each core has received."""
+        self.hot_rows = self.hot_counts = np.zeros(0, np.int64)
+        """The stack's most used rows. Each is counted from when it first stood out."""
+
+    def add(self, parts: Integers, rows: Integers) -> None:
+        """Part `parts[i]` looks up the stack's row `rows[i]`. All parts must be whole."""
+        if not len(rows):
+            return
+        # A stack's rows lie core by core, so this order brings each partition's ids together.
+        keys = np.sort(parts * (self._cores * self._rows_per_core) + rows)
+        distinct = _starts(keys)
+        partitions = keys[distinct] // self._rows_per_core
+        firsts = _starts(partitions)
+        counts = np.diff(distinct[firsts], append=len(keys))
+        senders, receivers = np.divmod(partitions[firsts], self._cores)
+        aligned = -(-counts // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+        unique_counts = np.diff(firsts, append=len(distinct))
+        self.max_ids = max(self.max_ids, int(counts.max()))
+        self.max_unique_ids = max(self.max_unique_ids, int(unique_counts.max()))
+        buffers = np.add.reduceat(aligned, _starts(senders))
+        self.buffer_size = max(self.buffer_size, int(buffers.max()))
+        np.add.at(self.load, receivers, counts)
+        self._note_hot_rows(np.sort(rows))
+
+    def _note_hot_rows(self, ordered: Integers) -> None:
+        starts = _starts(ordered)
+        rows, counts = ordered[starts], np.diff(starts, append=len(ordered))
+        at = np.minimum(np.searchsorted(rows, self.hot_rows), len(rows) - 1)
+        again = rows[at] == self.hot_rows
+        counts[at[again]] += self.hot_counts[again]
+        rows = np.concatenate([rows, self.hot_rows[~again]])
+        counts = np.concatenate([counts, self.hot_counts[~again]])
+        kept = np.argpartition(-counts, min(_HOT_CANDIDATES, len(counts) - 1))[:_HOT_CANDIDATES]
+        self.hot_rows, self.hot_counts = rows[kept], counts[kept]
+
+
+def _starts(ordered: Integers) -> Integers:
+    """Where each run of equal values begins."""
+    begins = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=begins[1:])
+    return np.flatnonzero(begins)
+
+
+def count(stacks: Mapping[Tally, Sequence[Feature]], parts: int, origin: str) -> None:
+    """Adds the first `parts` parts of the sample to each stack's tally, and checks the rest."""
+    features = [feature for group in stacks.values() for feature in group]
+    cursors = {feature: Cursor(feature.column) for feature in features}
+    budget = max(_IDS_AT_ONCE, _IDS_AT_ONCE_PER_FEATURE * len(features))
+    most = min(_LARGEST_KEY // (f.samples_per_core * f.layout.stack_shape[0] + 1) for f in features)
+    done, step = 0, 1
+    while done < parts:
+        step, seen = max(1, min(step, most, parts - done)), 0
+        for tally, group in stacks.items():
+            senders, rows = [], []
+            for feature in group:
+                block = cursors[feature].take(step * feature.samples_per_core)
+                _require_in_range(feature, block, done * feature.samples_per_core, origin)
+                samples, ids = _distinct_per_sample(block, feature.table.shape[0])
+                senders.append(samples // feature.samples_per_core)
+                rows.append(feature.layout.locate(ids))
+                seen += max(len(block.ids), len(block.lengths))
+            tally.add(np.concatenate(senders), np.concatenate(rows))
+        done += step
+        step = step * budget // seen
+    for feature, cursor in cursors.items():
+        for start in range(parts * feature.samples_per_core, feature.column.samples, _IDS_AT_ONCE):
+            block = cursor.take(min(_IDS_AT_ONCE, feature.column.samples - start))
+            _require_in_range(feature, block, start, origin)
+
+
+def _require_in_range(feature: Feature, block: Block, first_sample: int, origin: str) -> None:
+    rows = feature.table.shape[0]
+    if len(block.ids) and int(block.ids.max()) >= rows:
+        at = int(block.ids.argmax())
+        sample = first_sample + int(np.searchsorted(np.cumsum(block.lengths), at, side="right"))
+        raise RefusedError(
+            f"--ids: sample {sample:,} of {feature.name!r} in {origin} has id "
+            f"{int(block.ids[at])}, which is out of range: table {feature.table.name!r} has "
+            f"{rows:,} rows. Give the ids as the job looks them up, after any hashing."
+        )
+
+
+def _distinct_per_sample(block: Block, rows: int) -> tuple[Integers, Integers]:
+    """Each id with its sample. One that a sample repeats is sent once, with a greater weight."""
+    samples = np.repeat(np.arange(len(block.lengths)), block.lengths)
+    ids = block.ids.astype(np.int64, copy=False)
+    if len(ids) and ids.min() < 0:
+        present = ids >= 0
+        samples, ids = samples[present], ids[present]
+    if len(ids) and block.lengths.max() > 1:
+        keys = np.sort(samples * rows + ids)
+        keys = keys[_starts(keys)]
+        samples = keys // rows
+        ids = keys - samples * rows
+    return samples, ids

@@ -1,0 +1,176 @@
+"""The id limits that each stack of a target needs for a sample of ids."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+
+from reshard.analysis.counting import BUFFER_ALIGNMENT, Tally, count
+from reshard.analysis.features import Feature, Lookups, count_batches
+from reshard.analysis.ids import open_columns
+from reshard.analysis.memory import bytes_per_device
+from reshard.errors import RefusedError, listing
+from reshard.layout.topology import Topology
+from reshard.model.target import Stack
+from reshard.resolve.request import Request
+from reshard.resolve.target import Target
+from reshard.units import round_up
+
+_HOT_IDS = 5
+
+
+@dataclass(frozen=True)
+class Suggested:
+    """What was observed, with headroom."""
+
+    max_ids_per_partition: int
+    max_unique_ids_per_partition: int
+    buffer_size_per_core: int
+
+
+@dataclass(frozen=True)
+class HotId:
+    table: str
+    id: int
+    core: int
+    count: int
+    """At least this many samples look it up."""
+
+
+@dataclass(frozen=True)
+class StackFit:
+    """The figures are None for a stack of which no ids were given."""
+
+    embedding: str
+    name: str
+    tables: list[str]
+    bytes_per_device: int
+    max_ids_per_partition: int | None = None
+    max_unique_ids_per_partition: int | None = None
+    buffer_size_per_core: int | None = None
+    imbalance: float | None = None
+    """The load on the busiest core against the mean."""
+    suggested: Suggested | None = None
+    busiest_core: int | None = None
+    load_per_core: list[int] = field(default_factory=list)
+    """The ids that each core receives, over all batches."""
+    hot_ids: list[HotId] = field(default_factory=list)
+    """The most used ids of the stack, and those of its busiest core."""
+    missing: list[str] = field(default_factory=list)
+    """Its tables, or their stored features, that the sample lacks."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    stacks: list[StackFit]
+    batch_size: int | None = None
+    batches: int | None = None
+
+
+def sharded_stacks(target: Target) -> list[Stack]:
+    return [stack for stack in target.stacks if stack.topology]
+
+
+def why_refused(topology: Topology) -> str | None:
+    if topology.cores.bit_count() == 1:
+        return None
+    return (
+        f"{topology.name} has {topology.cores:,} SparseCores, and the input preprocessing of "
+        "TensorFlow and JAX refuses a number that is not a power of two."
+    )
+
+
+def measure(target: Target, topology: Topology, request: Request) -> Measured:
+    """One entry for each sharded stack, in order. Without `--ids` they give only sizes."""
+    stacks, origin = sharded_stacks(target), request.ids
+    if origin is None:
+        return Measured([StackFit(*_description(stack, topology)) for stack in stacks])
+    lookups = Lookups(target, topology, origin)
+    batch = lookups.global_batch(request)
+    with open_columns(origin) as columns:
+        features = lookups.match(columns, batch)
+        batches = count_batches(features, topology.cores, origin)
+        groups: dict[tuple[str, str], list[Feature]] = {}
+        for feature in features:
+            groups.setdefault((feature.table.embedding, feature.layout.stack), []).append(feature)
+        tallies = {key: Tally(group[0].layout) for key, group in groups.items()}
+        count({tallies[key]: groups[key] for key in groups}, batches * topology.cores, origin)
+    fits = []
+    for stack in stacks:
+        key = stack.embedding, stack.name
+        missing = lookups.missing([table for table, _ in stack.members], groups.get(key, []))
+        if key in tallies:
+            fits.append(_fit(stack, topology, tallies[key], missing, lookups, request.headroom))
+        else:
+            fits.append(StackFit(*_description(stack, topology), missing=missing))
+    if missing := [name for fit in fits for name in fit.missing]:
+        target.remarks.warnings.append(
+            f"--ids: {origin} has no ids for {listing(missing)}. A stack with no ids gets no "
+            "limits, and one with only some of its ids gets limits that are too low."
+        )
+    return Measured(fits, batch, batches)
+
+
+def require_complete(stacks: Sequence[StackFit]) -> None:
+    """A job that loaded limits which are too low would drop ids, or stop."""
+    for stack in stacks:
+        if stack.suggested and stack.missing:
+            raise RefusedError(
+                f"--ids has no ids for {listing(stack.missing)}, so the limits of stack "
+                f"{stack.name!r} would be too low to store. Add them, with -1 in every sample if "
+                "the job never looks them up."
+            )
+
+
+def _description(stack: Stack, topology: Topology) -> tuple[str, str, list[str], int]:
+    tables = [layout.name for layout in stack.layouts]
+    return stack.embedding, stack.name, tables, bytes_per_device([stack], topology)
+
+
+def _fit(
+    stack: Stack,
+    topology: Topology,
+    tally: Tally,
+    missing: list[str],
+    lookups: Lookups,
+    headroom: Fraction,
+) -> StackFit:
+    def padded(observed: int) -> int:
+        # The libraries refuse a limit of zero.
+        return max(1, math.ceil(observed * headroom))
+
+    busiest = int(tally.load.argmax())
+    return StackFit(
+        *_description(stack, topology),
+        max_ids_per_partition=tally.max_ids,
+        max_unique_ids_per_partition=tally.max_unique_ids,
+        buffer_size_per_core=tally.buffer_size,
+        imbalance=float(tally.load[busiest] / tally.load.mean()) if tally.max_ids else 1.0,
+        suggested=Suggested(
+            padded(tally.max_ids),
+            padded(tally.max_unique_ids),
+            round_up(padded(tally.buffer_size), BUFFER_ALIGNMENT),
+        ),
+        busiest_core=busiest,
+        load_per_core=tally.load.tolist(),
+        hot_ids=_hot_ids(stack, tally, busiest, lookups),
+        missing=missing,
+    )
+
+
+def _hot_ids(stack: Stack, tally: Tally, busiest: int, lookups: Lookups) -> list[HotId]:
+    order = np.lexsort((tally.hot_rows, -tally.hot_counts))
+    counts, layouts = tally.hot_counts[order], stack.layouts
+    cores, depths = np.divmod(tally.hot_rows[order], layouts[0].stack_rows_per_core)
+    chosen = {*range(len(order))[:_HOT_IDS], *np.flatnonzero(cores == busiest)[:_HOT_IDS].tolist()}
+    found = []
+    for index in sorted(chosen):
+        core, depth = int(cores[index]), int(depths[index])
+        table, at = next(member for member in reversed(stack.members) if member[1].offset <= depth)
+        row = (depth - at.offset) * at.cores + (core - at.rotation) % at.cores
+        found.append(HotId(lookups.label(table), row, core, int(counts[index])))
+    return [hot for hot in found if hot.count > 1]

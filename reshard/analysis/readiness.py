@@ -1,0 +1,80 @@
+"""What a conversion says of the job that will load its result, and the limits that it stores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from reshard.analysis.limits import measure, require_complete, sharded_stacks
+from reshard.analysis.memory import why_too_large
+from reshard.errors import RefusedError, listing
+from reshard.layout.topology import Topology
+from reshard.model.checkpoint import IdLimits
+from reshard.model.target import Stack
+from reshard.resolve.request import Request
+from reshard.resolve.target import Target
+
+
+def topology_of(target: Target) -> Topology:
+    topologies = [*dict.fromkeys(stack.topology for stack in target.stacks if stack.topology)]
+    if len(topologies) != 1:
+        found = " and ".join(map(str, topologies)) or "no SparseCores"
+        raise RefusedError(
+            f"Id limits and memory belong to one slice, and this target has {found}. Name a "
+            "slice with --to."
+        )
+    return topologies[0]
+
+
+def prepare_for_job(target: Target, request: Request) -> Target:
+    """Adds the warnings to the target's remarks and, with `--ids`, limits to its stacks."""
+    warnings, sharded = target.remarks.warnings, sharded_stacks(target)
+    for topology in dict.fromkeys(stack.topology for stack in sharded if stack.topology):
+        stacks = [stack for stack in sharded if stack.topology == topology]
+        warnings += filter(None, [why_too_large(stacks, topology)])
+    if request.ids:
+        fits = measure(target, topology_of(target), request).stacks
+        require_complete(fits)
+        limits = {
+            stack: IdLimits(new.max_ids_per_partition, new.max_unique_ids_per_partition)
+            for stack, fit in zip(sharded, fits, strict=True)
+            if (new := fit.suggested)
+        }
+        return replace(target, stacks=[replace(s, id_limits=limits.get(s)) for s in target.stacks])
+    # The job that saved the checkpoint of --into already has limits for these stacks.
+    if not request.into and (reason := _why_retune(target, sharded)):
+        stored = "The limits that the result stores are the old ones. " * bool(
+            target.base and target.source.id_limits()
+        )
+        warnings.append(
+            f"The job's id limits (max_ids_per_partition and the like) need retuning, since "
+            f"{reason}. With limits that are too low it drops ids or stops. {stored}"
+            "`reshard-checkpoint fit --ids FILE` computes them from a sample of ids."
+        )
+    return target
+
+
+def cast_warnings(not_finite: Mapping[str, int]) -> list[str]:
+    """`not_finite` counts cells by a phrase such as "table 'user'"."""
+    return [
+        f"After the cast, {subject} has {cells:,} value{'s' * (cells > 1)} that "
+        f"{'are' if cells > 1 else 'is'} not finite: NaN, infinite, or too large for the new "
+        "dtype. `reshard-checkpoint inspect --stats` finds the rows."
+        for subject, cells in sorted(not_finite.items())
+    ]
+
+
+def _why_retune(target: Target, stacks: Sequence[Stack]) -> str:
+    before: dict[tuple[str, str], set[object]] = {}
+    for table in target.selected:
+        before.setdefault((table.embedding, table.layout.stack), set()).add(table)
+    cores, changed = "", []
+    for stack in stacks:
+        sources = {table.source for table, _ in stack.members}
+        olds = [old for old in sources if old and old.layout.topology]
+        if olds and olds[0].layout.cores != stack.layouts[0].cores:
+            cores = f"the cores go from {olds[0].layout.cores:,} to {stack.layouts[0].cores:,}"
+        if olds and not sources <= before.get((olds[0].embedding, stack.name), set()):
+            changed.append(stack.name if len(stack.name) < 60 else f"{stack.name[:57]}...")
+    renamed = changed and f"these stacks have a new name or more tables: {listing(changed, 3)}"
+    return ", and ".join(filter(None, [cores, renamed or ""]))

@@ -1,0 +1,88 @@
+"""The reports of `diff` and `inspect --stats` as text. What needs attention comes first."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from reshard.cli.terminal import say, say_table
+from reshard.errors import listing
+
+if TYPE_CHECKING:
+    from reshard.analysis.changes import SlotChange, TableChange
+    from reshard.analysis.stats import SlotStats
+    from reshard.api.health import Diff
+    from reshard.api.reports import TableSummary
+
+_MOST_TABLES = 20
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
+
+
+def _table(headings: Sequence[str], groups: Sequence[Sequence[Sequence[str]]]) -> None:
+    """Each group is the rows of one table and its slots."""
+    say()
+    say_table(headings, [row for group in groups[:_MOST_TABLES] for row in group])
+    if more := groups[_MOST_TABLES:]:
+        say(f"... and {len(more):,} more tables; --only picks some, and --json lists them all.")
+
+
+def stats(tables: Sequence[TableSummary]) -> None:
+    sound: list[list[list[str]]] = []
+    faulty: list[list[list[str]]] = []
+    for table in tables:
+        assert table.stats
+        untouched, slots = table.stats.untouched_rows, table.stats.slots
+        share = "unknown"
+        if untouched is not None:
+            share = f"{untouched:,} ({untouched / max(1, table.shape[0]):.1%})"
+        rows = [[table.name, *_stats_cells(table.stats), share]]
+        rows += [[f"  {slot}", *_stats_cells(part), ""] for slot, part in slots.items()]
+        is_faulty = any(part.nan or part.inf for part in (table.stats, *slots.values()))
+        (faulty if is_faulty else sound).append(rows)
+    _table(("Values of", "NaN", "Infinite", "RMS", "Min", "Max", "Untouched rows"), faulty + sound)
+
+
+def _stats_cells(part: SlotStats) -> list[str]:
+    counts = [(part.nan, part.nan_rows), (part.inf, part.inf_rows)]
+    found = [f"{count:,} (from row {rows[0]})" if count else "0" for count, rows in counts]
+    return [*found, *map(_number, (part.rms, part.min, part.max))]
+
+
+def diff(report: Diff) -> None:
+    say(f"{report.paths[0]} -> {report.paths[1]}")
+    tables = sorted(report.tables, key=_urgency, reverse=True)
+    headings = "Table", "Rows changed", "Largest change", "Relative", "Rows that moved most"
+    _table(headings, [*map(_change_rows, tables)])
+    say()
+    for table in [t for t in tables if t.shapes[0] != t.shapes[1]][:_MOST_TABLES]:
+        before, after = (f"{rows:,} x {width}" for rows, width in table.shapes)
+        say(f"Table {table.name!r} went from {before} to {after}. What both have is compared.")
+    for path, names in zip(report.paths, (report.only_in_a, report.only_in_b), strict=True):
+        if names:
+            say(f"Only in {path}: {listing(names)}.")
+    changed = sum(not table.is_equal for table in tables)
+    verdict = "Equal" if report.equal else "Different"
+    say(f"{verdict}: {changed:,} of {len(tables):,} compared tables changed, counting their slots.")
+
+
+def _urgency(table: TableChange) -> tuple[bool, bool, float]:
+    return bool(table.not_finite_changes), not table.is_equal, table.relative_change or 0
+
+
+def _change_rows(table: TableChange) -> list[list[str]]:
+    rows = max(1, min(shape[0] for shape in table.shapes))
+    slots: Mapping[str, SlotChange] = {f"  {slot}": part for slot, part in table.slots.items()}
+    return [
+        [
+            label,
+            f"{part.rows_changed:,} ({part.rows_changed / rows:.1%})",
+            _number(part.max_abs_change)
+            + f", and {part.not_finite_changes:,} not finite" * bool(part.not_finite_changes),
+            _number(part.relative_change),
+            ", ".join(f"{moved.row} ({moved.distance:.3g})" for moved in part.moved_most[:3]),
+        ]
+        for label, part in ((table.name, table), *slots.items())
+    ]

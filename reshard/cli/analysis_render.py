@@ -1,0 +1,151 @@
+"""The report of `fit` as text. It stays within a screen or two, however large the job is."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from reshard.cli.terminal import say, say_table
+from reshard.units import ceil_div, format_size
+
+if TYPE_CHECKING:
+    from reshard.analysis.limits import StackFit
+    from reshard.api.fitting import Fit, TargetFit
+
+_MOST_STACKS = 12
+"""For all targets together, as are the next two."""
+_MOST_PICTURES = 4
+_MOST_CONFIG_LINES = 70
+_MOST_ASSUMPTIONS = 8
+_PICTURE_COLUMNS = 64
+_LINE_WIDTH = 100
+
+
+def fit(report: Fit) -> None:
+    say(report.source)
+    say()
+    _side_by_side(report.targets)
+    say()
+    smallest = [name or f"no {kind} slice" for kind, name in report.smallest_slices.items()]
+    say(f"The smallest slices that the tables allow: {', '.join(smallest)}.")
+    say("This can prove that tables do not fit, never that a job does: it needs memory too.")
+    measured = [target for target in report.targets if target.batches]
+    for target in measured:
+        _limits(target, len(measured))
+    if measured:
+        _config(measured, report.headroom)
+    else:
+        say("With --ids FILE, a sample of the job's ids, this also computes its id limits.")
+    if report.assumptions:
+        say()
+        say("Assumed:")
+    for line in report.assumptions[:_MOST_ASSUMPTIONS]:
+        say(f"  - {line if len(line) < 300 else f'{line[:240]} ... {line[-50:]}'}")
+    _more(len(report.assumptions) - _MOST_ASSUMPTIONS, "assumptions")
+
+
+def _more(hidden: int, things: str) -> None:
+    if hidden > 0:
+        say(f"... and {hidden:,} more {things}; --json lists them all.")
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 32 else f"{name[:20]}...{name[-9:]}"
+
+
+def _side_by_side(targets: Sequence[TargetFit]) -> None:
+    columns = [_column(target) for target in targets]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    say_table(["", *(target.slice for target in targets)], rows)
+
+
+def _column(target: TargetFit) -> dict[str, str]:
+    hbm = target.hbm_bytes
+    share = f"{target.bytes_per_device / hbm:.1%}" if hbm else "unknown"
+    column = {
+        "Devices x cores": f"{target.devices:,} x {target.cores_per_device}"
+        + " (refused)" * target.cores_refused,
+        "Stacks": f"{len(target.stacks):,}",
+        "Tables per device": format_size(target.bytes_per_device),
+        "HBM per device": format_size(hbm) if hbm else "unknown",
+        "Share of HBM": share + " (too large)" * target.too_large,
+    }
+    if target.batches:
+        stacks = target.stacks
+        column |= {
+            "Batches x samples": f"{target.batches:,} x {target.batch_size:,}",
+            "Most ids per partition": f"{max(s.max_ids_per_partition or 0 for s in stacks):,}",
+            "Worst imbalance": f"{max(s.imbalance or 0 for s in stacks):.2f}x",
+        }
+    return column
+
+
+def _limits(target: TargetFit, targets: int) -> None:
+    stacks = [stack for stack in target.stacks if stack.suggested]
+    stacks.sort(key=lambda stack: -max(stack.load_per_core))
+    shown = stacks[: max(3, _MOST_STACKS // targets)]
+    say()
+    say(f"{target.slice}: limits as observed -> as suggested, the busiest stacks first")
+    headings = "Stack", "Ids per partition", "Unique ids", "Buffer per core", "Imbalance"
+    say_table(headings, map(_limits_row, shown))
+    _more(len(stacks) - len(shown), "stacks")
+    for stack in shown[: max(1, _MOST_PICTURES // targets)]:
+        _picture(stack)
+
+
+def _limits_row(stack: StackFit) -> list[str]:
+    new = stack.suggested
+    assert new
+    return [
+        _short(stack.name) + " (ids missing)" * bool(stack.missing),
+        f"{stack.max_ids_per_partition:,} -> {new.max_ids_per_partition:,}",
+        f"{stack.max_unique_ids_per_partition:,} -> {new.max_unique_ids_per_partition:,}",
+        f"{stack.buffer_size_per_core:,} -> {new.buffer_size_per_core:,}",
+        f"{stack.imbalance:.2f}x",
+    ]
+
+
+def _picture(stack: StackFit) -> None:
+    """A bar for each core, or for the busiest of several neighbours, so that no peak is hidden."""
+    load, most = stack.load_per_core, max(stack.load_per_core)
+    if not most:
+        return
+    span = ceil_div(len(load), _PICTURE_COLUMNS)
+    has_blocks = (sys.stdout.encoding or "").lower().startswith("utf")
+    levels = " ▁▂▃▄▅▆▇█" if has_blocks else " .:-=+*%#"
+    peaks = [max(load[start : start + span]) for start in range(0, len(load), span)]
+    bars = "".join(levels[ceil_div(8 * peak, most)] * max(1, 32 // len(peaks)) for peak in peaks)
+    say()
+    grouping = f" (each bar is the busiest of {span:,})" * (span > 1)
+    say(f"Load per core of {_short(stack.name)}{grouping}")
+    say(f"  core 0 |{bars}| {len(load) - 1:,}")
+    say(f"  Core {stack.busiest_core:,} gets {most:,} ids, {stack.imbalance:.2f} times the mean.")
+    hot = [hot for hot in stack.hot_ids if hot.core == stack.busiest_core][:3]
+    if shares := [f"{_short(h.table)}[{h.id}] {h.count / most:.1%}" for h in hot]:
+        say(f"  Its hottest ids: {', '.join(shares)}")
+
+
+def _config(targets: Sequence[TargetFit], headroom: float) -> None:
+    """Every framework's lines if there is room, or else those of the target's own framework."""
+    own = {"tf": "tensorflow", "orbax": "jax", "keras": "keras", "dcp": "torchrec"}
+    everything = {target.slice: list(target.config.values()) for target in targets}
+    fewer = {t.slice: [t.config[own.get(t.format, "tensorflow")]] for t in targets}
+    shown = next((c for c in (everything, fewer) if _height(c) <= _MOST_CONFIG_LINES), {})
+    for name, snippets in shown.items():
+        say()
+        say(f"To paste for {name}, with {headroom - 1:.0%} headroom, if the job has these stacks:")
+        for line in "\n".join(snippets).splitlines():
+            say(line)
+    if shown is not everything:
+        say()
+        say("The lines for every framework are too long to show: see --write-limits or --json.")
+    for target in targets:
+        if target.files:
+            say()
+            say(f"Wrote the limits for {target.slice} to {target.files[0].rpartition('/')[0]}.")
+
+
+def _height(snippets: dict[str, list[str]]) -> int:
+    lines = [line for texts in snippets.values() for line in "\n".join(texts).splitlines()]
+    return sum(len(line) // _LINE_WIDTH + 1 for line in lines)
