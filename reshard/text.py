@@ -21,6 +21,10 @@ def decode(data: bytes, origin: str) -> str:
         raise RefusedError(
             f"Line {line} of {origin} is not {error.encoding.upper()} text. Save it as UTF-8."
         ) from error
+    return _without_nul(text, origin)
+
+
+def _without_nul(text: str, origin: str) -> str:
     if "\0" in text:
         raise RefusedError(
             f"{origin} has NUL characters, so it is not UTF-8 text. Save it as UTF-8."
@@ -31,6 +35,7 @@ def decode(data: bytes, origin: str) -> str:
 def decode_blocks(blocks: Iterable[bytes], origin: str) -> Iterator[str]:
     """The same for a file that is too large to hold."""
     try:
-        yield from webencodings.iter_decode(blocks, webencodings.UTF8, errors="strict")[0]
+        for text in webencodings.iter_decode(blocks, webencodings.UTF8, errors="strict")[0]:
+            yield _without_nul(text, origin)
     except UnicodeDecodeError as error:
         raise RefusedError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error

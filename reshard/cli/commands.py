@@ -11,7 +11,6 @@ from reshard.api.inspection import describe
 from reshard.api.keywords import make_request
 from reshard.cli import render, terminal
 from reshard.errors import RefusedError
-from reshard.layout.table import by_stack
 from reshard.model.checkpoint import Checkpoint
 from reshard.resolve.sources import read_checkpoint
 from reshard.units import parse_count
@@ -39,8 +38,7 @@ def inspect(src: str, json: bool, layouts: bool, rows: list[str] | None, **optio
     elif json:
         terminal.say_json(report.to_dict())
     else:
-        stacks = [s for group in checkpoint.layouts().values() for s in by_stack(group).values()]
-        render.inspection(report, [stack for stack in stacks if stack[0].topology])
+        render.inspection(report)
     return DONE
 
 
@@ -50,7 +48,7 @@ def _print_layouts(checkpoint: Checkpoint, json: bool) -> None:
     sharded = {path: group for path, group in checkpoint.layouts().items() if group[0].topology}
     if not sharded:
         raise RefusedError(f"{checkpoint.path} has no SparseCore tables, so it has no layouts.")
-    sys.stdout.buffer.write(format_layouts(sharded, "json" if json else "text"))
+    terminal.write(sys.stdout, format_layouts(sharded, "json" if json else "text"))
 
 
 def _print_rows(checkpoint: Checkpoint, requests: list[str], json: bool) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-import sys
 import tempfile
 from importlib import resources
 
@@ -32,4 +31,3 @@ def demo(folder: str | None) -> int:
 def _announce(*words: str) -> None:
     terminal.say()
     terminal.say(f"$ reshard-checkpoint {shlex.join(words)}")
-    sys.stdout.flush()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+import re
+from typing import Any, NoReturn
 
 from absl import logging as _defines_verbosity  # noqa: F401
 from absl.flags import argparse_flags
+
+from reshard.errors import RefusedError, suggestion
 
 _EXAMPLES = """\
 examples:
@@ -21,8 +24,25 @@ exit status: 0 done or equal, 1 different, 2 bad usage or refused, 3 damaged inp
 _SOURCE = "a checkpoint, or a folder (its latest); a local path, gs:// or s3://"
 
 
+class _Parser(argparse_flags.ArgumentParser):  # type: ignore[misc]
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Each command's parser refuses its own unknown flags, since it knows the right ones."""
+        parsed, unknown = super().parse_known_args(args, namespace)
+        for word in unknown:
+            if word.startswith("-"):
+                flag, known = word.partition("=")[0], re.findall(r"--[a-z-]+", self.format_usage())
+                self.error(f"There is no flag {flag}. {suggestion(flag, known)}")
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        if command := re.search(r"COMMAND: invalid choice: '(.*)' \(choose from (.*)\)", message):
+            known = re.findall(r"\w+", command[2])
+            message = f"There is no command {command[1]!r}. {suggestion(command[1], known)}"
+        raise RefusedError(f"{message}\nSee `{self.prog} --help`.")
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = argparse_flags.ArgumentParser(
+    parser: argparse.ArgumentParser = _Parser(
         prog="reshard-checkpoint",
         description="Moves embedding tables between TPU SparseCore layouts and frameworks.",
         epilog=_EXAMPLES,
@@ -95,7 +115,7 @@ def _target_flags(parser: argparse.ArgumentParser) -> None:
     _one(target, "--cores-per-device", "K", "4 on v5p, 2 on v6e and tpu7x")
     _one(target, "--layouts", "FILE", "exactly these layouts; with --into, those of its CKPT")
     _one(target, "--like", "CKPT", "exactly the layouts of this checkpoint")
-    formats = "tf, orbax, safetensors, dcp, torchsnapshot or torch (default: the source's)"
+    formats = "tf, savedmodel, orbax, keras, dcp, torchsnapshot, torch, safetensors or npy"
     _one(target, "--format", "NAME", formats)
     _one(target, "--step", "N", "the step to write into a run's folder (default: the source's)")
     guess = parser.add_argument_group(

@@ -21,36 +21,39 @@ def run() -> None:
     gc.set_threshold(200_000)
     # A pre-empted machine sends SIGTERM. Like Ctrl-C, it lets the journal catch up first.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _open_closed_streams()
     sys.exit(main())
+
+
+def _open_closed_streams() -> None:
+    """Otherwise the next file that is opened would take a closed stream's place."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        name = ("stdin", "stdout", "stderr")[descriptor]
+        setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
+    os.close(descriptor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     from absl import flags
 
     from reshard.cli import commands, demo, terminal
+    from reshard.cli.flag_files import expand
 
-    parser = build_parser()
+    command = None
     try:
-        arguments = vars(parser.parse_args(flags.FLAGS.read_flags_from_files(_words(argv))))
-    except flags.Error as error:
-        terminal.complain("error", str(error))
-        return REFUSED
-    command = "version" if arguments.pop("version") else arguments["command"]
-    del arguments["command"]
-    if command is None:
-        parser.print_help(sys.stderr)
-        return REFUSED
-    try:
+        parser = build_parser()
+        arguments = vars(parser.parse_args(list(expand(sys.argv[1:] if argv is None else argv))))
+        named = arguments.pop("command")
+        command = "version" if arguments.pop("version") else named
+        if command is None:
+            parser.print_help(sys.stderr)
+            return REFUSED
         with terminal.logging_to_stderr(flags.FLAGS["verbosity"].value > -1):
             status: int = getattr(demo if command == "demo" else commands, command)(**arguments)
-            sys.stdout.flush()
             return status
     except ReshardError as error:
         terminal.complain("error", str(error))
         return REFUSED if isinstance(error, RefusedError) else FAILED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return FAILED
     except (OSError, MemoryError) as error:
         terminal.complain("error", str(error) or "Out of memory. Try a smaller --memory.")
         return FAILED
@@ -58,7 +61,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = " Run it again with --resume to finish." if command == "convert" else ""
         terminal.complain("error", f"Interrupted.{hint}")
         return INTERRUPTED
-
-
-def _words(argv: Sequence[str] | None) -> list[str]:
-    return list(sys.argv[1:] if argv is None else argv)

@@ -1,116 +1,129 @@
-"""Reports as text."""
+"""Reports as text. Each fits a screen or two however many tables there are."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from reshard.api.reports import Conversion, Inspection, StackSummary
+from reshard.api.reports import Conversion, Inspection, StackSummary, TableSummary
+from reshard.cli.sentences import condense, count, shorten
 from reshard.cli.terminal import say, say_table
 from reshard.compare.checkpoints import Verification
-from reshard.layout.table import TableLayout
 from reshard.units import format_size
 
-_MOST_ROWS = 60
+_MOST_TABLES = 30
+_MOST_STACKS = 5
+_MOST_TENSORS = 10
+_MOST_SENTENCES = 10
+_STACK_NAME = 20
 _PICTURED_CORES = 16
 _PICTURED_TABLES = 8
-_PICTURED_STACKS = 6
+_THE_REST = "--json lists them all"
 
 
 def _shape(shape: Sequence[int]) -> str:
     return " x ".join(f"{size:,}" for size in shape) or "scalar"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def table(
+    headings: Sequence[str], rows: Sequence[Sequence[object]], most: int, rest: str = _THE_REST
+) -> None:
     if rows:
         say()
-        say_table(headings, rows[:_MOST_ROWS])
-    if len(rows) > _MOST_ROWS:
-        say(f"... and {len(rows) - _MOST_ROWS:,} more; --json lists them all.")
+        say_table(headings, rows[:most])
+    if len(rows) > most:
+        say(f"... and {len(rows) - most:,} more; {rest}.")
+
+
+def _list(heading: str, sentences: Sequence[str]) -> None:
+    if sentences:
+        say()
+        say(heading)
+    for sentence in sentences[:_MOST_SENTENCES]:
+        say(f"  - {sentence}", indent=4)
+    if len(sentences) > _MOST_SENTENCES:
+        say(f"  ... and {len(sentences) - _MOST_SENTENCES:,} more; {_THE_REST}.")
 
 
 def _stacks(heading: str, stacks: Sequence[StackSummary]) -> None:
     several = len({stack.embedding for stack in stacks}) > 1
     rows = [
         (
-            f"{stack.embedding}:" * several + _shorten(stack.name),
+            f"{stack.embedding}:" * several + shorten(stack.name, _STACK_NAME),
             len(stack.tables),
             _shape(stack.shape),
             f"{stack.devices} x {stack.cores_per_device}" if stack.devices else "unsharded",
             format_size(stack.bytes_per_device),
             f"{stack.padding_bytes / max(1, stack.bytes):.1%}",
         )
-        for stack in stacks
+        for stack in sorted(stacks, key=lambda stack: -stack.bytes)
     ]
-    _table((heading, "Tables", "Shape", "Devices x cores", "Per device", "Padding"), rows)
+    table((heading, "Tables", "Shape", "Cores", "Per device", "Padding"), rows, _MOST_STACKS)
 
 
-def _shorten(name: str) -> str:
-    return name if len(name) <= 60 else f"{name[:57]}..."
-
-
-def inspection(report: Inspection, stacks: Sequence[Sequence[TableLayout]]) -> None:
+def inspection(report: Inspection) -> None:
     say(report.path)
     say(
         f"{report.format} format, {format_size(report.bytes)}: "
-        f"{_count(len(report.tables), 'table')}, {_count(len(report.tensors), 'other tensor')}"
+        f"{count(len(report.tables), 'table')}, {count(len(report.tensors), 'other tensor')}"
     )
-    _table(
-        ("Table", "Shape", "Dtype", "Slots", "Embedding"),
-        [
-            (t.name, _shape(t.shape), t.dtype, ", ".join(t.slots), t.embedding)
-            for t in report.tables
-        ],
-    )
-    _stacks("Stack", [stack for stack in report.stacks if stack.devices])
-    for layouts in stacks[:_PICTURED_STACKS]:
-        _picture(layouts)
+    homes = list(dict.fromkeys(table.embedding for table in report.tables))
+    if len(homes) == 1 and homes[0]:
+        say(f"Embedding: {homes[0]}")
+    columns = 5 if homes[1:] else 4
+    rows = [
+        (t.name, _shape(t.shape), t.dtype, ", ".join(t.slots), t.embedding)[:columns]
+        for t in report.tables
+    ]
+    headings = ("Table", "Shape", "Dtype", "Slots", "Embedding")[:columns]
+    table(headings, rows, _MOST_TABLES, f"--only GLOB picks some, and {_THE_REST}")
+    sharded = [stack for stack in report.stacks if stack.devices]
+    _stacks("Stack", sharded)
+    for stack in sharded if len(report.tables) <= _PICTURED_TABLES else ():
+        home = stack.embedding, stack.name
+        _picture(stack, [t for t in report.tables if (t.embedding, t.stack) == home])
     tensors = sorted(report.tensors, key=lambda tensor: len(tensor.shape) != 2)
-    _table(("Other tensor", "Shape", "Dtype"), [(t.key, _shape(t.shape), t.dtype) for t in tensors])
+    others = [(tensor.key, _shape(tensor.shape), tensor.dtype) for tensor in tensors]
+    # With no tables to show, the user has come to look for a key.
+    most = _MOST_TENSORS if report.tables else _MOST_TABLES
+    table(("Other tensor", "Shape", "Dtype"), others, most)
+    _list("These flags take the plain tables among them:", report.table_flags)
 
 
-def _picture(layouts: Sequence[TableLayout]) -> None:
+def _picture(stack: StackSummary, tables: Sequence[TableSummary]) -> None:
     """The id of each table's first row on each core, with a bar between devices."""
-    first = layouts[0]
-    assert first.topology
-    per_device, shown = first.topology.cores_per_device, min(first.cores, _PICTURED_CORES)
+    assert stack.devices and stack.cores_per_device
+    per_device, cores = stack.cores_per_device, stack.devices * stack.cores_per_device
+    shown = min(cores, _PICTURED_CORES if cores <= 100 else _PICTURED_CORES // 2)
     rows = {"core": list(range(shown))}
-    for at in layouts[:_PICTURED_TABLES]:
-        label = f"{_shorten(at.name)} @{at.offset}"
-        rows[label] = [(core - at.rotation) % at.cores for core in range(shown)]
-    width, label_width = len(str(first.cores - 1)), max(map(len, rows))
+    for at in sorted(tables, key=lambda table: table.row_offset):
+        label = f"{shorten(at.name)} @{at.row_offset}"
+        rows[label] = [(core - at.rotation) % cores for core in range(shown)]
+    width, label_width = len(str(cores - 1)), max(map(len, rows))
     say()
-    say(
-        f"Stack {_shorten(first.stack)}: first row id on each core; the next is {first.cores} later"
-    )
+    name = shorten(stack.name, _STACK_NAME)
+    say(f"Stack {name}: first row id on each core; the next is {cores} later")
     for label, cells in rows.items():
         devices = [cells[start : start + per_device] for start in range(0, shown, per_device)]
         line = " | ".join(" ".join(f"{cell:>{width}}" for cell in device) for device in devices)
-        say(f"  {label:<{label_width}} | {line} |{' ...' * (shown < first.cores)}")
-    if len(layouts) > _PICTURED_TABLES:
-        say(f"  ... and {_count(len(layouts) - _PICTURED_TABLES, 'more table')}")
+        say(f"  {label:<{label_width}} | {line} |{' ...' * (shown < cores)}")
 
 
 def conversion(report: Conversion) -> None:
     say(f"{report.source} -> {report.destination} ({report.format})")
     _stacks("Before", report.stacks_before)
     _stacks("After", report.stacks_after)
-    for heading, lines in ("Changes", report.changes), ("Assumed", report.assumptions):
-        if lines:
-            say()
-            say(f"{heading}:")
-        for line in lines:
-            say(f"  - {line}")
+    changes, assumptions = condense(report.changes), condense(report.assumptions)
+    _list("Changes:", changes)
+    _list("Assumed:", assumptions)
+    if (changes, assumptions) != (report.changes, report.assumptions):
+        say("Repeats are shortened here; --json has every sentence whole.")
     say()
     size = format_size(report.bytes_to_move)
     if report.dry_run:
         scratch = f", through {format_size(report.scratch_bytes)} of scratch files"
         say(
             f"Would move {size}{scratch * bool(report.scratch_bytes)}, with "
-            f"{_count(report.workers, 'worker')} in {format_size(report.memory)} of memory. "
+            f"{count(report.workers, 'worker')} in {format_size(report.memory)} of memory. "
             "Nothing was written."
         )
     else:
@@ -121,15 +134,15 @@ def conversion(report: Conversion) -> None:
 
 
 def verification(report: Verification) -> None:
-    checked = f"{format_size(report.bytes_checked)} match their checksums"
+    checked = f"{format_size(report.bytes_checked)} match their checksums."
+    if not report.bytes_checked:
+        checked = "No checksums are stored, so none were checked."
     if len(report.paths) == 1:
-        say(f"OK: {report.paths[0]}: {checked}.")
+        say(f"OK: {report.paths[0]} is complete. {checked}")
     elif report.ok:
-        say(
-            f"Equal: {_count(report.tables_compared, 'table')} with their slots, and "
-            f"{_count(report.tensors_compared, 'other tensor')}, bit for bit. {checked}."
-        )
+        tables = f"{count(report.tables_compared, 'table')} with their slots, row by row"
+        others = f", and {count(report.tensors_compared, 'other tensor')}, only as bytes"
+        say(f"Equal: {tables}{others * bool(report.tensors_compared)}. {checked}")
     else:
         say(f"Different: {report.paths[0]} and {report.paths[1]}")
-        for difference in report.differences[:_MOST_ROWS]:
-            say(f"  - {difference.message}")
+        _list("Differences:", condense(difference.message for difference in report.differences))

@@ -5,10 +5,20 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import os
+import re
+import shutil
 import sys
+import textwrap
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TextIO
+
+from reshard.cli.sentences import condense
 
 _COLORS = {"error": 31, "warning": 33}
+_UNLIMITED = 10_000
+_HELD_SECONDS = 3
 
 
 def printable(text: str) -> str:
@@ -18,12 +28,41 @@ def printable(text: str) -> str:
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(text: str = "") -> None:
-    print(printable(text))
+def say(text: str = "", indent: int = 0) -> None:
+    """`indent` is that of the lines after the first, where the text is wrapped."""
+    write(sys.stdout, _wrapped(printable(text), sys.stdout, indent) + "\n")
 
 
 def say_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    write(sys.stdout, json.dumps(value, indent=2) + "\n")
+
+
+def write(stream: TextIO, data: str | bytes) -> None:
+    """A reader that has left, as `head` does, changes neither the work nor its exit status."""
+    try:
+        if isinstance(data, bytes):
+            stream.buffer.write(data)
+        else:
+            stream.write(data)
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _width(stream: TextIO) -> int:
+    """A pipe has no width to fit, and whoever searches it wants lines unbroken."""
+    fits = stream.isatty() or "COLUMNS" in os.environ
+    return shutil.get_terminal_size().columns if fits else _UNLIMITED
+
+
+def _wrapped(line: str, stream: TextIO, indent: int) -> str:
+    wrapper = textwrap.TextWrapper(
+        _width(stream),
+        subsequent_indent=" " * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return line if len(line) <= wrapper.width else wrapper.fill(line)
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -32,23 +71,53 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
-    # A pipe has no width to fit, and whoever searches the output wants names unbroken.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    console = Console(width=_width(sys.stdout))
+    with console.capture() as captured:
+        console.print(table)
+    write(sys.stdout, re.sub(" +\n", "\n", captured.get()))
 
 
 def complain(level: str, message: str) -> None:
-    label = f"\x1b[{_COLORS.get(level, 0)}m{level}:\x1b[0m" if sys.stderr.isatty() else f"{level}:"
-    print(label, "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    first, *rest = map(printable, f"{level}: {message}".split("\n"))
+    # Indented lines are flags or files to copy, and stay whole.
+    lines = [at if at.startswith(" ") else _wrapped(at, sys.stderr, 0) for at in (first, *rest)]
+    text = "\n".join(lines)
+    if sys.stderr.isatty():
+        text = f"\x1b[{_COLORS.get(level, 0)}m{level}:\x1b[0m{text[len(level) + 1 :]}"
+    with contextlib.suppress(OSError):
+        write(sys.stderr, text + "\n")
 
 
 class _Complaints(logging.Handler):
+    """Holds warnings back for a moment, so that a quick command shows them last, and condensed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: list[str] = []
+
     def emit(self, record: logging.LogRecord) -> None:
-        complain(record.levelname.lower(), record.getMessage())
+        if record.levelno != logging.WARNING:
+            complain(record.levelname.lower(), record.getMessage())
+            return
+        if not self._held:
+            timer = threading.Timer(_HELD_SECONDS, self.flush)
+            timer.daemon = True
+            timer.start()
+        self._held.append(record.getMessage())
+
+    def flush(self) -> None:
+        self.acquire()
+        try:
+            held, self._held = self._held, []
+            for warning in condense(held):
+                complain("warning", warning)
+        finally:
+            self.release()
 
 
 @contextlib.contextmanager
@@ -61,6 +130,7 @@ def logging_to_stderr(verbose: bool) -> Iterator[None]:
     try:
         yield
     finally:
+        handler.flush()
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = True

@@ -20,7 +20,7 @@ def test_inspect_shows_tables_stacks_and_a_picture(saved, cli):
     status, output, errors = cli("inspect", saved[0])
     lines = [" ".join(line.split()) for line in output.splitlines()]
     assert (status, errors) == (0, "")
-    assert "user 150 x 5 float32 accumulators embedding" in lines
+    assert "user 150 x 5 float32 accumulators" in lines and "Embedding: embedding" in lines
     assert "item_user_zip 3 512 x 8 4 x 4 8.0 KiB 48.5%" in lines
     assert "user @8 | 12 13 14 15 | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 |" in lines
 

@@ -1,0 +1,41 @@
+"""`--flagfile`: flags from a file, one on each line."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from reshard import storage, text
+from reshard.errors import RefusedError
+
+_FLAG_FILE = re.compile(r"--?flagfile(?:=(.*))?", re.DOTALL)
+_FLAG_AND_VALUE = re.compile(r"""(--?[\w-]+)(?:\s*=\s*|\s+)(["']?)(.*)\2""")
+_COMMENT = re.compile(r"^\s*(#|//).*|\s+#\s.*")
+
+
+def expand(words: Iterable[str], inside: tuple[str, ...] = ()) -> Iterator[str]:
+    """The words, with each `--flagfile` replaced by what the file holds."""
+    remaining = iter(words)
+    for word in remaining:
+        if word == "--":
+            yield from (word, *remaining)
+        elif match := _FLAG_FILE.fullmatch(word):
+            path = storage.normalize(next(remaining, "") if match[1] is None else match[1])
+            if not os.path.exists(path):
+                raise RefusedError(f"--flagfile: there is no file at {path}.")
+            # A file that names itself adds nothing the second time.
+            yield from () if path in inside else expand(_read(path), (*inside, path))
+        else:
+            yield word
+
+
+def _read(path: str) -> Iterator[str]:
+    try:
+        with open(path, "rb") as file:
+            lines = text.decode(file.read(), path).rstrip("\x1a").splitlines()
+    except OSError as error:
+        raise RefusedError(f"--flagfile: cannot read {path}: {error.strerror}.") from error
+    for line in filter(None, (_COMMENT.sub("", line).strip() for line in lines)):
+        match = _FLAG_AND_VALUE.fullmatch(line)
+        yield f"{match[1]}={match[3]}" if match else line
