@@ -1,0 +1,1 @@
+"""How keras-rs names, stacks and describes its tables, in HDF5 files and in Orbax alike."""
