@@ -1,0 +1,67 @@
+"""Keras 3's `.weights.h5` files, their sharded sets and `.keras` archives, without Keras."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from reshard import storage
+from reshard.formats.base import Format
+from reshard.formats.keyed.paths import files_ending
+from reshard.layout.table import TableLayout
+from reshard.layout.topology import Topology
+from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.output import Output, WriteRequest
+from reshard.model.target import EditedTable, Remarks, StackingHints
+
+WEIGHTS, INDEX, ARCHIVE = ".weights.h5", ".weights.json", ".keras"
+LEGACY = (".h5", ".hdf5")
+
+
+class Keras(Format):
+    name = "keras"
+    suffixes = (WEIGHTS, INDEX, ARCHIVE)
+    holds_stacks = True
+    prefers_stacks = True
+    zero_accumulators = False
+
+    def recognizes(self, path: str) -> bool:
+        if storage.stat(path):
+            return path.endswith((*self.suffixes, *LEGACY))
+        return bool(files_ending(path, self.suffixes))
+
+    def read(self, path: str, options: ReadOptions) -> Checkpoint:
+        from reshard.formats.keras.reader import read
+
+        return read(path, options)
+
+    def write(self, request: WriteRequest) -> Output:
+        from reshard.formats.keras.writer import write
+
+        return write(request)
+
+    def rehome(
+        self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
+    ) -> Sequence[EditedTable]:
+        from reshard.formats.keras.placement import rehome
+
+        return rehome(tables, source, key)
+
+    def predict(
+        self,
+        tables: Sequence[EditedTable],
+        topology: Topology,
+        hints: StackingHints,
+        source: Checkpoint,
+        remarks: Remarks,
+    ) -> list[TableLayout]:
+        from reshard.formats.keras_rs.prediction import predict
+
+        return predict(tables, topology, hints, source, remarks)
+
+    def initial_value(self, slot: str, slots: Iterable[str]) -> float:
+        from reshard.formats.keras_rs.names import initial_value
+
+        return initial_value(slot)
+
+
+FORMAT = Keras()

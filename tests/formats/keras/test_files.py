@@ -1,0 +1,225 @@
+"""Keras files without Keras. tests/peers/keras has the real library load what we write."""
+
+import json
+import subprocess
+import sys
+import zipfile
+
+import h5py
+import numpy as np
+import pytest
+
+import reshard
+from reshard.errors import DamagedError, RefusedError
+from reshard.formats.keras import writer
+from reshard.formats.zips import writing
+from tests.formats.keras.fixtures import (
+    ARCHIVE,
+    EXPECTED,
+    WEIGHTS,
+    members,
+    topology_file,
+    weights_file,
+    write_archive,
+)
+from tests.support.files import contents
+from tests.support.samples import sample
+from tests.support.values import assert_same, load_npz, read_values
+
+VALUES = load_npz(EXPECTED)
+
+
+@pytest.fixture
+def convert(tmp_path):
+    def run(name, source=ARCHIVE, **flags):
+        flags = {"to": "v5p-8", "source_layouts": topology_file(tmp_path)} | flags
+        return reshard.convert(source, tmp_path / name, **flags)
+
+    return run
+
+
+@pytest.fixture
+def sharded(tmp_path, convert, monkeypatch):
+    monkeypatch.setattr(writer, "SHARD_BYTES", 20_000)
+    convert("set/m.weights.json")
+    return tmp_path / "set"
+
+
+def test_the_topology_is_asked_for_and_is_enough(tmp_path):
+    with pytest.raises(RefusedError, match='topology: "SLICE"') as refusal:
+        read_values(ARCHIVE)
+    assert "tables {" not in str(refusal.value)
+    assert_same(read_values(ARCHIVE, source_layouts=topology_file(tmp_path)), VALUES)
+    with pytest.raises(RefusedError, match="does not fit"):
+        read_values(ARCHIVE, source_layouts=topology_file(tmp_path, "v5p-8"))
+
+
+def test_typed_layouts_may_not_contradict_the_config(tmp_path):
+    text = topology_file(tmp_path).read_text()
+    for name in ("zip", "user", "item", "wide"):
+        stack, shape = "wide" if name == "wide" else "s", list(VALUES[name]["parameters"].shape)
+        text += f'tables {{ table_name: "{name}" stacked_table_name: "{stack}" '
+        text += f"unsharded_shape: {shape} }}\n"
+    (tmp_path / "typed").write_text(text)
+    with pytest.raises(RefusedError, match="contradicts the config"):
+        read_values(ARCHIVE, source_layouts=tmp_path / "typed")
+
+
+@pytest.mark.parametrize("key", ["embedding/vars/0", "embedding/vars/3", "embedding"])
+@pytest.mark.parametrize("keep", [[], ["embedding/vars/0"]])
+def test_a_stack_is_never_a_plain_table(tmp_path, key, keep):
+    with pytest.raises(RefusedError, match="is a SparseCore stack"):
+        reshard.convert(weights_file(tmp_path), tmp_path / "t.pt", table={"user": key}, keep=keep)
+
+
+def test_a_layer_that_only_looks_like_one_is_kept(tmp_path):
+    flags = {"table": {"head": "head"}, "drop_slots": True, "format": "safetensors"}
+    with pytest.raises(RefusedError, match="--keep embedding/vars/0"):
+        reshard.convert(weights_file(tmp_path), tmp_path / "out", **flags)
+    reshard.convert(weights_file(tmp_path), tmp_path / "out", keep=["embedding/vars/0"], **flags)
+    assert list(read_values(tmp_path / "out")) == ["head"]
+
+
+def test_into_never_takes_the_sources_topology_for_the_hosts(convert):
+    with pytest.raises(RefusedError, match="pass it with --layouts"):
+        convert("out.keras", to=None, into=ARCHIVE)
+
+
+@pytest.mark.parametrize("name", ["out.keras", "out.weights.h5", "out.weights.json", "folder"])
+def test_the_bytes_do_not_vary_from_run_to_run(tmp_path, convert, name):
+    convert(f"first/{name}", workers=1)
+    command = [sys.executable, "-m", "reshard", "convert", ARCHIVE, tmp_path / "second" / name]
+    command += ["--to=v5p-8", "--memory=64KiB", "--source-layouts", topology_file(tmp_path)]
+    subprocess.run(command, check=True, capture_output=True)
+    assert contents(tmp_path / "first") == contents(tmp_path / "second")
+    assert_same(read_values(tmp_path / "first" / name), VALUES)
+
+
+def test_everything_else_in_the_archive_is_kept(tmp_path, convert, monkeypatch):
+    with h5py.File(weights := weights_file(tmp_path), "a") as file:
+        file["extra/words"] = ["é", "b"]
+        file["extra/flags"], file["extra/none"] = [True, False], np.zeros((0, 3))
+        file["extra/big_endian"] = np.arange(3, dtype=">i4")
+        file.create_dataset("extra/packed", data=np.arange(99.0), compression="gzip")
+        file["extra"].attrs.update(sizes=[1, 2], names=[b"a", b"bc"], text="é")
+    assets = {"assets/a.txt": b"a", "assets/empty": b""}
+    source = write_archive(tmp_path / "in.keras", {WEIGHTS: weights.read_bytes(), **assets})
+    monkeypatch.setattr(writing, "ZIP64_FROM", 100)
+    assert convert("out.keras", source, verify=True).verification.ok
+    stored = members(tmp_path / "out.keras")
+    (tmp_path / "out.h5").write_bytes(stored.pop(WEIGHTS))
+    assert stored == {name: data for name, data in members(source).items() if name != WEIGHTS}
+    with h5py.File(weights) as old, h5py.File(tmp_path / "out.h5") as new:
+        for group in ("extra", "head/vars", "optimizer/vars"):
+            np.testing.assert_equal(dict(new[group].attrs), dict(old[group].attrs))
+            np.testing.assert_equal(*({k: v[()] for k, v in f[group].items()} for f in (new, old)))
+
+
+def test_an_archives_checksum_is_checked_on_every_path(tmp_path, convert):
+    convert("host.keras")
+    for name, flags in (
+        ("bad.keras", {"source": tmp_path / "bad.keras"}),
+        (
+            "host.keras",
+            {"to": None, "into": tmp_path / "host.keras"},
+        ),
+    ):
+        data = (ARCHIVE if name == "bad.keras" else tmp_path / name).read_bytes()
+        with h5py.File(weights_file(tmp_path)) as file:
+            kernel = file["head/vars/0"][()].tobytes()
+        (tmp_path / name).write_bytes(data.replace(kernel, kernel[::-1]))
+        with pytest.raises(DamagedError, match="checksum"):
+            convert("out.keras", **flags)
+
+
+def test_a_compressed_archive_reads_once_it_is_unzipped(tmp_path):
+    path = write_archive(tmp_path / "m.keras", {}, zipfile.ZIP_DEFLATED)
+    with pytest.raises(RefusedError, match="Unzip it"):
+        read_values(path)
+    with zipfile.ZipFile(path) as archive:
+        archive.extractall(tmp_path / "m")
+    assert_same(read_values(tmp_path / "m", source_layouts=topology_file(tmp_path)), VALUES)
+
+
+def test_a_part_of_a_set_is_never_the_whole(sharded):
+    shards = sorted(sharded.glob("*.h5"))
+    assert len(shards) > 1
+    for path in (sharded, *shards):
+        assert_same(read_values(path), VALUES)
+    data = shards[1].read_bytes()
+    shards[1].write_bytes(shards[0].read_bytes())
+    with pytest.raises(DamagedError, match="does not fit its files"):
+        read_values(sharded)
+    shards[1].write_bytes(data)
+    (sharded / "m.weights.json").unlink()
+    for shard in shards:
+        with pytest.raises(RefusedError, match="one shard of a set"):
+            read_values(shard)
+
+
+def test_a_set_is_not_replaced_file_by_file(sharded, convert):
+    before = contents(sharded)
+    with pytest.raises(RefusedError, match="cannot be replaced in one step"):
+        convert("set/m.weights.json", to="v6e-8", overwrite=True)
+    assert before.items() <= contents(sharded).items()
+
+
+def test_a_folder_stands_for_its_latest_epoch(tmp_path, convert):
+    convert("run/epoch_00009.weights.h5", drop=["zip"])
+    convert("run/epoch_00010.weights.h5")
+    assert_same(read_values(tmp_path / "run"), VALUES)
+
+
+def test_a_file_without_its_tables_says_so(tmp_path):
+    with h5py.File(weights := weights_file(tmp_path), "a") as file:
+        for name in list(file["embedding/vars"]):
+            del file["embedding/vars"][name]
+    archive = write_archive(tmp_path / "m.keras", {WEIGHTS: weights.read_bytes()})
+    with h5py.File(weights, "a") as file:
+        file["embedding/vars"].attrs["name"] = "distributed_embedding_1"
+    for path in (archive, weights):
+        with pytest.raises(RefusedError, match="holds no SparseCore tables for 'embedding'"):
+            reshard.convert(path, tmp_path / "out.weights.h5", to="v5p-8")
+
+
+@pytest.mark.parametrize("link", [h5py.SoftLink("/head"), h5py.ExternalLink("other.h5", "/")])
+def test_links_are_refused(tmp_path, link):
+    with h5py.File(path := weights_file(tmp_path), "a") as file:
+        file["link"] = link
+    with pytest.raises(RefusedError, match="'link' is a link"):
+        read_values(path)
+
+
+def test_a_newer_note_is_refused(tmp_path, convert):
+    with h5py.File(convert("out.weights.h5").destination, "a") as file:
+        note = json.loads(file.attrs["_reshard_tables"])
+        file.attrs["_reshard_tables"] = json.dumps(note | {"version": 2})
+    with pytest.raises(RefusedError, match="Upgrade"):
+        read_values(tmp_path / "out.weights.h5")
+
+
+def test_what_keras_could_not_load_is_refused(tmp_path, convert):
+    with pytest.raises(RefusedError, match="keras-rs has no such optimizer"):
+        convert("out.keras", optimizer="adagrad_momentum")
+    with pytest.raises(RefusedError, match="picks its loader"):
+        convert("out.h5")
+    with pytest.raises(RefusedError, match="holds a model's config"):
+        convert("out.keras", convert("out.weights.h5").destination, source_layouts=None)
+
+
+def test_the_step_of_a_new_layer_can_be_set(tmp_path, convert):
+    convert("tf/ckpt", format="tf")
+    convert("out.weights.h5", tmp_path / "tf", format="keras", step=70, source_layouts=None)
+    with h5py.File(tmp_path / "out.weights.h5") as file:
+        assert file["embedding/vars/4"][()] == 70
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
+def test_samples(name):
+    folder = sample("keras/sparsecore_4x4")
+    values = read_values(folder / name, source_layouts=folder / "layouts.pbtxt")
+    assert_same(values, load_npz(folder / "expected.npz"))
+    folder = sample("ordinary/keras3-files")
+    values = read_values(folder / name, table={"words": "layers/embedding/vars/0"})
+    (expected,) = np.load(folder / "expected.npz").values()
+    np.testing.assert_array_equal(values["words"]["parameters"], expected)
