@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from reshard import storage
+from reshard.analysis.readiness import cast_warnings, prepare_for_job
 from reshard.api import running
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.api.reports import Conversion, StackSummary, summarize_stacks
@@ -46,6 +47,8 @@ def convert(
     stack: Sequence[Sequence[str] | str] | str | None = None,
     no_stacking: bool = False,
     tf_version: str | None = None,
+    ids: PathLike | None = None,
+    headroom: float | str | None = None,
     table: Pairs[str] = None,
     slot: Pairs[str] = None,
     keep: Strings = None,
@@ -97,6 +100,7 @@ def convert(
         step: The result's step number, if it is not the source's.
         key: Where tables go in the result, such as "emb.{table}.weight".
         batch_size, first_table, stack, no_stacking, tf_version: Facts that correct a prediction.
+        ids, headroom: Compute id limits from this sample, as `fit` does, and store them.
         table: Plain 2-D tensors to take for tables, as {name: key}.
         slot: Tensors that are optimizer state, as {"table:slot": key}.
         keep: The keys of tensors that only look like a table's, to copy as they are.
@@ -122,7 +126,7 @@ def convert(
     """
     request, started = make_request(locals()), time.monotonic()
     with stat_cache.remembering():
-        target = resolve_conversion(src, request)
+        target = prepare_for_job(resolve_conversion(src, request), request)
         if not dry_run:
             _require_possible_size(target, storage.normalize(dst))
         output, inputs = describe_output(target, request, dst), _inputs(target, request)
@@ -143,7 +147,7 @@ def convert(
         )
         warn(warnings)
         if not dry_run:
-            reused = publish.write_checkpoint(
+            reused, not_finite = publish.write_checkpoint(
                 plan,
                 output,
                 inputs,
@@ -153,6 +157,8 @@ def convert(
                 marker_before=marker,
                 is_finished=lambda: holds_result(output, target, request, resources),
             )
+            warn(of_values := cast_warnings(not_finite))
+            warnings += of_values
             verification = compare_result(output, target, request, resources) if verify else None
     size = sum(file.size for file in output.files)
     return Conversion(
@@ -160,7 +166,7 @@ def convert(
         destination=output.path,
         format=target.format.name,
         dry_run=bool(dry_run),
-        stacks_before=summarize_stacks(target.selected),
+        stacks_before=summarize_stacks(target.source, target.selected),
         stacks_after=list(map(StackSummary.of_stack, target.stacks)),
         bytes_to_move=size,
         bytes_reused=size * reused // max(1, plan.nbytes),
@@ -242,6 +248,9 @@ def _idle(request: Request, target: Target, output: Output, dry_run: bool) -> li
     reasons = idle_flags.for_target(request, target) | {
         "--step": not output.uses_step and f"{output.path} is not named after a step",
         "--set-latest": not output.uses_set_latest and "only TensorFlow has a `checkpoint` file",
+        "--ids": not output.uses_id_limits
+        and "only a JAX spec stores id limits, so put those of this report in the job's config",
+        "--headroom": not request.ids and "without --ids no limits are computed",
         "--verify": dry_run and "a dry run writes nothing to compare",
     }
     return idle_flags.idle_warnings(request, reasons)

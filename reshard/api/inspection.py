@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from reshard.api.keywords import Pairs, Strings, make_request, suggesting_keywords
+from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.api.reports import Inspection
 from reshard.model.checkpoint import Checkpoint
 from reshard.model.names import Names
@@ -19,24 +21,43 @@ from reshard.storage import PathLike
 def inspect(
     src: PathLike,
     *,
+    stats: bool = False,
     only: Strings = None,
     table: Pairs[str] = None,
     slot: Pairs[str] = None,
     source_layouts: PathLike | None = None,
+    memory: Count | None = None,
+    workers: Count | None = None,
+    dask: str | None = None,
+    executor: Any = None,
+    progress: Callable[[int, int], None] | None = None,
 ) -> Inspection:
     """Reports a checkpoint's tables, slots, stacks and other tensors, from its metadata.
 
     Args:
+        stats: Also read the rows, and give each table its `stats`.
         only: Report just these tables, given as names or patterns.
         table, slot, source_layouts: Say where tables are, as for `convert`.
+        memory, workers, dask, executor, progress: How to read for `stats`, as for `convert`.
     """
     request = make_request(locals())
     return describe(read_checkpoint(src, request.reading), request)
 
 
 def describe(checkpoint: Checkpoint, request: Request) -> Inspection:
+    report = _from_metadata(checkpoint, request)
+    if "--stats" not in request.given:
+        return report
+    from reshard.api.health import with_stats
+
+    return with_stats(report, checkpoint, request)
+
+
+def _from_metadata(checkpoint: Checkpoint, request: Request) -> Inspection:
     report = Inspection.of(checkpoint)
-    idle = idle_flags.idle_warnings(request, idle_flags.for_source(checkpoint))
+    unread = "--stats" not in request.given and "only --stats reads rows"
+    reasons = dict.fromkeys(("--memory", "--workers", "--dask"), unread)
+    idle = idle_flags.idle_warnings(request, idle_flags.for_source(checkpoint) | reasons)
     report = replace(report, warnings=[*report.warnings, *idle])
     warn(report.warnings)
     if not request.only:

@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence, Sized
+from fractions import Fraction
 from typing import Any, ParamSpec, SupportsIndex, TypeVar
 
 import numpy as np
@@ -73,6 +74,8 @@ def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMO
         format=_format(given),
         key=given.get("key"),
         stacking=_stacking(given),
+        ids=storage.normalize(given["ids"]) if "ids" in given else None,
+        headroom=_headroom(str(given.get("headroom", "25%"))),
         step=_count(given, "step", least=0),
         set_latest=bool(given.get("set_latest")),
         allow_shrink=bool(given.get("allow_shrink")),
@@ -166,6 +169,18 @@ def _stacking(given: Mapping[str, Any]) -> StackingHints:
         first_table=given.get("first_table"),
         library_version=(int(version[1]), int(version[2])) if version else None,
     )
+
+
+def _headroom(text: str) -> Fraction:
+    """A factor below 1 would make no sense, so such a number is the share to add."""
+    match = re.fullmatch(r"\+?(\d{1,4}\.?\d*|\.\d+) ?(%|x|)", text.strip())
+    if match is None or (match[2] != "%" and float(match[1]) > 10):
+        raise RefusedError(
+            f"--headroom: {text!r} is neither a factor up to 10, such as 1.25, nor a share to add, "
+            "such as 25%."
+        )
+    number = Fraction(match[1])
+    return 1 + number / 100 if match[2] == "%" else number + (number < 1)
 
 
 def _running(given: Mapping[str, Any], default_memory: int) -> Running:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
-from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.checkpoint import Checkpoint, IdLimits, Table
 from reshard.model.names import Names
 from reshard.model.report import Report
 from reshard.model.target import RowCounts, Stack
 from reshard.model.tensor import numpy_dtype
 
 if TYPE_CHECKING:
+    from reshard.analysis.stats import TableStats
     from reshard.compare.checkpoints import Verification
 
 
@@ -33,10 +34,17 @@ class StackSummary:
     """With its slots, as are the next two."""
     bytes_per_device: int
     padding_bytes: int
+    max_ids_per_partition: int | None
+    """As stored, or as computed from `--ids`. Otherwise None, as is the next."""
+    max_unique_ids_per_partition: int | None
 
     @classmethod
     def of(
-        cls, embedding: str, layouts: Sequence[TableLayout], dtypes: dict[str, str]
+        cls,
+        embedding: str,
+        layouts: Sequence[TableLayout],
+        dtypes: dict[str, str],
+        limits: IdLimits | None,
     ) -> StackSummary:
         first, topology = layouts[0], layouts[0].topology
         cell_bytes = sum(numpy_dtype(dtype).itemsize for dtype in dtypes.values())
@@ -52,14 +60,18 @@ class StackSummary:
             bytes=size,
             bytes_per_device=size // (topology.devices if topology else 1),
             padding_bytes=size - sum(at.shape[0] * at.shape[1] for at in layouts) * cell_bytes,
+            max_ids_per_partition=limits.max_ids_per_partition if limits else None,
+            max_unique_ids_per_partition=limits.max_unique_ids_per_partition if limits else None,
         )
 
     @classmethod
     def of_stack(cls, stack: Stack) -> StackSummary:
-        return cls.of(stack.embedding, stack.layouts, {m.slot: m.dtype for m in stack.matrices})
+        dtypes = {matrix.slot: matrix.dtype for matrix in stack.matrices}
+        return cls.of(stack.embedding, stack.layouts, dtypes, stack.id_limits)
 
 
-def summarize_stacks(tables: Iterable[Table]) -> list[StackSummary]:
+def summarize_stacks(checkpoint: Checkpoint, tables: Iterable[Table]) -> list[StackSummary]:
+    limits = checkpoint.id_limits()
     stacks: dict[tuple[str, str], list[Table]] = {}
     for table in sorted(tables, key=lambda t: (t.embedding, t.layout.stack, t.layout.offset)):
         stacks.setdefault((table.embedding, table.layout.stack), []).append(table)
@@ -68,8 +80,9 @@ def summarize_stacks(tables: Iterable[Table]) -> list[StackSummary]:
             embedding,
             [table.layout for table in members],
             {slot: tensor.dtype for slot, tensor in members[0].tensors.items()},
+            limits.get((embedding, stack)),
         )
-        for (embedding, _), members in stacks.items()
+        for (embedding, stack), members in stacks.items()
     ]
 
 
@@ -84,6 +97,8 @@ class TableSummary:
     stack: str
     row_offset: int
     rotation: int
+    stats: TableStats | None = None
+    """Only with `--stats`."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +147,7 @@ class Inspection(Report):
             format=checkpoint.format,
             bytes=sum(info.size for info in checkpoint.files.values()),
             tables=tables,
-            stacks=summarize_stacks(checkpoint.tables),
+            stacks=summarize_stacks(checkpoint, checkpoint.tables),
             tensors=[
                 TensorSummary(key, tensor.dtype, tensor.shape, tensor.nbytes)
                 for key, tensor in checkpoint.others.items()

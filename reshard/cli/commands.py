@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 import reshard
 from reshard.api.inspection import describe
 from reshard.api.keywords import make_request
-from reshard.cli import render, terminal
+from reshard.cli import analysis_health, render, terminal
 from reshard.errors import RefusedError
 from reshard.model.checkpoint import Checkpoint
 from reshard.resolve.sources import read_checkpoint
@@ -25,12 +26,16 @@ def version(**_: Any) -> int:
 
 def inspect(src: str, json: bool, layouts: bool, rows: list[str] | None, **options: Any) -> int:
     request = make_request(options)
+    if options.get("stats") and (layouts or rows):
+        raise RefusedError("--stats adds to the usual output, which --layouts and --rows replace.")
     checkpoint = read_checkpoint(src, request.reading)
     if layouts and rows:
         raise RefusedError("--layouts and --rows each replace the usual output. Use one of them.")
     if layouts or rows:
         checkpoint.require_readable()
-    report = describe(checkpoint, request)
+    with terminal.progress_bar("Reading") as progress:
+        running = replace(request.running, progress=progress)
+        report = describe(checkpoint, replace(request, running=running))
     if layouts:
         _print_layouts(checkpoint, json)
     elif rows:
@@ -39,6 +44,8 @@ def inspect(src: str, json: bool, layouts: bool, rows: list[str] | None, **optio
         terminal.say_json(report.to_dict())
     else:
         render.inspection(report)
+        if options.get("stats"):
+            analysis_health.stats(report.tables)
     return DONE
 
 

@@ -36,7 +36,7 @@ def _open_closed_streams() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     from absl import flags
 
-    from reshard.cli import commands, demo, terminal
+    from reshard.cli import analysis_commands, commands, demo, terminal
     from reshard.cli.flag_files import expand
 
     command = None
@@ -49,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.print_help(sys.stderr)
             return REFUSED
         with terminal.logging_to_stderr(flags.FLAGS["verbosity"].value > -1):
-            status: int = getattr(demo if command == "demo" else commands, command)(**arguments)
+            homes = {"demo": demo, "fit": analysis_commands, "diff": analysis_commands}
+            status: int = getattr(homes.get(command, commands), command)(**arguments)
             return status
     except ReshardError as error:
         terminal.complain("error", str(error))

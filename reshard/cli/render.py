@@ -44,7 +44,8 @@ def _list(heading: str, sentences: Sequence[str]) -> None:
         say(f"  ... and {len(sentences) - _MOST_SENTENCES:,} more; {_THE_REST}.")
 
 
-def _stacks(heading: str, stacks: Sequence[StackSummary]) -> None:
+def _stacks(heading: str, stacks: Sequence[StackSummary], with_limits: bool = False) -> None:
+    stacks = sorted(stacks, key=lambda stack: -stack.bytes)
     several = len({stack.embedding for stack in stacks}) > 1
     rows = [
         (
@@ -55,9 +56,16 @@ def _stacks(heading: str, stacks: Sequence[StackSummary]) -> None:
             format_size(stack.bytes_per_device),
             f"{stack.padding_bytes / max(1, stack.bytes):.1%}",
         )
-        for stack in sorted(stacks, key=lambda stack: -stack.bytes)
+        for stack in stacks
     ]
     table((heading, "Tables", "Shape", "Cores", "Per device", "Padding"), rows, _MOST_STACKS)
+    limits = [
+        (row[0], stack.max_ids_per_partition, stack.max_unique_ids_per_partition)
+        for row, stack in zip(rows, stacks, strict=True)
+        if stack.max_ids_per_partition is not None
+    ]
+    headings = ("Id limits", "max_ids_per_partition", "max_unique_ids_per_partition")
+    table(headings, limits if with_limits else [], _MOST_STACKS)
 
 
 def inspection(report: Inspection) -> None:
@@ -77,7 +85,7 @@ def inspection(report: Inspection) -> None:
     headings = ("Table", "Shape", "Dtype", "Slots", "Embedding")[:columns]
     table(headings, rows, _MOST_TABLES, f"--only GLOB picks some, and {_THE_REST}")
     sharded = [stack for stack in report.stacks if stack.devices]
-    _stacks("Stack", sharded)
+    _stacks("Stack", sharded, with_limits=True)
     for stack in sharded if len(report.tables) <= _PICTURED_TABLES else ():
         home = stack.embedding, stack.name
         _picture(stack, [t for t in report.tables if (t.embedding, t.stack) == home])

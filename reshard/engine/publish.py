@@ -64,8 +64,8 @@ def write_checkpoint(
     resume: bool,
     marker_before: FileInfo | None,
     is_finished: Callable[[], bool],
-) -> int:
-    """Returns the bytes that an earlier run had already moved.
+) -> tuple[int, Mapping[str, int]]:
+    """Returns the bytes that an earlier run had already moved, and `Run.not_finite`.
 
     `marker_before` is the marker as it was when `output` was made. `is_finished` tells whether
     the destination already holds just this result.
@@ -78,7 +78,7 @@ def write_checkpoint(
             unknown = not overwrite and not journal.exists()
             if (unknown or journal.was_publishing()) and is_finished():
                 _finish(output, journal)
-                return plan.nbytes
+                return plan.nbytes, {}
             if not overwrite:
                 raise _exists(output)
         run = _execute(plan, output, sources, resources, journal, resume)
@@ -88,7 +88,7 @@ def write_checkpoint(
         journal.mark_publishing()
         output.commit(lambda file, index: run.written.total(part_extent(file, index)))
         _finish(output, journal)
-        return run.bytes_reused
+        return run.bytes_reused, run.not_finite
 
 
 def _execute(

@@ -53,6 +53,11 @@ def _rowwise_state(table: Table, edits: Edits) -> Tensor | None:
             f"--expand-rowwise: table {table.name!r} was sharded by columns, so {state.key!r} has "
             "several values for each row. Start its state afresh with --optimizer adagrad."
         )
+    return as_column(state)
+
+
+def as_column(state: Tensor) -> Tensor:
+    """A tensor with one value for each row, as a matrix."""
     if len(state.shape) == 2:
         return state
     chunks = tuple(
@@ -64,7 +69,7 @@ def _rowwise_state(table: Table, edits: Edits) -> Tensor | None:
         )
         for c in state.chunks
     )
-    return replace(state, shape=(rows, 1), chunks=chunks)
+    return replace(state, shape=(*state.shape, 1), chunks=chunks)
 
 
 def chosen_slots(stored: Sequence[str], edits: Edits) -> tuple[Sequence[str], set[str]]:

@@ -75,7 +75,8 @@ def require_possible(request: Request, where: Where, format: Format) -> None:
             "use --to unsharded."
         )
     for flag in _PREDICTION_FLAGS:
-        if flag in request.given and not isinstance(where, Topology):
+        cuts_sample = flag == "--batch-size" and request.ids
+        if flag in request.given and not (cuts_sample or isinstance(where, Topology)):
             raise RefusedError(f"{flag} corrects predicted layouts, and this target needs none.")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 from reshard.layout.table import Shape, TableLayout
@@ -103,6 +104,9 @@ class Request:
     key: str | None
     with_dense: bool
     stacking: StackingHints
+    ids: str | None
+    headroom: Fraction
+    """The factor from observed id limits to suggested ones."""
     step: int | None
     set_latest: bool
     allow_shrink: bool

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from reshard.model.tensor import Array, Tensor
 from reshard.resolve.request import Vocabularies
 from reshard.units import MIB
 
-_BLOCK_BYTES = 4 * MIB
+_BLOCK_BYTES = MIB
 
 
 def map_vocabulary(table: Table, files: Vocabularies) -> Tensor:
@@ -82,7 +83,7 @@ class _Index:
 
 
 def _hashes(path: str, function: Callable[[bytes], int], dtype: type[np.integer]) -> Array:
-    return np.fromiter((value for block in _blocks(path) for value in map(function, block)), dtype)
+    return np.fromiter(map(function, chain.from_iterable(_blocks(path))), dtype)
 
 
 def _count_distinct(path: str, sorted_hashes: Array) -> int:
@@ -92,7 +93,7 @@ def _count_distinct(path: str, sorted_hashes: Array) -> int:
     repeated = sorted_hashes[1:][sorted_hashes[1:] == sorted_hashes[:-1]]
     # Two tokens almost never share a hash, so a few suspects are enough to find a repeat.
     suspects, first_lines = set(repeated[:1000].tolist()), dict[bytes, int]()
-    tokens = (token for block in _blocks(path) for token in block) if suspects else ()
+    tokens = chain.from_iterable(_blocks(path)) if suspects else ()
     for line, token in enumerate(tokens, start=1):
         if hash(token) in suspects and first_lines.setdefault(token, line) != line:
             raise RefusedError(

@@ -66,7 +66,7 @@ def test_the_fields_of_each_json_report(saved, cli, tmp_path):
     )
 
 
-@pytest.mark.parametrize("command", ["convert", "verify"])
+@pytest.mark.parametrize("command", ["convert", "verify", "diff"])
 def test_every_flag_is_a_keyword(command):
     flags = vars(build_parser().parse_args([command, "a", "b"])).keys()
     own = {"command", "version", "json"}

@@ -1,0 +1,59 @@
+"""`--vocab` beside Keras's `warmstart_embedding_matrix`, and the edits beside their plain forms."""
+
+import subprocess
+import sys
+
+from tools.benchmarks.harness import RESHARD, ROOT, Bench, measure
+
+SIDE = ["-m", "tools.benchmarks.vocabulary_side"]
+TOKENS = 50_000_000
+# Keras keeps every token as a Python string, several times over, so it gets a tenth of them.
+RIVAL_SHARE = 10
+
+
+def run(bench: Bench) -> None:
+    if bench.wants("50M tokens"):
+        _at_full_size(bench)
+    if bench.wants("5M tokens"):
+        _beside_keras(bench)
+
+
+def _convert(bench: Bench, *edits: str) -> list[object]:
+    source, result = bench.folder / "table.safetensors", bench.out / "table.safetensors"
+    return [RESHARD, "convert", source, result, "--table", "t=table", "--init", "zeros", *edits]
+
+
+def _prepare(bench: Bench, tokens: int) -> list[object]:
+    measure([sys.executable, *SIDE, "write", bench.folder, int(tokens * bench.scale)])
+    return _convert(bench, "--vocab", f"t={bench.folder}/old.txt,{bench.folder}/new.txt")
+
+
+def _at_full_size(bench: Bench) -> None:
+    ours = bench.once(_prepare(bench, TOKENS))
+    detail = f"in {ours.seconds:.1f} s"
+    bench.report("50M tokens, peak memory", ours.peak_mib, "MiB", detail, at_most=2048)
+
+
+def _beside_keras(bench: Bench) -> None:
+    subprocess.run([ROOT / "tools/setup", "tf2.20"], check=True)
+    by_vocabulary = _prepare(bench, TOKENS // RIVAL_SHARE)
+    theirs = bench.once([ROOT / ".venv-tf2.20/bin/python", *SIDE, "warmstart", bench.folder])
+    reading, by_map, ours = bench.race(
+        [sys.executable, *SIDE, "read", bench.folder],
+        _convert(bench, "--row-map", f"t={bench.folder}/map.npy"),
+        by_vocabulary,
+    )
+    measure([sys.executable, *SIDE, "check", bench.folder])
+    detail = (
+        f"{ours.seconds:.1f} s and {ours.peak_mib:.0f} MiB against "
+        f"{theirs.seconds:.1f} s and {theirs.peak_mib:.0f} MiB"
+    )
+    bench.report("5M tokens", theirs.seconds / ours.seconds, "x faster than Keras", detail)
+    moving = (ours.seconds - float(reading.output)) / by_map.seconds
+    bench.report("5M tokens, without reading them", moving, "x the same with --row-map", at_most=1)
+    rows = int(TOKENS // RIVAL_SHARE * bench.scale)
+    longer, wider = bench.race(
+        _convert(bench, "--resize", f"t={2 * rows}"), _convert(bench, "--widen", "t=16")
+    )
+    ratio = wider.seconds / longer.seconds
+    bench.report("5M tokens, twice the width", ratio, "x twice the rows", at_most=1)

@@ -1,0 +1,58 @@
+"""The steps of the vocabulary benchmark that need a process of their own."""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+WIDTH = 8
+
+
+def write(folder: Path, tokens: str) -> None:
+    """A tenth of the tokens are replaced, and all are shuffled."""
+    from safetensors.numpy import save_file
+
+    count, random = int(tokens), np.random.default_rng(0)
+    new = random.permutation(count) + count // 10
+    for name, numbers in ("old", np.arange(count)), ("new", new):
+        with open(folder / f"{name}.txt", "w") as file:
+            for block in np.array_split(numbers, 100):
+                file.writelines(f"user_{number:09x}\n" for number in block.tolist())
+    np.save(folder / "map.npy", np.where(new < count, new, -1))
+    table = random.random((count, WIDTH), np.float32)
+    np.save(folder / "table.npy", table)
+    save_file({"table": table}, folder / "table.safetensors")
+
+
+def warmstart(folder: Path) -> None:
+    from tf_keras.utils import warmstart_embedding_matrix
+
+    vocabularies = str(folder / "old.txt"), str(folder / "new.txt")
+    result = warmstart_embedding_matrix(*vocabularies, np.load(folder / "table.npy"), "zeros")
+    np.save(folder / "theirs.npy", result)
+
+
+def read(folder: Path) -> None:
+    """Prints the seconds that making the row map takes."""
+    from reshard.model.checkpoint import Table
+    from reshard.model.tensor import Tensor
+    from reshard.resolve.request import Vocabularies
+    from reshard.resolve.vocabulary import map_vocabulary
+
+    rows = Tensor.in_memory("table", np.load(folder / "table.npy", mmap_mode="r"))
+    files = Vocabularies(str(folder / "old.txt"), str(folder / "new.txt"), None)
+    started = time.perf_counter()
+    map_vocabulary(Table.from_tensor("t", rows), files)
+    print(time.perf_counter() - started)
+
+
+def check(folder: Path) -> None:
+    from safetensors.numpy import load_file
+
+    ours = load_file(folder / "out/table.safetensors")["table"]
+    np.testing.assert_array_equal(ours, np.load(folder / "theirs.npy"))
+
+
+STEPS = {"write": write, "warmstart": warmstart, "read": read, "check": check}
+STEPS[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
