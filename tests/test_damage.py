@@ -18,6 +18,7 @@ JOB = Job(3, 1, {"a": (30, 8), "b": (9, 8), "c": (50, 5)})
 UNNOTICED = {
     "safetensors": {"flip", "swap"},
     "torchsnapshot": {"flip", "swap"},
+    "keras": {"flip", "swap"},
     "torch": {"swap"},
     "dcp": {"swap"},
 }

@@ -17,9 +17,18 @@ MODULES = {
     "dcp": "reshard.formats.pytorch.dcp",
     "torchsnapshot": "reshard.formats.pytorch.snapshot",
     "safetensors": "reshard.formats.safetensors",
+    "keras": "reshard.formats.keras",
     "torch": "reshard.formats.pytorch.state_dict",
 }
-_ALIASES = {"tensorflow": "tf", "jax": "orbax", "pytorch": "torch", "torchrec": "dcp"}
+_ALIASES = {
+    "keras-rs": "keras",
+    "keras_rs": "keras",
+    "h5": "keras",
+    "tensorflow": "tf",
+    "jax": "orbax",
+    "pytorch": "torch",
+    "torchrec": "dcp",
+}
 
 
 def named(name: str) -> Format:

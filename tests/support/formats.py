@@ -9,6 +9,7 @@ WRITERS = {
     "safetensors": ("tables.safetensors", {"format": "safetensors"}),
     "dcp": ("dcp", {"format": "dcp"}),
     "torchsnapshot": ("snapshot", {"format": "torchsnapshot", "drop_slots": True}),
+    "keras": ("m.weights.h5", {"devices": 2, "cores_per_device": 2}),
     "torch": ("tables.pt", {"format": "torch"}),
 }
 

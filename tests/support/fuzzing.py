@@ -21,6 +21,7 @@ from reshard.layout.file import format_layouts, parse_layouts
 from reshard.layout.topology import parse_slice
 from reshard.resolve.sources import read_checkpoint
 from reshard.units import parse_count, parse_size
+from tests.formats.keras import fixtures as keras
 from tests.formats.orbax import fixtures as orbax
 
 DEMO = Path(reshard.__file__).parent / "cli/demo_checkpoint"
@@ -31,7 +32,7 @@ _SMALL = 1 << 20
 def targets(folder):
     """{name: (a valid input, a function that may only return or raise a ReshardError)}."""
     found = {}
-    for group in (_text, _tensorflow, _pytorch, _orbax):
+    for group in (_text, _tensorflow, _pytorch, _orbax, _keras):
         found |= {name: (seed, _tolerant(run)) for name, seed, run in group(folder)}
     return found
 
@@ -52,7 +53,9 @@ def _use(path, **options):
     report.to_dict()
     if sum(item.bytes for item in (*report.stacks, *report.tensors)) < _SMALL:
         reshard.verify(path, path, workers=1, **options)
-        target = {"to": "v6e-2"} if report.format in ("tf", "orbax") else {"to": "unsharded"}
+        target = (
+            {"to": "v6e-2"} if report.format in ("tf", "orbax", "keras") else {"to": "unsharded"}
+        )
         reshard.convert(path, f"{path}-never-written", dry_run=True, **target, **options)
 
 
@@ -189,3 +192,18 @@ def _orbax(folder):
     yield _raw("zarr-chunk", plain / orbax.WIDE / "c/1/0", plain, **described)
     ours = Path(reshard.convert(step, folder / "ours", to="v6e-2").destination)
     yield _raw("orbax-checksums", next(ours.rglob("_reshard_crc32c")), ours)
+
+
+def _keras(folder):
+    described = {"source_layouts": keras.topology_file(folder)}
+    archive = keras.write_archive(folder / "model.keras", {})
+    yield _raw("keras-zip", archive, archive, **described)
+
+    def with_config(data):
+        return keras.write_archive(folder / "sealed", {"config.json": data}).read_bytes()
+
+    config = keras.members()["config.json"]
+    yield "keras-config", config, _file(archive, archive, with_config, **described)
+    for name, file in ("keras-hdf5", "m.weights.h5"), ("keras-index", "set.weights.json"):
+        reshard.convert(archive, folder / file, to="v6e-1", **described)
+        yield _raw(name, folder / file, folder / file)
