@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from reshard.formats.base import Format
 from reshard.formats.tensorflow import paths, reader
+from reshard.formats.tensorflow.slots import plain_name
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
-from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, Remarks, StackingHints
 
@@ -29,12 +30,26 @@ class TensorFlow(Format):
 
         return BundleOutput(request)
 
+    def initial_value(self, slot: str, slots: Iterable[str]) -> float:
+        return super().initial_value(plain_name(slot), slots)
+
     def rehome(
         self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
     ) -> Sequence[EditedTable]:
         from reshard.formats.tensorflow.rewrite import rehome
 
         return rehome(tables, source.format == self.name, key)
+
+    def with_dense(
+        self,
+        host: Checkpoint,
+        source: Checkpoint,
+        pairs: Sequence[tuple[Table, Table]],
+        remarks: Remarks,
+    ) -> Checkpoint:
+        from reshard.formats.tensorflow.dense import with_dense
+
+        return with_dense(host, source, pairs, remarks)
 
     def predict(
         self,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from reshard import limits, storage
 from reshard.errors import DamagedError, RefusedError
@@ -74,6 +74,32 @@ class Bundle:
             )
         return encoding.decode_string(stored)
 
+    def entry_keys(self, key: str) -> list[bytes]:
+        """The index keys of a tensor, and then of its slices."""
+        name = index_key(key)
+        return [name, *slice_keys(name, self.entries[name])] if name in self.entries else []
+
+    def with_tensors(self, donor: Bundle, keys: Mapping[str, str]) -> Bundle:
+        """A view in which each of our tensors in `keys` is the donor's tensor that it maps to."""
+        tensors, entries, extents = dict(self.tensors), dict(self.entries), dict(self.extents)
+        for ours, theirs in keys.items():
+            tensors[ours] = replace(donor.tensors[theirs], key=ours)
+            name, old_keys = index_key(ours), donor.entry_keys(theirs)
+            extents.pop(name, None)
+            new_keys = [name, *slice_keys(name, donor.entries[old_keys[0]])]
+            for new, old in zip(new_keys, old_keys, strict=True):
+                entries[new] = donor.entries[old]
+                if old in donor.extents:
+                    extents[new] = donor.extents[old]
+        return Bundle(tensors, entries, extents, self.files)
+
+
+def has_unknown_fields(message: Message) -> bool:
+    known = type(message)()
+    known.CopyFrom(message)
+    known.DiscardUnknownFields()
+    return known.ByteSize() != message.ByteSize()
+
 
 def data_path(prefix: str, shard: int, count: int) -> str:
     return f"{prefix}.data-{shard:05d}-of-{count:05d}"
@@ -102,7 +128,7 @@ def read_index(prefix: str) -> tuple[BundleHeader, dict[bytes, BundleEntry]]:
         entries = {key: BundleEntry.FromString(value) for key, value in items.items()}
     except (KeyError, DecodeError) as error:
         raise DamagedError(f"{path} is damaged: it holds no valid entries.") from error
-    if header.endianness or header.version.min_consumer > VERSION:
+    if header.endianness or header.version.min_consumer > VERSION or has_unknown_fields(header):
         raise RefusedError(f"{path} is big-endian, or in a newer format than this tool knows.")
     limits.require(header.num_shards, limits.DATA_FILES, f"Data files of {path}")
     return header, entries

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from google.protobuf.message import DecodeError
 
@@ -34,6 +35,12 @@ def join(path: str, name: str) -> str:
     return f"{path}/{escape(name)}" if path else escape(name)
 
 
+def slot_key(variable_key: str, optimizer_path: str, name: str) -> str:
+    """Where TensorFlow stores a slot that an optimizer keeps for a variable."""
+    variable_path = variable_key.removesuffix(VALUE_SUFFIX)
+    return f"{variable_path}/.OPTIMIZER_SLOT/{optimizer_path}/{escape(name)}{VALUE_SUFFIX}"
+
+
 class Graph:
     """Nodes go by their positions; the root is 0."""
 
@@ -58,26 +65,52 @@ class Graph:
             (a.checkpoint_key for a in self.nodes[node].attributes if a.name == VALUE), None
         )
 
+    def full_name(self, node: int) -> str:
+        """The name that a variable had in its program. It need not be unique."""
+        return next((a.full_name for a in self.nodes[node].attributes if a.name == VALUE), "")
+
     def keys(self) -> set[str]:
         return {attribute.checkpoint_key for node in self.nodes for attribute in node.attributes}
 
+    def variables(self) -> dict[str, int]:
+        """The node of each variable, by its key."""
+        keys = ((self.value_key(node), node) for node in range(len(self.nodes)))
+        return {key: node for key, node in keys if key is not None}
+
+    @cached_property
+    def _parents(self) -> dict[int, tuple[int, str]]:
+        """The last step of the shortest way to each node, as the graph was when first asked."""
+        parents, order = {0: (0, "")}, [0]
+        for node in order:
+            for name, child in self.children(node).items():
+                if child not in parents:
+                    parents[child] = node, name
+                    order.append(child)
+        return parents
+
+    def reachable(self) -> list[int]:
+        """The nodes that children lead to from the root, nearest first."""
+        return list(self._parents)
+
+    def path_to(self, node: int) -> str:
+        """The shortest path to a reachable node, as TensorFlow spells it in keys."""
+        names: list[str] = []
+        while node:
+            node, name = self._parents[node]
+            names.append(escape(name))
+            limits.require(len(names), limits.NESTING, f"Nested objects in {self._origin}")
+        return "/".join(reversed(names))
+
+    def node_at(self, path: str) -> int | None:
+        node: int | None = 0
+        for name in path.split("/") if path else ():
+            node = None if node is None else self.children(node).get(unescape(name))
+        return node
+
     def embeddings(self) -> dict[str, int]:
-        """Every embedding object, by the shortest path to it, as TensorFlow spells it in keys."""
-        found, parents, level = {}, {0: (0, "")}, [0]
-        for depth in range(len(self.nodes)):
-            below = []
-            for node in level:
-                children = self.children(node)
-                if children.keys() & {LAYOUTS, EMBEDDING_SIGN, STACKING_SIGN}:
-                    limits.require(depth, limits.NESTING, f"Nested objects in {self._origin}")
-                    found["/".join(reversed(list(_names_upwards(parents, node))))] = node
-                for name, child in children.items():
-                    if child not in parents:
-                        parents[child] = node, name
-                        below.append(child)
-            if not (level := below):
-                break
-        return found
+        """Every embedding object, by its path."""
+        signs = {LAYOUTS, EMBEDDING_SIGN, STACKING_SIGN}
+        return {self.path_to(n): n for n in self.reachable() if signs & self.children(n).keys()}
 
     def add(self, has_values: bool = True) -> int:
         self.nodes.add().has_checkpoint_values.value = has_values
@@ -123,12 +156,6 @@ def _references(node: ObjectNode) -> Iterator[int]:
     yield from (child.node_id for child in node.children)
     for slot in node.slot_variables:
         yield from (slot.original_variable_node_id, slot.slot_variable_node_id)
-
-
-def _names_upwards(parents: dict[int, tuple[int, str]], node: int) -> Iterator[str]:
-    while node:
-        node, name = parents[node]
-        yield escape(name)
 
 
 def _renumbered(node: ObjectNode, numbers: dict[int, int]) -> ObjectNode:

@@ -13,6 +13,7 @@ from reshard.protos.bundle_pb2 import CheckpointState
 from reshard.units import MIB
 
 STATE_FILE = "checkpoint"
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 DATA_FILE = re.compile(r"(.*)\.data-\d{5,}-of-(\d{5,})", re.DOTALL)
 _STATE_BYTES = 16 * MIB
 
@@ -25,17 +26,22 @@ def resolve(path: str) -> tuple[str, list[str]] | None:
     if storage.stat(path):
         if data_file := DATA_FILE.fullmatch(path):
             return data_file[1], []
-        if name in (STATE_FILE, "saved_model.pb", "saved_model.pbtxt"):
+        if name in (STATE_FILE, *SAVED_MODEL_FILES):
             return _in_folder(folder)
         return (path.removesuffix(".index"), []) if name.endswith(".index") else None
     return _in_folder(path)
+
+
+def saved_model_file(folder: str) -> str | None:
+    """The name of the file that makes a folder a SavedModel, if it has one."""
+    return next((name for name in SAVED_MODEL_FILES if storage.stat(f"{folder}/{name}")), None)
 
 
 def _in_folder(folder: str) -> tuple[str, list[str]] | None:
     children = storage.children(folder)
     names = [name.removesuffix(".index") for name in children if name.endswith(".index")]
     if "variables" in children and storage.stat(f"{folder}/variables/variables.index"):
-        saved_model = "saved_model.pb" in children or "saved_model.pbtxt" in children
+        saved_model = children.keys() & SAVED_MODEL_FILES
         if saved_model or not names:
             return f"{folder}/variables/variables", []
     # With no index beside it, a file of that name may well be another framework's.

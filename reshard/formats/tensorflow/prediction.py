@@ -6,7 +6,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from reshard.errors import RefusedError, listing
-from reshard.formats.tensorflow.groups import source_groups, stored_samples
+from reshard.formats.tensorflow.groups import (
+    has_stacking_off,
+    keepers,
+    source_groups,
+    stored_samples,
+)
 from reshard.layout.stacking import Candidate, stack_tables
 from reshard.layout.table import TableLayout, build_stack, by_stack, pad_width
 from reshard.layout.topology import CORES_PER_DEVICE, Topology
@@ -43,7 +48,7 @@ def predict(
     homes = {table.source.embedding for table in tables if table.source}
     stacked = [t for t in source.tables if t.embedding in homes and t.layout.topology]
     first = _first_feature(tables, stacked, hints, remarks)
-    groups = _groups(tables, stacked, source.format == "tf", hints, remarks)
+    groups = _groups(tables, stacked, source, hints, remarks)
     samples = {first.table: first.samples or 0}
     layouts = stack_tables(
         (Candidate(t.name, t.shape, groups[t.name], samples.get(t.name, 0)) for t in tables),
@@ -104,17 +109,25 @@ def _first_feature(
 def _groups(
     tables: Sequence[EditedTable],
     stacked: Sequence[Table],
-    from_tf: bool,
+    source: Checkpoint,
     hints: StackingHints,
     remarks: Remarks,
 ) -> dict[str, Hashable]:
     """For each table, a value that it shares with the tables of the same optimizer."""
     if hints.no_stacking:
         return {table.name: table.name for table in tables}
-    carried = source_groups(stacked, hints) if from_tf else {}
+    carried = source_groups(stacked, hints, source) if source.format == "tf" else {}
+    stacking_off = has_stacking_off(carried, source)
     chosen = {name: index for index, names in enumerate(hints.stacks) for name in names}
     kinds = {t.name: (pad_width(t.shape[1]), tuple(t.slots)) for t in tables}
-    labels: dict[str, Hashable] = {t.name: carried[t.source] for t in tables if t.source in carried}
+    # A table of a new width is taken to have the optimizer of the others of that width.
+    labels: dict[str, Hashable] = {
+        table.name: carried.get(table.source) or keepers(table.source, source)
+        for table in tables
+        if table.source and pad_width(table.source.shape[1]) == pad_width(table.shape[1])
+    }
+    if stacking_off:
+        labels = {name: name for name in kinds}
     usual = {kinds[name]: labels[name] for name in sorted(labels, reverse=True)}
     groups: dict[str, Hashable] = {
         name: (
@@ -132,7 +145,12 @@ def _groups(
     guessed: dict[Hashable, list[str]] = {}
     for name in sorted(kinds.keys() - chosen.keys()):
         guessed.setdefault(groups[name], []).append(name)
-    if len(tables) > 1 and guessed:
+    if stacking_off and guessed:
+        remarks.assumptions.append(
+            "The job has stacking off: no tables of the source share a stack, though some could "
+            "have (--stack)."
+        )
+    elif len(tables) > 1 and guessed:
         shown = "; ".join(listing(names) for names in list(guessed.values())[:8])
         remarks.assumptions.append(
             "Tables may share a stack (same optimizer, hyperparameters and padded width) in these "

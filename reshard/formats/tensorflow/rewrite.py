@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from reshard import limits
 from reshard.errors import RefusedError
 from reshard.formats.tensorflow import graph as graphs
 from reshard.formats.tensorflow.graph import Graph
+from reshard.formats.tensorflow.owners import Owner, Owners
 from reshard.formats.tensorflow.reader import BundleCheckpoint
+from reshard.formats.tensorflow.slots import OptimizerSlot
 from reshard.layout import messages
 from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import DEFAULT_EMBEDDING
 from reshard.model.output import WriteRequest
 from reshard.model.target import EditedTable, Matrix, Stack
+from reshard.units import format_size
 
 
 def rehome(tables: Sequence[EditedTable], from_tf: bool, key: str | None) -> Sequence[EditedTable]:
@@ -45,14 +50,27 @@ class Rewrite:
         self._graph = Graph(base.graph or b"" if base else b"")
         self._spare: dict[tuple[int, str], int] = {}
         self._live: set[int] = set()
+        self._nodes = self._graph.variables()
+        self._old_slots = {
+            (reference.original_variable_node_id, slot): reference.slot_variable_node_id
+            for node in self._graph.nodes
+            for reference in node.slot_variables
+            if base
+            and (key := self._graph.value_key(reference.slot_variable_node_id)) in self.removed
+            and (slot := base.optimizer_state.in_graph.get(key))
+        }
         old_keys = self._graph.keys()
         for path in {table.embedding for table in request.replaced if not table.plain}:
             assert base
             self._strip(base, path)
-        by_embedding: dict[str, list[Stack]] = {}
+        owners = Owners(request, base)
+        by_embedding: dict[str, dict[Stack, Mapping[str, Owner]]] = {}
         for stack in request.stacks:
-            if not self._stays_in_place(stack):
-                by_embedding.setdefault(stack.embedding, []).append(stack)
+            slots, stays = owners.of(stack)
+            if stays and (home := owners.home(stack.members[0][0])):
+                self._keep_plain(stack, home.tensors[PARAMETERS].key, slots)
+            else:
+                by_embedding.setdefault(stack.embedding, {})[stack] = slots
         for path, stacks in by_embedding.items():
             self._add_embedding(path, stacks)
         if by_embedding or (base and base.graph is not None):
@@ -71,28 +89,49 @@ class Rewrite:
     def _is_removed(self, node: int) -> bool:
         return self._graph.value_key(node) in self.removed
 
-    def _stays_in_place(self, stack: Stack) -> bool:
+    def _keep_plain(self, stack: Stack, key: str, owners: Mapping[str, Owner]) -> None:
         """A plain tensor that is still a plain tensor keeps its key and its object."""
-        request, table = self._request, stack.members[0][0]
-        home = table.source
-        if request.into:
-            home = next((t for t in request.replaced if t.plain and t.name == table.name), None)
-        elif request.base is None or request.key is not None:
-            return False
-        if home is None or not home.plain or stack.topology or table.slots:
-            return False
-        self.table_keys[table.name] = self.keys[stack.matrices[0]] = home.tensors[PARAMETERS].key
-        return True
+        parameters, *slots = stack.matrices
+        self.table_keys[stack.members[0][0].name] = key
+        self._keep_key(parameters, key)
+        for matrix in slots:
+            self._give_away(matrix, owners[matrix.slot], self._nodes.get(key, 0))
 
-    def _add_embedding(self, path: str, stacks: Sequence[Stack]) -> None:
+    def _keep_key(self, matrix: Matrix, key: str) -> None:
+        self.keys[matrix] = key
+        if key in self._nodes:
+            self._live.add(self._nodes[key])
+
+    def _give_away(self, matrix: Matrix, owner: Owner, variable: int) -> None:
+        """Stores a slot of this variable where an optimizer will look for it."""
+        if not isinstance(owner, OptimizerSlot):
+            assert owner
+            self._keep_key(matrix, owner)
+            return
+        graph, node = self._graph, self._old_slots.get((variable, owner))
+        if node is None:
+            key = graphs.slot_key(graph.value_key(variable) or "", owner.optimizer_path, owner.name)
+            node = self._add_variable(key, f"{matrix.stack}/{owner.name}")
+            graph.nodes[owner.optimizer].slot_variables.add(
+                original_variable_node_id=variable, slot_name=owner.name, slot_variable_node_id=node
+            )
+        self._live.add(node)
+        self.keys[matrix] = graph.value_key(node) or ""
+
+    def _add_embedding(self, path: str, stacks: Mapping[Stack, Mapping[str, Owner]]) -> None:
+        layouts = [layout for stack in stacks if stack.topology for layout in stack.layouts]
+        _require_storable(layouts)
         graph, node = self._graph, self._object_at(path)
         if graphs.EMBEDDING_SIGN not in graph.children(node):
             graph.link(node, graphs.EMBEDDING_SIGN, graph.add(has_values=False))
         variables = graph.link(node, graphs.VARIABLES, graph.add())
         taken = {*graph.children(node), graphs.LAYOUTS}
-        for stack in stacks:
-            slots = graph.link(variables, stack.name, graph.add())
+        for stack, owners in stacks.items():
+            holder, members = graph.link(variables, stack.name, graph.add()), dict[str, int]()
             for matrix in stack.matrices:
+                if owner := owners.get(matrix.slot):
+                    self._give_away(matrix, owner, members[PARAMETERS])
+                    continue
                 name = stack.name + ("" if matrix.slot == PARAMETERS else f"/{matrix.slot}")
                 if name in taken:
                     raise RefusedError(
@@ -100,11 +139,11 @@ class Rewrite:
                         "--rename the table."
                     )
                 taken.add(name)
-                variable, self.keys[matrix] = self._add_value(node, path, name)
-                graph.link(slots, matrix.slot, variable)
-        if stacks[0].topology:
+                members[matrix.slot], self.keys[matrix] = self._add_value(node, path, name)
+                graph.link(holder, matrix.slot, members[matrix.slot])
+        if layouts:
             _, key = self._add_value(node, path, graphs.LAYOUTS)
-            self.strings[key] = messages.serialize(at for s in stacks for at in s.layouts)
+            self.strings[key] = messages.serialize(layouts)
 
     def _object_at(self, path: str) -> int:
         graph, node = self._graph, 0
@@ -126,15 +165,20 @@ class Rewrite:
         graph, node = self._graph, self._spare.get((parent, name))
         key = None if node is None else graph.value_key(node)
         if node is None or key is None:
-            node, key = graph.add(), graphs.join(path, name) + graphs.VALUE_SUFFIX
-            graph.nodes[node].attributes.add(name=graphs.VALUE, full_name=name, checkpoint_key=key)
+            key = graphs.join(path, name) + graphs.VALUE_SUFFIX
+            node = self._add_variable(key, name)
         self._live.add(node)
         return graph.link(parent, name, node), key
 
+    def _add_variable(self, key: str, name: str) -> int:
+        node = self._graph.add()
+        attributes = self._graph.nodes[node].attributes
+        attributes.add(name=graphs.VALUE, full_name=name, checkpoint_key=key)
+        return node
+
     def _finish(self, base: BundleCheckpoint | None, old_keys: set[str]) -> None:
-        gone = self.removed - set(self.table_keys.values())
         nodes = range(1, len(self._graph.nodes))
-        dead = {n for n in nodes if n not in self._live and self._graph.value_key(n) in gone}
+        dead = {node for node in nodes if node not in self._live and self._is_removed(node)}
         graph = self._graph.without(dead)
         self.strings[graphs.GRAPH_KEY] = graph.serialize()
         self.removed.add(graphs.GRAPH_KEY)
@@ -148,3 +192,13 @@ class Rewrite:
                 "checkpoint. They are copied, and tf.train.load_variable reads them by key, but "
                 "tf.train.Checkpoint.restore will not."
             )
+
+
+def _require_storable(layouts: Sequence[TableLayout]) -> None:
+    """Every layout repeats the name of its stack, which is the names of all its tables."""
+    if (size := sum(len(layout.stack) for layout in layouts)) > limits.METADATA_BYTES // 4:
+        raise RefusedError(
+            f"The layouts of {len(layouts):,} tables would take {format_size(size)}, because "
+            "TensorFlow repeats the names of all the tables of a stack in the layout of each. "
+            "Switch stacking off in the job, and pass --no-stacking."
+        )

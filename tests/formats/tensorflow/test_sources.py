@@ -201,3 +201,11 @@ def test_a_name_based_checkpoint_cut_by_columns(tmp_path):
     gen_io_ops.save_v2(str(tmp_path / "a"), ["emb/w", "emb/w", "global_step"], specs, tensors)
     warm_start(tmp_path / "a", "emb/w", tmp_path)
     assert tf.train.load_variable(str(tmp_path / "moved/ckpt"), "global_step") == 12
+
+
+def test_no_state_file_is_made_beside_another_checkpoint(tmp_path):
+    JOB.save(tmp_path / "ckpt-5")
+    reshard.convert(tmp_path / "ckpt-5", tmp_path / "export", to="unsharded")
+    assert tf.train.latest_checkpoint(tmp_path) is None
+    with pytest.raises(RefusedError, match="not UTF-8"):
+        reshard.convert(tmp_path / "ckpt-5", tmp_path / "caf\udce9", to="unsharded")

@@ -1,0 +1,192 @@
+"""State that optimizers keep outside a table's object follows its rows, and is found again."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import reshard
+from reshard.errors import RefusedError
+from tests.support.tf_job import Job, build, distinct, stored, values_of
+from tests.support.values import assert_same, read_values
+
+v1 = tf.compat.v1
+CELLS = distinct((40, 4), "plain")
+IDS = np.arange(32).reshape(8, 4)
+
+
+def keras_model(rows, optimizer):
+    """Two tables of one shape at first, so that only names tell whose state is whose."""
+    ids = tf.keras.Input((4,), dtype="int32")
+    tables = [tf.keras.layers.Embedding(n, 4, name=t) for t, n in (("id", rows), ("id_b", 40))]
+    model = tf.keras.Model(ids, tables[0](ids) * tables[1](ids))
+    model.compile(optimizer(0.1), "mse", run_eagerly=True)
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+@pytest.mark.parametrize("optimizer", [tf.keras.optimizers.Adam, tf.keras.optimizers.Adagrad])
+def test_keras_trains_on_as_if_the_table_had_not_grown(tmp_path, optimizer):
+    unmoved, moved = keras_model(40, optimizer), keras_model(55, optimizer)
+    unmoved.train_on_batch(IDS, np.ones((8, 4, 4)))
+    prefix = tf.train.Checkpoint(model=unmoved).write(str(tmp_path / "a"))
+    hints = reshard.formats.read(prefix).table_hints
+    assert sorted(hints) == ["id", "id_b"]
+    edit = {"table": {"id": hints["id"]}, "resize": "id=55"}
+    assert reshard.convert(prefix, tmp_path / "b", verify=True, **edit).verification.ok
+    tf.train.Checkpoint(model=moved).read(str(tmp_path / "b")).assert_existing_objects_matched()
+    for model in (unmoved, moved):
+        model.train_on_batch(IDS[::-1] + 5, np.zeros((8, 4, 4)))
+    state = [[*m.weights, *m.optimizer.variables[2:]] for m in (moved, unmoved)]
+    for ours, theirs in zip(*state, strict=True):
+        np.testing.assert_array_equal(ours.numpy()[:40], theirs.numpy(), ours.path)
+        assert np.isfinite(ours.numpy()).all()
+
+
+def test_a_list_is_not_matched_where_two_variables_have_one_name(tmp_path):
+    ours, twin = (tf.keras.Variable(CELLS, name="w") for _ in range(2))
+    (optimizer := tf.keras.optimizers.Adagrad()).build([ours, twin])
+    prefix = tf.train.Checkpoint(ours=ours, optimizer=optimizer).write(str(tmp_path / "a"))
+    assert list(read_values(prefix, table="t=ours")["t"]) == ["parameters"]
+    report = reshard.convert(prefix, tmp_path / "b", table="t=ours", resize="t=50")
+    assert any("optimizer/_variables/2" in warning for warning in report.warnings)
+
+
+def test_a_keras_models_state_becomes_a_sparsecore_tables_own(tmp_path):
+    model = keras_model(40, tf.keras.optimizers.Adam)
+    model.train_on_batch(IDS, np.ones((8, 4, 4)))
+    prefix = tf.train.Checkpoint(model=model).write(str(tmp_path / "a"))
+    table = {"t": reshard.formats.read(prefix).table_hints["id"]}
+    report = reshard.convert(prefix, tmp_path / "b", table=table, to="v6e-3", batch_size=16)
+    assert any("now belongs to embedding" in change for change in report.changes)
+    embedding = Job(3, 2, {"t": (40, 4)}, "adam").embedding()
+    tf.train.Checkpoint(embedding=embedding).read(str(tmp_path / "b")).expect_partial()
+    state = [variable.numpy() for variable in (model.weights[0], *model.optimizer.variables[2:4])]
+    expected = dict(zip(("parameters", "momenta", "velocities"), state, strict=True))
+    assert_same(values_of(build(embedding)), {"t": expected})
+
+
+def test_a_list_is_refused_a_rename_that_would_reorder_it(tmp_path):
+    job = Job(None, tables={"b": (20, 4), "c": (20, 4)}, optimizer=None)
+    embedding, values = job.filled()
+    optimizer = tf.keras.optimizers.Adagrad()
+    optimizer.build(list(embedding.embedding_tables.values()))
+    prefix = tf.train.Checkpoint(embedding=embedding, optimizer=optimizer).write(f"{tmp_path}/a")
+    with pytest.raises(RefusedError, match=r"by position.*--drop-slots"):
+        reshard.convert(prefix, tmp_path / "b", rename="c=a")
+    report = reshard.convert(prefix, tmp_path / "b", rename="c=a", drop_slots=True)
+    assert any("Restore without that optimizer" in warning for warning in report.warnings)
+    renamed = job.but(tables={"b": (20, 4), "a": (20, 4)}).embedding()
+    tf.train.Checkpoint(embedding=renamed).read(str(tmp_path / "b")).expect_partial()
+    assert_same(values_of(build(renamed)), {"b": values["b"], "a": values["c"]})
+
+
+def with_optimizer(cells, optimizer=v1.train.AdamOptimizer):
+    table, optimizer = tf.Variable(cells), optimizer(0.1)
+    optimizer.apply_gradients([(tf.constant(cells) * 1e6, table)])
+    return tf.train.Checkpoint(table=table, optimizer=optimizer)
+
+
+def slot(checkpoint, name):
+    return checkpoint.optimizer.get_slot(checkpoint.table, name).numpy()
+
+
+def test_slots_in_the_graph_follow_a_plain_tables_rows(tmp_path):
+    old, order = with_optimizer(CELLS), np.array([7, -1, 3, 39, 0])
+    edit = {"table": "t=table", "row_map": {"t": order}, "verify": True}
+    assert reshard.convert(old.write(f"{tmp_path}/a"), tmp_path / "b", **edit).verification.ok
+    new = with_optimizer(np.ones((5, 4), np.float32))
+    new.read(str(tmp_path / "b")).assert_consumed()
+    for name in "mv":
+        np.testing.assert_array_equal(
+            slot(new, name), slot(old, name)[order] * (order >= 0)[:, None]
+        )
+
+
+def test_state_with_a_number_per_row_is_refused_until_dropped(tmp_path):
+    old = with_optimizer(CELLS, v1.train.GradientDescentOptimizer)
+    old.optimizer._get_or_make_slot(old.table, tf.ones(40), "rowwise", "sgd")
+    edit = {"table": "t=table", "resize": "t=30"}
+    with pytest.raises(RefusedError, match=r"rowwise.*--drop-slots"):
+        reshard.convert(old.write(f"{tmp_path}/a"), tmp_path / "b", **edit)
+    reshard.convert(tmp_path / "a", tmp_path / "b", drop_slots=True, **edit)
+    new = with_optimizer(CELLS[10:], v1.train.GradientDescentOptimizer)
+    new.read(str(tmp_path / "b")).assert_consumed()
+    np.testing.assert_array_equal(new.table, old.table[:30])
+
+
+def tf1_job(rows, strategy="div", save=None, restore=None):
+    """Every id's row and accumulator, as the job looks them up after a step or a restore."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        table = v1.get_variable("w", (rows, 4), partitioner=v1.fixed_size_partitioner(4))
+        looked_up = v1.nn.embedding_lookup(table, tf.range(rows), strategy)
+        optimizer = v1.train.AdagradOptimizer(0.1)
+        step = optimizer.minimize(tf.reduce_sum(looked_up**2))
+        parts = [optimizer.get_slot(part, "accumulator") for part in table]
+        if restore:
+            v1.train.Saver().restore(session, str(restore))
+        else:
+            session.run(v1.global_variables_initializer())
+            session.run(step)
+            v1.train.Saver().save(session, str(save), write_meta_graph=False)
+        sums = v1.nn.embedding_lookup(parts, tf.range(rows), strategy)
+        return session.run({"parameters": looked_up, "accumulators": sums})
+
+
+def test_a_name_based_optimizers_state_grows_with_its_table(tmp_path):
+    old = tf1_job(42, save=tmp_path / "a")
+    reshard.convert(tmp_path / "a", tmp_path / "b", table="t=w", resize="t=50", verify=True)
+    new = tf1_job(50, restore=tmp_path / "b")
+    assert_same({"t": {name: cells[:42] for name, cells in new.items()}}, {"t": old})
+    assert (new["accumulators"][42:] == np.float32(0.1)).all()
+
+
+def test_a_name_based_optimizer_under_a_scope(tmp_path):
+    keys = ["w", "train/w/Adam", "train/w/Adam_1", "other/w", "other/w/Adagrad"]
+    cells = [distinct((9, 4), key) for key in keys]
+    tf.raw_ops.SaveV2(
+        prefix=f"{tmp_path}/a", tensor_names=keys, shape_and_slices=[""] * 5, tensors=cells
+    )
+    expected = dict(zip(("parameters", "momenta", "velocities"), cells[:3], strict=True))
+    assert_same(read_values(tmp_path / "a", table="t=w"), {"t": expected})
+
+
+def test_the_advice_for_mod_partitions_gives_each_id_its_row(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    values = tf1_job(42, "mod", save=tmp_path / "a")
+    flags = {"table": "t=w", "format": "safetensors"}
+    report = reshard.convert("a", "t.safetensors", dry_run=True, **flags)
+    (advice,) = (text for text in report.warnings if "--row-map t=mod.npy" in text)
+    exec(advice.partition("after: ")[2], {"numpy": np})
+    reshard.convert("a", "t.safetensors", row_map="t=mod.npy", **flags)
+    assert_same(read_values("t.safetensors"), {"t": values})
+
+
+STACKED = Job(3, 4, {"user": (150, 5), "item": (100, 8), "zip": (70, 8)}, "sgd")
+
+
+def with_average(job):
+    """A job that keeps a second stack, sharded alike, and the logical values of that one."""
+    (embedding, _), (other, values) = job.filled(1), job.filled(2)
+    (average,) = other.embedding_tables.values()
+    return tf.train.Checkpoint(embedding=embedding, average=average), other, values
+
+
+def test_a_slot_that_a_flag_names_keeps_its_key(tmp_path):
+    old, _, values = with_average(STACKED)
+    flags = {"slot": "user:average=average", "to": "v6e-4", "verify": True}
+    assert reshard.convert(old.write(f"{tmp_path}/a"), tmp_path / "b", **flags).verification.ok
+    new, other, _ = with_average(STACKED.but(devices=4, cores=2))
+    new.average.values[0].assign(tf.zeros_like(new.average.values[0]))
+    new.read(str(tmp_path / "b")).assert_consumed()
+    assert_same(values_of(other), values)
+    assert stored(new.average).any()
+
+
+def test_such_a_slot_cannot_be_split(tmp_path):
+    prefix = with_average(STACKED)[0].write(f"{tmp_path}/a")
+    flags = {"slot": "user:average=average", "to": "v6e-4", "no_stacking": True}
+    with pytest.raises(RefusedError, match=r"would not find it.*--drop-slots"):
+        reshard.convert(prefix, tmp_path / "b", **flags)
+    reshard.convert(prefix, tmp_path / "b", drop_slots=True, **flags)
+    restored = STACKED.but(devices=4, cores=2, stacking=False).restore(tmp_path / "b")
+    assert_same(restored, STACKED.filled(1)[1])
