@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from reshard.errors import RefusedError, import_extra
@@ -29,7 +29,8 @@ _NAMES = {
 _MENTIONS = {
     (_RESTORE, "_queue_children_for_restoration"): "_maybe_get_adapter",
     ("python.checkpoint.checkpoint", "_CheckpointRestoreCoordinator.__init__"): "options "
-    "all_python_objects object_by_proto_id object_graph_proto save_path_string",
+    "all_python_objects graph_view object_by_proto_id object_graph_proto save_path_string "
+    "slot_restorations experimental_skip_slot_variables",
     ("python.tpu.tpu_embedding_base", "TPUEmbeddingBase.__init__"): "_table_config",
     ("python.tpu.tpu_embedding_v3", "TPUEmbeddingV2.build"): "_built _variables",
 }
@@ -38,8 +39,8 @@ _MENTIONS = {
 def _unsupported(lack: str) -> RefusedError:
     return RefusedError(
         f"The checkpoint adapter cannot work with TensorFlow {tf.__version__}, which lacks {lack}. "
-        "It is tested with 2.17 and 2.21. Use one of those, or convert the checkpoint first with "
-        "reshard-checkpoint convert."
+        "It is tested with 2.17, 2.20 and 2.21. Use one of those, or convert the checkpoint first "
+        "with reshard-checkpoint convert."
     )
 
 
@@ -112,6 +113,41 @@ def mark_restored(trackable: Any, position: Any) -> None:
 def defer(owner: Any, name: str, position: Any) -> None:
     """TensorFlow calls `position.restore` with the child of this name, once there is one."""
     owner._deferred_dependencies.setdefault(name, []).append(position)
+
+
+def undefer(restore: Any, parent: int, name: str) -> None:
+    """An object that the restore has already passed will not wait for this child after all."""
+    if (owner := restore.object_by_proto_id.get(parent)) is not None:
+        owner._maybe_initialize_trackable()
+        waiting = owner._deferred_dependencies.get(name, [])
+        waiting[:] = [position for position in waiting if position.checkpoint is not restore]
+
+
+def children(restore: Any, trackable: Any) -> dict[str, Any]:
+    """The objects that a restore would reach from this one, by name."""
+    return {child.name: child.ref for child in restore.graph_view.list_children(trackable)}
+
+
+def keeps_slots(optimizer: Any) -> bool:
+    return hasattr(optimizer, "_create_or_restore_slot_variable")
+
+
+def restore_slot(optimizer: Any, name: str, variable: Any, position: Any) -> None:
+    """The optimizer makes the slot if it can, and otherwise keeps the position until it does."""
+    slot = optimizer._create_or_restore_slot_variable(
+        slot_variable_position=position, slot_name=name, variable=variable
+    )
+    if slot is not None:
+        position.restore(slot)
+
+
+def forget_slots(restore: Any, nodes: Collection[int]) -> None:
+    """TensorFlow will restore no slot that is one of these nodes, or that belongs to one."""
+    pending = restore.slot_restorations
+    for variable in list(pending):
+        pending[variable] = [s for s in pending[variable] if s.slot_variable_id not in nodes]
+        if variable in nodes or not pending[variable]:
+            del pending[variable]
 
 
 class StandIn(Trackable):  # type: ignore[misc,valid-type]

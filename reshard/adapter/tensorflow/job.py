@@ -70,6 +70,7 @@ def _new_rows(initializer: Any, layout: TableLayout, rows: range) -> Array:
     return np.asarray(initializer(layout.padded_shape, dtype=dtype, shard_info=part))
 
 
-def makes_own_slots(embedding: Any) -> bool:
-    optimizers = (config.optimizer for config in internals.table_configs(embedding))
-    return any(optimizer and optimizer.slot_variable_creation_fn for optimizer in optimizers)
+def tables_with_custom_slots(embedding: Any) -> set[str]:
+    """Those whose slots are made by a function of the job's, such as a Keras optimizer's."""
+    configs = internals.table_configs(embedding)
+    return {c.name for c in configs if c.optimizer and c.optimizer.slot_variable_creation_fn}

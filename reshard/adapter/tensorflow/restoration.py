@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ import numpy as np
 from reshard.adapter.tensorflow import internals, job
 from reshard.adapter.tensorflow.callback import Callback, slice_spec
 from reshard.adapter.tensorflow.internals import tf
+from reshard.adapter.tensorflow.optimizers import OptimizerSlots, our_share
 from reshard.adapter.tensorflow.status import Awaited, Status
 from reshard.adapter.tensorflow.stored import StoredCheckpoint, StoredEmbedding
 from reshard.errors import RefusedError
 from reshard.formats.tensorflow.graph import LAYOUTS, VALUE, VARIABLES
+from reshard.layout.optimizers import PARAMETERS
 from reshard.model.report import warn
 from reshard.resolve.request import Request
 from reshard.restore.filling import Movers
@@ -35,13 +38,20 @@ def take_over(position: Any, embedding: Any, request: Request) -> None:
     names = {table.layout.name for table in tables} | request.edits.rename.keys()
     stored = checkpoint.embedding(position.proto_id, names)
     where = f"Restoring {stored.path or 'the embedding'} from {checkpoint.prefix}"
+    stored = replace(stored, tables=our_share(restore, checkpoint, stored.tables, tables))
     variables, warnings = find_variables(stored.tables, tables, request, where)
+    outside = OptimizerSlots(restore, checkpoint)
+    if not job.is_sharded(embedding) and any(t.external_slots for t in stored.tables):
+        tables = outside.add_to(tables, variables, stored.tables)
+        variables, warnings = find_variables(stored.tables, tables, request, where)
     warn(warnings)
-    as_is = {tensor for v in variables if v.stored_as_is for tensor in v.sources}
-    aside = {tensor for table in stored.tables for tensor in table.all_tensors} - as_is
+    custom = job.tables_with_custom_slots(embedding)
+    as_is = {v for v in variables if v.stored_as_is and _is_found(v, custom, outside)}
+    aside = {tensor for table in stored.tables for tensor in table.all_tensors}
+    aside -= {tensor for variable in as_is for tensor in variable.sources}
     if not aside and (job.is_sharded(embedding) or not stored.bookkeeping):
         return
-    moved = [variable for variable in variables if variable.draws and not variable.stored_as_is]
+    moved = [variable for variable in variables if variable.draws and variable not in as_is]
     if moved and not tf.executing_eagerly():
         raise RefusedError(
             f"{where}: resharding needs eager execution. For a graph-mode session, convert the "
@@ -52,7 +62,18 @@ def take_over(position: Any, embedding: Any, request: Request) -> None:
         status.used(tensor.key)
     if job.is_sharded(embedding):
         status.accept(LAYOUTS)
-    _Restoration(status, checkpoint, stored, moved, request.running.memory).start(embedding)
+    memory = request.running.memory
+    _Restoration(status, checkpoint, stored, moved, memory, outside).start(embedding)
+
+
+def _is_found(variable: Variable, custom: set[str], outside: OptimizerSlots) -> bool:
+    """Whether TensorFlow would look for a variable in the place where it is stored."""
+    slot, names = variable.slot, {layout.name for layout in variable.stack.layouts}
+    if slot == PARAMETERS or (variable.stack.name, slot) in outside.hand_overs:
+        return True
+    is_external = any(slot in table.external_slots for _, table in variable.draws)
+    # We cannot help in graph mode, where a job with the same optimizer still finds its slots.
+    return not (is_external or names & custom) or not tf.executing_eagerly()
 
 
 def refuse_older_embedding(position: Any, trackable: Any) -> None:
@@ -73,8 +94,9 @@ class _Restoration:
         stored: StoredEmbedding,
         variables: Sequence[Variable],
         memory: int,
+        outside: OptimizerSlots,
     ) -> None:
-        self._status, self._memory = status, memory
+        self._status, self._memory, self._hand_overs = status, memory, outside.hand_overs
         promised = [(tensor, table.name) for v in variables for tensor, table in v.draws]
         self._movers = Movers(stored.tables, promised)
         self._unused = Counter(tensor for table in stored.tables for tensor in table.all_tensors)
@@ -96,9 +118,12 @@ class _Restoration:
 
     def _finish(self, variables: Mapping[str, Mapping[str, Any]]) -> None:
         """Serves the variables that were not made through a callback."""
-        for callback in list(self._awaited):
-            wanted = callback.variable
-            self._arrive(callback, variables.get(wanted.stack.name, {}).get(wanted.slot))
+        for callback, position in list(self._awaited.items()):
+            stack, slot = callback.variable.stack.name, callback.variable.slot
+            if hand_over := self._hand_overs.get((stack, slot)):
+                hand_over(variables[stack][PARAMETERS], position)
+            else:
+                self._arrive(callback, variables.get(stack, {}).get(slot))
         self._movers.finish(self._memory)
 
     def _arrive(self, callback: Callback, variable: Any) -> None:

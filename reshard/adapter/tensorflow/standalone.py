@@ -62,7 +62,7 @@ class TpuEmbeddingV3CheckpointAdapter(internals.AbstractAdapter):  # type: ignor
             return False
         if internals.built_variables(trackable) is not None:
             raise _needs_register("the embedding is already built")
-        if job.makes_own_slots(trackable):
+        if job.tables_with_custom_slots(trackable):
             raise _needs_register("its optimizer has a slot_variable_creation_fn")
         self._knows_slots = True
         warn(self._install(job.tables_of(trackable)))
@@ -88,6 +88,8 @@ class TpuEmbeddingV3CheckpointAdapter(internals.AbstractAdapter):  # type: ignor
 
     def _install(self, tables: Sequence[JobTable]) -> list[str]:
         stored, children = self._stored(tables)
+        if any(table.external_slots or table.foreign_state for table in stored):
+            raise _needs_register("an optimizer keeps the stored slots")
         where = f"Restoring from {self._checkpoint.prefix if self._checkpoint else 'a checkpoint'}"
         movers = Movers(stored)
         variables, warnings = find_variables(stored, tables, make_request({}), where)

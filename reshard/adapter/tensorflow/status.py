@@ -35,12 +35,12 @@ class Status:
         """Takes the stored tensors with these keys out of TensorFlow's hands."""
         self._restore, self._embedding = position.checkpoint, position.proto_id
         self._nodes = self._restore.object_graph_proto.nodes
-        self._stored = {
-            attribute.checkpoint_key: number
-            for number, node in enumerate(self._nodes)
-            for attribute in node.attributes
-            if attribute.checkpoint_key in keys
-        }
+        # The first node with a key is the stored one. Those of `expect` only borrow it.
+        self._stored: dict[str, int] = {}
+        for number, node in enumerate(self._nodes):
+            for attribute in node.attributes:
+                if attribute.checkpoint_key in keys:
+                    self._stored.setdefault(attribute.checkpoint_key, number)
         for key, number in self._stored.items():
             if number in self._restore.object_by_proto_id:
                 raise RefusedError(
@@ -49,6 +49,7 @@ class Status:
                     "without that reference, or convert the checkpoint first."
                 )
         names = self._unlink(set(self._stored.values()))
+        internals.forget_slots(self._restore, names.keys())
         # TensorFlow does not descend into a node without values, but can still name its children.
         self._aside = self._add(self._embedding, "(resharded)", has_values=False)
         for number, name in names.items():
@@ -61,6 +62,7 @@ class Status:
                 if (child := node.children[at]).node_id in numbers:
                     if parent == self._embedding:
                         names[child.node_id] = child.local_name
+                    internals.undefer(self._restore, parent, child.local_name)
                     del node.children[at]
         return names
 

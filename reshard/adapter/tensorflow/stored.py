@@ -38,6 +38,7 @@ class StoredCheckpoint:
         bundle = bundle or _Outline.of(self.prefix)
         self._checkpoint = reader.describe(self.prefix, bundle, ReadOptions())
         self.graph = graphs.Graph(self._checkpoint.graph or b"", self.prefix)
+        self.optimizer_state = self._checkpoint.optimizer_state
 
     @cached_property
     def embeddings(self) -> Mapping[int, str]:
@@ -48,6 +49,10 @@ class StoredCheckpoint:
     def small_key(self) -> str:
         """For RestoreV2, which must be asked for something."""
         return min(self._checkpoint.bookkeeping, key=lambda tensor: tensor.nbytes).key
+
+    def path_of(self, key: str) -> str:
+        """The path to the variable that is stored at this key."""
+        return self.graph.path_to(self.graph.variables()[key])
 
     def table_names(self, node: int) -> set[str]:
         return {t.name for t in self._checkpoint.tables if t.embedding == self.embeddings[node]}
@@ -61,6 +66,8 @@ class StoredCheckpoint:
         if stored := self._checkpoint.embeddings.get(path):
             tables = [table for table in self._checkpoint.tables if table.embedding == path]
             return StoredEmbedding(path, tables, stored.bookkeeping)
+        if reason := self._checkpoint.not_understood.get(path):
+            raise RefusedError(reason)
         if graphs.LAYOUTS in children:
             raise RefusedError(
                 f"{self.prefix} holds no tables for embedding {path!r}: TensorFlow leaves them out "
@@ -88,7 +95,8 @@ class StoredCheckpoint:
                 if child.startswith(f"{name}/") and child not in wanted
             }
             layout = Table.from_tensor(name, tensors[name]).layout
-            tables.append(Table("", layout, {PARAMETERS: tensors[name], **slots}))
+            table = Table("", layout, {PARAMETERS: tensors[name], **slots})
+            tables.append(self.optimizer_state.attach(table))
         return tables
 
 
