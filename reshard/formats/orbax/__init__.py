@@ -1,4 +1,4 @@
-"""Orbax checkpoints of jax-tpu-embedding, read and written without JAX."""
+"""Orbax checkpoints of jax-tpu-embedding and keras-rs, read and written without JAX."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Orbax(Format):
     def rehome(
         self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
     ) -> Sequence[EditedTable]:
-        from reshard.formats.orbax.placement import rehome
+        from reshard.formats.orbax.rehoming import rehome
 
         return rehome(tables, source, key)
 
@@ -47,9 +47,12 @@ class Orbax(Format):
         source: Checkpoint,
         remarks: Remarks,
     ) -> list[TableLayout]:
-        from reshard.formats.orbax.prediction import predict
+        from reshard.formats.keras_rs import prediction as keras_rs
+        from reshard.formats.orbax import prediction
+        from reshard.formats.orbax.rehoming import is_for_keras
 
-        return predict(tables, topology, hints, source, remarks)
+        rules = keras_rs if is_for_keras(tables[0].embedding, source) else prediction
+        return list(rules.predict(tables, topology, hints, source, remarks))
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
         return 0.1 if slot == ACCUMULATORS else 0.0

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from reshard.errors import RefusedError, listing
+from reshard.formats.keras_rs import finding as keras_rs
+from reshard.formats.keras_rs.stacking import LayerConfig
 from reshard.formats.orbax import spec as specs
-from reshard.formats.orbax.items import SHARDING, count_devices
+from reshard.formats.orbax.items import SHARDING
 from reshard.formats.orbax.stored import damaged, parsing
 from reshard.formats.orbax.trees import Home
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout
+from reshard.layout.topology import CORES_PER_DEVICE, Topology
 from reshard.model.checkpoint import ReadOptions, Table
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
 
@@ -31,7 +34,10 @@ class Description:
 class Describer:
     step: str
     spec_files: dict[str, EmbeddingSpec]
+    unknown_fields: Mapping[str, Sequence[str]]
+    """Of each spec file, those that could move rows."""
     own_layouts: Mapping[str, Sequence[TableLayout]]
+    keras_layers: Mapping[str, LayerConfig | None]
     options: ReadOptions
     notes: list[str]
     obstacles: list[str] = field(default_factory=list)
@@ -45,11 +51,12 @@ class Describer:
         return description
 
     def _describe(self, name: str, home: Home) -> Description | None:
-        shapes = {stack: slots[PARAMETERS].shape for stack, slots in home.stacks.items()}
+        shapes = home.shapes
         if any(len(shape) != 2 for shape in shapes.values()):
             self.obstacles.append(
-                f"{self.step}: the stacks of {name!r} have a device axis, as under pmap. Save them "
-                "as two-dimensional arrays."
+                f"{self.step}: the stacks of {name!r} have a device axis, as under pmap, or "
+                "are an optimizer's factored state. Save stacks as two-dimensional arrays, and "
+                "mask them out of Optax."
             )
             return None
         if strays := home.strays:
@@ -59,18 +66,21 @@ class Describer:
             )
             return None
         with parsing(f"{self.step}/{home.item.label(SHARDING)}"):
-            devices = count_devices(home.sharding)
-        found = self._from_specs(home, devices)
+            devices = home.devices
+        found = [] if home.keras else self._from_specs(home, devices)
         if own := self.own_layouts.get(name):
             layouts = [_as_stored(layout, devices) for layout in own]
             if _shapes(layouts) != shapes:
                 raise damaged(f"{self.step}/{LAYOUTS}", f"it does not fit the arrays of {name!r}")
             return _with_layouts(layouts, [at for at in found if set(at.layouts) == set(layouts)])
-        certain = len({frozenset(at.layouts) for at in found}) == 1
+        if home.keras:
+            return self._from_keras(name, home, devices)
+        unknown = [field for at in found for field in self.unknown_fields[at.spec_file or ""]]
+        certain = len({frozenset(at.layouts) for at in found}) == 1 and not unknown
         if certain and found[0].knows_devices:
             return found[0]
         given = self.options.layouts.get(name) or self.options.layouts.get("", ())
-        layouts = [layout for layout in given if layout.stack in shapes]
+        layouts = [_on_devices(at, devices) for at in given if at.stack in shapes]
         if _shapes(layouts) == shapes and all(_fits(layout, devices) for layout in layouts):
             alike = [at for at in found if _places(at.layouts) == _places(layouts)]
             if alike or not found:
@@ -90,15 +100,33 @@ class Describer:
                 f"{f', from {devices} devices' if devices else ''}. Check the shapes and the "
                 "topology."
             )
-        plain = self._declared_plain(home, found)
+        if unknown:
+            self.obstacles.append(
+                f"{self.step}/{found[0].spec_file} has fields that this release does not know, and "
+                f"that could change where rows lie: {listing(unknown)}. Upgrade "
+                "sparsecore-reshard. If they move no row, pass a copy of the spec without them "
+                "as --source-layouts."
+            )
+            return None
+        plain = self._declared_plain(home, found) if found or devices is None else None
         if plain is None:
             self._ask_for_layouts(name, home, devices, found)
         return plain
 
+    def _from_keras(self, name: str, home: Home, devices: int | None) -> Description | None:
+        shapes = {stack: (shape[0], shape[1]) for stack, shape in home.shapes.items()}
+        config = self.keras_layers[name]
+        try:
+            layouts = keras_rs.find_layouts(name, shapes, config, self.options, devices, self.step)
+        except keras_rs.Undescribed as question:
+            self.obstacles.append(str(question))
+            return None
+        self.used_given_layouts = True
+        return Description(layouts)
+
     def _from_specs(self, home: Home, devices: int | None) -> list[Description]:
         """Every reading of the arrays that a spec allows."""
-        shapes = {stack: slots[PARAMETERS].shape for stack, slots in home.stacks.items()}
-        found = []
+        shapes, found = home.shapes, []
         for file, spec in self.spec_files.items():
             stacks = [stack for stack in spec.stacked_table_specs if stack.stack_name in shapes]
             if {stack.stack_name for stack in stacks} == shapes.keys():
@@ -159,6 +187,14 @@ def _shapes(layouts: Sequence[TableLayout]) -> dict[str, tuple[int, ...]]:
 
 def _places(layouts: Sequence[TableLayout]) -> set[object]:
     return {(at.name, at.stack, at.shape, at.cores, at.offset, at.rotation) for at in layouts}
+
+
+def _on_devices(layout: TableLayout, devices: int | None) -> TableLayout:
+    """Layouts from a spec have all their cores on one device, which no TPU could."""
+    unknown = layout.topology == Topology(1, layout.cores) and layout.cores > max(CORES_PER_DEVICE)
+    if unknown and devices and layout.cores % devices == 0:
+        return replace(layout, topology=Topology(devices, layout.cores // devices))
+    return layout
 
 
 def _fits(layout: TableLayout, devices: int | None) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from reshard.formats.orbax.reader import StepCheckpoint
-from reshard.formats.orbax.spec import count_samples
+from reshard.formats.orbax.spec import count_feature_samples, count_samples
 from reshard.layout import jax_stacking
 from reshard.layout.stacking import Candidate
 from reshard.layout.table import by_stack
@@ -24,6 +24,11 @@ class Specified:
     @property
     def samples(self) -> int:
         return count_samples(self.stack, self.table)
+
+    @property
+    def first_samples(self) -> int:
+        """Of its first feature alone."""
+        return next(map(count_feature_samples, self.table.feature_specs), self.samples)
 
     @property
     def optimizer(self) -> bytes:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from reshard.errors import RefusedError
-from reshard.formats.orbax import items, trees, zarr_metadata
+from reshard.formats.orbax import aggregated, items, keras_trees, trees, zarr_metadata
 from reshard.formats.orbax.chunking import ChunkStore, chunk_rows
-from reshard.formats.orbax.items import Item, Path, array_name, count_devices, sharding_key
+from reshard.formats.orbax.items import Item, array_name, count_devices, count_mesh, sharding_key
 from reshard.formats.orbax.steps import TREE_METADATA
-from reshard.formats.orbax.stored import Json, parsing, read_json, to_json
+from reshard.formats.orbax.stored import Json, Path, parsing, read_json, to_json
 from reshard.formats.orbax.zarr_metadata import ZarrArray
+from reshard.model.output import OutputFile
 from reshard.model.target import Matrix
+from reshard.storage.base import FileInfo
 
 
 class ItemEdit:
@@ -41,13 +43,32 @@ class ItemEdit:
         if matrix.topology:
             sharding = _sharding(matrix.topology.devices, sharding)
             value = {"value_type": "jax.Array", "write_shape": _device_shape(matrix)}
-        elif leaf["value_metadata"] and old and old.tensor.shape == matrix.shape:
+        elif leaf["value_metadata"] and old and old.keys and old.tensor.shape == matrix.shape:
             value = leaf["value_metadata"]
         else:
             sharding, value = None, {"value_type": "np.ndarray"}
         self.leaves[path] = {**leaf, "value_metadata": {**value, "skip_deserialize": False}}
         if sharding:
             self._shardings[sharding_key(path)] = sharding
+
+    def move_mesh(self, layer: Path, devices: int) -> None:
+        """Keras restores with no target, so the layer's other arrays must name the new devices."""
+        for path in self.item.arrays.keys() - self._removed:
+            old = self.item.sharding(path)
+            with parsing(self.item.label(items.SHARDING)):
+                on_mesh = path[:-1] == layer and count_mesh(old, keras_trees.MESH_AXIS)
+            if on_mesh:
+                self._shardings[sharding_key(path)] = _sharding(devices, old)
+
+    def aggregate_file(
+        self, old_folder: str, files: Mapping[str, FileInfo], folder: str
+    ) -> list[OutputFile]:
+        if aggregated.FILE not in self.item.files:
+            return []
+        old = f"{old_folder}/{aggregated.FILE}"
+        moved = {array_name(at): v for at, v in self.item.inline.items() if at in self._removed}
+        parts = aggregated.with_placeholders(old, files[old].size, moved)
+        return [OutputFile(f"{folder}/{aggregated.FILE}", parts)]
 
     def store(self, folder: str, streaming: bool) -> ChunkStore:
         item = self.item
@@ -117,7 +138,8 @@ def _chunk_shape(matrix: Matrix) -> tuple[int, int]:
 
 def _sharding(devices: int, old: str | None) -> str:
     """Only a restore that is given no target reads this."""
-    counted = count_devices(old)
+    with parsing(items.SHARDING):
+        counted = count_mesh(old, keras_trees.MESH_AXIS) or count_devices(old)
     if old and counted == devices:
         return old
     stored = json.loads(old) if old and counted else {}

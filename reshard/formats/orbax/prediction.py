@@ -77,14 +77,16 @@ class _Job:
                 usual or layout.batch_per_core * layout.topology.cores_per_device * their_devices
             )
         samples = {name: known.get(name) or usual for name in self.tables}
+        specified = (specs[table.source] for table in self.tables.values() if table.source in specs)
+        first = next((spec.first_samples for spec in specified), 0) or usual
         if batch_size:
             total = batch_size * devices
             samples = {
-                n: count * total // usual if usual else total for n, count in samples.items()
+                n: count * total // first if first else total for n, count in samples.items()
             }
         elif usual:
             self.remarks.assumptions.append(
-                f"The first feature has {usual} samples on all devices together, as the source "
+                f"The first feature has {first} samples on all devices together, as the source "
                 "implies (--batch-size, which is per device)."
             )
         else:
@@ -149,6 +151,8 @@ class _Job:
             name: labels[table.source]
             for name, table in self.tables.items()
             if table.source and table.source in labels and table.slots == table.source.slots
+            # TensorFlow's groups differ by width too, so they say nothing of a widened table.
+            if source_format != "tf" or pad_width(table.source.shape[1]) == kinds[name][0]
         }
         specs = {name: self.history.specs.get(table.source) for name, table in self.tables.items()}
         combiners = {name: spec.table.combiner for name, spec in specs.items() if spec}

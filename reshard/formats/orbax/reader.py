@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from reshard import limits, storage
 from reshard.errors import DamagedError, RefusedError, listing
+from reshard.formats.keras_rs.config import layer_configs
+from reshard.formats.keras_rs.stacking import LayerConfig
+from reshard.formats.orbax import aggregated, keras_trees, ocdbt, plain_tables, spec, steps
 from reshard.formats.orbax import items as tree_items
-from reshard.formats.orbax import ocdbt, spec, steps
 from reshard.formats.orbax.find_layouts import LAYOUTS, Describer, Description
 from reshard.formats.orbax.items import Item
 from reshard.formats.orbax.stored import Json, damaged, opaque, parsing, read_json
 from reshard.formats.orbax.trees import Home, find_homes
 from reshard.layout.table import TableLayout
-from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
+from reshard.model.checkpoint import Checkpoint, IdLimits, ReadOptions, Table
 from reshard.model.tensor import Extent, Tensor
-from reshard.protos.embedding_spec_pb2 import EmbeddingSpec
+from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
 from reshard.storage.base import FileInfo
 
-_TREE_HANDLERS = ("StandardCheckpointHandler", "PyTreeCheckpointHandler")
+_TREE_HANDLERS = ("StandardCheckpointHandler", "PyTreeCheckpointHandler", ".PyTreeHandler")
 _BOOKKEEPING = (steps.STEP_METADATA, steps.COMMIT_FILE, LAYOUTS)
 
 
@@ -32,20 +35,56 @@ class StepCheckpoint(Checkpoint):
     descriptions: Mapping[str, Description]
     """By embedding, as `homes` is. An embedding that cannot be read has none."""
     spec_files: Mapping[str, EmbeddingSpec]
+    keras_layers: Mapping[str, LayerConfig | None]
+    """The homes of keras-rs, each with its entry in the model's config."""
+    keras_config: str | None
+    """That config, if it lists tables."""
+    kept: frozenset[str]
+    """The keys of `--keep`."""
+
+    def id_limits(self) -> dict[tuple[str, str], IdLimits]:
+        return {
+            (embedding, at.stack_name): IdLimits(
+                at.max_ids_per_partition, at.max_unique_ids_per_partition
+            )
+            for embedding, at in self._sharded_specs()
+            if at.max_ids_per_partition
+        }
+
+    def features(self) -> dict[tuple[str, str], dict[str, int]]:
+        return {
+            (embedding, table.table_name): {
+                feature.feature_name: spec.count_feature_samples(feature)
+                for feature in table.feature_specs
+            }
+            for embedding, description in self.descriptions.items()
+            for stack in description.specs
+            for table in stack.table_specs
+            if table.feature_specs
+        }
+
+    def _sharded_specs(self) -> Iterator[tuple[str, StackSpec]]:
+        for embedding, description in self.descriptions.items():
+            if description.layouts[0].topology:
+                yield from ((embedding, stack) for stack in description.specs)
 
 
 def read(path: str, options: ReadOptions) -> StepCheckpoint:
-    step, note = steps.resolve(path)
+    step, notes = steps.resolve(path)
     files = storage.walk(step)
     limits.require(len(files), limits.DATA_FILES, f"Files in {step}")
     metadata = read_json(f"{step}/{steps.STEP_METADATA}") if steps.STEP_METADATA in files else {}
-    items = _read_items(step, files, metadata)
-    notes = [*filter(None, [note]), *(note for item in items.values() for note in item.notes)]
+    items = _read_items(step, files, metadata, notes)
+    own_layouts = _own_layouts(step, files)
+    homes = find_homes(items, own_layouts)
+    keras_layers, keras_config = _keras_layers(step, files, homes)
     candidates = (file for file in files if file.partition("/")[2] == spec.FILE)
-    parsed = {file: spec.read_spec(f"{step}/{file}", notes) for file in candidates}
-    spec_files = {file: found for file, found in parsed.items() if found is not None}
-    describer = Describer(step, dict(spec_files), _own_layouts(step, files), options, notes)
-    homes = find_homes(items.values())
+    specs = {file: at for file in candidates if (at := spec.read_spec(f"{step}/{file}", notes))}
+    spec_files = {file: message for file, (message, _) in specs.items()}
+    unknown = {file: fields for file, (_, fields) in specs.items()}
+    describer = Describer(
+        step, dict(spec_files), unknown, own_layouts, keras_layers, options, notes
+    )
     descriptions = {n: d for n, home in homes.items() if (d := describer.describe(n, home))}
     _require_specs_fit(step, spec_files, homes, descriptions)
     try:
@@ -59,29 +98,44 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
     used = {tensor.key for table in tables for tensor in table.all_tensors}
     others = _all_tensors(step, files, items, spec_files)
     others = {key: tensor for key, tensor in others.items() if key not in used}
-    plain = {name: key for name, key in options.tables.items() if key not in used}
-    for name, tensor in replace(options, tables=plain).find_tables(others, ".value").items():
+    stack_names = {stack for home in homes.values() for stack in home.paths}
+    loose = plain_tables.find_loose_stacks(items, homes, stack_names)
+    if unexplained := [key for key in loose if key not in options.keep]:
+        describer.obstacles.append(
+            f"{step}: {listing(unexplained)} lies where SparseCore stacks are kept, but not as a "
+            "table beside its slots, so its rows cannot be followed. Save the layer's variables "
+            "as they are. If it holds no rows, --keep KEY copies it as it is."
+        )
+    requested = plain_tables.requested_tables(options, others, homes, descriptions, loose)
+    for name, tensor in requested.items():
         tables.append(Table.from_tensor(name, tensor))
         others.pop(tensor.key, None)
     return StepCheckpoint(
         format="orbax",
         path=step,
         tables=tables,
+        bookkeeping=[others.pop(keras_trees.CONFIG_FILE)] if keras_config else [],
         others=others,
         files={f"{step}/{file}": info for file, info in files.items()},
         notes=notes,
         obstacles=describer.obstacles,
         used_given_layouts=describer.used_given_layouts,
         knows_devices=all(description.knows_devices for description in descriptions.values()),
+        table_hints=plain_tables.table_hints(items, others),
         metadata=metadata,
         items=items,
         homes=homes,
         descriptions=descriptions,
         spec_files=spec_files,
+        keras_layers=keras_layers,
+        keras_config=keras_config,
+        kept=options.keep,
     )
 
 
-def _read_items(step: str, files: Mapping[str, FileInfo], metadata: Json) -> dict[str, Item]:
+def _read_items(
+    step: str, files: Mapping[str, FileInfo], metadata: Json, notes: list[str]
+) -> dict[str, Item]:
     by_folder: dict[str, dict[str, FileInfo]] = {"": dict(files)}
     for file, info in files.items():
         folder, _, rest = file.partition("/")
@@ -91,14 +145,36 @@ def _read_items(step: str, files: Mapping[str, FileInfo], metadata: Json) -> dic
         stored = metadata.get("item_handlers") or {}
         handlers = {"": stored} if isinstance(stored, str) else dict(stored)
         trees = {name for name, handler in handlers.items() if handler.endswith(_TREE_HANDLERS)}
-    lost = [name for name in handlers if name not in by_folder]
-    lost += [f"{name}/{spec.FILE}" for name in {spec.ITEM} & handlers.keys() - set(lost)]
-    if lost := [name for name in lost if name not in files]:
-        raise damaged(step, f"{listing(lost)} is missing")
-    signs = {steps.TREE_METADATA, ocdbt.MANIFEST}
-    trees |= {name for name, inside in by_folder.items() if not signs.isdisjoint(inside)}
+    if spec.ITEM in by_folder and spec.ITEM in handlers and spec.FILE not in by_folder[spec.ITEM]:
+        raise damaged(step, f"{spec.ITEM}/{spec.FILE} is missing")
+    # People delete items to save room, and Orbax restores those that remain.
+    if absent := [name for name in handlers if name not in by_folder and name not in files]:
+        notes.append(f"{step} was saved with the item {listing(absent)}, which is missing now.")
+    trees -= set(absent)
+    for name, inside in by_folder.items():
+        old = aggregated.FILE in inside and aggregated.starts_a_tree(
+            posixpath.join(step, name, aggregated.FILE)
+        )
+        if old or steps.TREE_METADATA in inside or ocdbt.MANIFEST in inside:
+            trees.add(name)
     names = [""] if "" in trees else sorted(trees)
-    return {name: tree_items.read_item(step, name, by_folder[name]) for name in names}
+    items = {name: tree_items.read_item(step, name, by_folder.get(name, {})) for name in names}
+    notes += [note for item in items.values() for note in item.notes]
+    return items
+
+
+def _keras_layers(
+    step: str, files: Mapping[str, FileInfo], homes: Mapping[str, Home]
+) -> tuple[dict[str, LayerConfig | None], str | None]:
+    layers = {name: "".join(home.path[-1:]) for name, home in homes.items() if home.keras}
+    config = keras_trees.read_config(step, files) if layers else None
+    listed = layer_configs(config, f"{step}/{keras_trees.CONFIG_FILE}") if config else {}
+    # Layers of one name in two parts of a model cannot be told apart in its config.
+    uses = Counter(layers.values())
+    found = {
+        name: listed.get(layer) if uses[layer] == 1 else None for name, layer in layers.items()
+    }
+    return found, config if any(found.values()) else None
 
 
 def _own_layouts(step: str, files: Mapping[str, FileInfo]) -> Mapping[str, Sequence[TableLayout]]:
@@ -132,10 +208,11 @@ def _require_specs_fit(
         for stack in message.stacked_table_specs:
             name, rows, width = stack.stack_name, stack.stack_vocab_size, stack.stack_embedding_dim
             if name not in used and (name, (width,), rows * width) not in stored:
-                cause = (
-                    f"it describes a stack {name!r} of shape {(rows, width)}, and none is stored"
+                raise damaged(
+                    step,
+                    f"stack {name!r} is missing: {file} gives it the shape {(rows, width)}, "
+                    "and none is stored",
                 )
-                raise damaged(f"{step}/{file}", cause)
 
 
 def _all_tensors(

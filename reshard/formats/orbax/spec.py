@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from google.protobuf import text_format
+from google.protobuf.message import Message
 
 from reshard import limits, storage
 from reshard.formats.orbax.stored import damaged, parsing
@@ -16,17 +18,23 @@ from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, FeatureSpec, StackS
 
 ITEM, FILE = "embedding_spec", "proto.pbtxt"
 _SIGN = b"stacked_table_specs"
+_FIELD = re.compile(r'"(?:\\.|[^"\\\n])*"|#.*|\b(\w+)\s*(?::?\s*(\{)|:)|(\})')
+_GEOMETRY: dict[str, type[Message]] = {
+    "stacked_table_specs": StackSpec,
+    "table_specs": TableSpec,
+    "feature_specs": FeatureSpec,
+}
 
 
-def read_spec(path: str, notes: list[str]) -> EmbeddingSpec | None:
-    """None if the file holds some other message."""
+def read_spec(path: str, notes: list[str]) -> tuple[EmbeddingSpec, list[str]] | None:
+    """With its unknown fields that could move rows. None if the file holds some other message."""
     data = storage.read_file(path)
     if _SIGN not in data and not path.endswith(f"/{ITEM}/{FILE}"):
         return None
     with parsing(path):
         text = data.decode("utf-8-sig")
         try:
-            return text_format.Parse(text, EmbeddingSpec())
+            return text_format.Parse(text, EmbeddingSpec()), []
         except text_format.Error as unknown:
             try:
                 spec = text_format.Parse(text, EmbeddingSpec(), allow_unknown_field=True)
@@ -36,7 +44,21 @@ def read_spec(path: str, notes: list[str]) -> EmbeddingSpec | None:
                 f"{path} is damaged, or from a newer jax-tpu-embedding. Its unknown fields are "
                 f"ignored, and a rewritten spec lacks them: {str(unknown)[:200]}"
             )
-            return spec
+            return spec, _unknown_geometry(text)
+
+
+def _unknown_geometry(text: str) -> list[str]:
+    """The fields of stacks, tables and features that we do not know. Optimizers move no row."""
+    inside, unknown = [""], []
+    for name, opens, closes in _FIELD.findall(text):
+        known = _GEOMETRY.get(inside[-1])
+        if name and known and name not in known.DESCRIPTOR.fields_by_name:
+            unknown.append(name)
+        if opens:
+            inside.append(name)
+        elif closes and inside[1:]:
+            inside.pop()
+    return list(dict.fromkeys(unknown))
 
 
 def count_feature_samples(feature: FeatureSpec) -> int:

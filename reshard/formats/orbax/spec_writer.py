@@ -9,6 +9,7 @@ from reshard.formats.orbax.history import History, Specified
 from reshard.formats.orbax.spec import count_feature_samples
 from reshard.layout import jax_stacking, optimizers
 from reshard.layout.table import TableLayout
+from reshard.model.checkpoint import IdLimits
 from reshard.model.target import EditedTable, Stack
 from reshard.protos.embedding_spec_pb2 import OptimizerSpec, StackSpec, TableSpec
 
@@ -32,6 +33,15 @@ def describe_stacks(stacks: Sequence[Stack], history: History) -> list[StackSpec
     for member in members:
         by_name.setdefault(member[1].stack, []).append(member)
     return [_stack(group, history, scale, samples) for group in by_name.values()]
+
+
+def set_id_limits(spec: StackSpec, limits: IdLimits) -> None:
+    """The library takes the limits of a table that lies alone from the table."""
+    tables = spec.table_specs if len(spec.table_specs) == 1 else []
+    holders: list[StackSpec | TableSpec] = [spec, *tables]
+    for holder in holders:
+        holder.max_ids_per_partition = limits.max_ids_per_partition
+        holder.max_unique_ids_per_partition = limits.max_unique_ids_per_partition
 
 
 def _stack(members: Sequence[Member], history: History, scale: Fraction, usual: int) -> StackSpec:
@@ -79,6 +89,8 @@ def _table(
         feature.col_offset, feature.col_shift = layout.offset * layout.cores, layout.rotation
         for shape in filter(None, (feature.input_shape, feature.output_shape)):
             shape[0] = int(shape[0] * scale)
+        if feature.output_shape[1:] and old and old.table.embedding_dim != layout.shape[1]:
+            feature.output_shape[-1] = layout.shape[1]
     if not (old and table.source and table.slots == table.source.slots):
         # Only the kind of a new optimizer is known. Its settings are the job's.
         kind = optimizers.identify(table.slots) or "custom"

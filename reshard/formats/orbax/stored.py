@@ -14,6 +14,9 @@ from reshard.errors import DamagedError
 from reshard.model.tensor import Blob, Chunk, Extent, Memory, Tensor
 
 Json = dict[str, Any]
+Path = tuple[str, ...]
+"""The keys that lead to a leaf of a tree."""
+SEQUENCE_KEY, MAPPING_KEY = 1, 2
 
 
 @contextlib.contextmanager

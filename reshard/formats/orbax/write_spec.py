@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 
 from google.protobuf import text_format
 
-from reshard.errors import RefusedError
-from reshard.formats.orbax import spec
+from reshard.errors import RefusedError, listing
+from reshard.formats.keras_rs.config import edited_config
+from reshard.formats.orbax import keras_trees, spec
 from reshard.formats.orbax.find_layouts import LAYOUTS
 from reshard.formats.orbax.history import History
 from reshard.formats.orbax.placement import Placement
 from reshard.formats.orbax.reader import StepCheckpoint
-from reshard.formats.orbax.spec_writer import describe_stacks
+from reshard.formats.orbax.rehoming import is_for_keras
+from reshard.formats.orbax.spec_writer import describe_stacks, set_id_limits
+from reshard.formats.orbax.stored import read_json, to_json
 from reshard.layout.file import format_layouts
 from reshard.layout.topology import Topology
 from reshard.model.output import WriteRequest
@@ -27,7 +31,7 @@ def spec_files(
     file_of = {name: at.spec_file for name, at in old.items() if at.spec_file}
     up_to_date = (old[n].specs[0].num_sparsecores == old[n].layouts[0].cores for n in file_of)
     if request.into and all(up_to_date):
-        return {}, set(file_of)
+        return _with_new_limits(base, file_of, placement) if base else {}, set(file_of)
     files = _without(base, file_of, set(placement.left)) if base else {}
     history, described = History(request.source), set()
     for number, (embedding, stacks) in enumerate(placement.stacks.items()):
@@ -35,10 +39,13 @@ def spec_files(
         file = next((file_of[name] for name in (embedding, *homes) if name in file_of), None)
         if base is None:
             file = f"{spec.ITEM}{f'_{number + 1}' if number else ''}/{spec.FILE}"
-        if file is None:
+        if file is None or is_for_keras(embedding, base):
             continue
         described.add(embedding)
+        measured = {stack.name: stack.id_limits for stack in stacks}
         for stack in describe_stacks(stacks, history):
+            if limits := measured[stack.stack_name]:
+                set_id_limits(stack, limits)
             if files.setdefault(file, {}).setdefault(stack.stack_name, stack) != stack:
                 raise RefusedError(
                     f"{file} would describe stack {stack.stack_name!r} in two ways, since "
@@ -51,6 +58,21 @@ def spec_files(
         message = EmbeddingSpec(stacked_table_specs=by_name.values())
         texts[file] = text_format.MessageToString(message).encode()
     return texts, described
+
+
+def _with_new_limits(
+    base: StepCheckpoint, file_of: dict[str, str], placement: Placement
+) -> dict[str, bytes]:
+    """The specs of `--into` are right as they are, but for limits that were measured."""
+    changed: dict[str, EmbeddingSpec] = {}
+    for embedding, file in file_of.items():
+        measured = {at.name: at.id_limits for at in placement.stacks.get(embedding, ())}
+        if any(measured.values()):
+            message = changed.setdefault(file, copy.deepcopy(base.spec_files[file]))
+            for stack in message.stacked_table_specs:
+                if limits := measured.get(stack.stack_name):
+                    set_id_limits(stack, limits)
+    return {file: text_format.MessageToString(at).encode() for file, at in changed.items()}
 
 
 def _without(
@@ -71,6 +93,40 @@ def _without(
         for name, file in file_of.items()
         if name in leaving
     }
+
+
+def keras_config(
+    request: WriteRequest, base: StepCheckpoint | None, placement: Placement
+) -> dict[str, bytes]:
+    """`load_model` builds the layers from it, so it must list the tables as they now are."""
+    if not base or request.into or f"{base.path}/{keras_trees.CONFIG_FILE}" not in base.files:
+        return {}
+    _warn_of_stale_config(request)
+    if not base.keras_config:
+        return {}
+    layers = {
+        base.homes[name].path[-1]: placement.stacks.get(name, [])
+        for name in placement.left
+        if base.keras_layers.get(name)
+    }
+    config = edited_config(base.keras_config, layers, request.remarks).decode()
+    strings = read_json(f"{base.path}/{keras_trees.CONFIG_FILE}")
+    return {keras_trees.CONFIG_FILE: to_json(strings | {keras_trees.CONFIG_KEY: config})}
+
+
+def _warn_of_stale_config(request: WriteRequest) -> None:
+    changed = [
+        table.name
+        for stack in request.stacks
+        for table, layout in stack.members
+        if table.source and table.source.plain
+        if layout.topology or table.shape != table.source.shape
+    ]
+    if changed:
+        request.remarks.warnings.append(
+            f"The model's config still describes {listing(changed)} as before. Build the model "
+            "in code and call load_weights, since load_model would build the old one."
+        )
 
 
 def own_layouts(

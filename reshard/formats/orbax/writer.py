@@ -10,11 +10,12 @@ from reshard.errors import RefusedError
 from reshard.formats.destinations import FolderOutput
 from reshard.formats.orbax import steps
 from reshard.formats.orbax.find_layouts import LAYOUTS
+from reshard.formats.orbax.ownership import StepFiles
 from reshard.formats.orbax.placement import Placement
 from reshard.formats.orbax.reader import StepCheckpoint
 from reshard.formats.orbax.steps import COMMIT_FILE, STEP_METADATA
 from reshard.formats.orbax.stored import Json, to_json
-from reshard.formats.orbax.write_spec import own_layouts, spec_files
+from reshard.formats.orbax.write_spec import keras_config, own_layouts, spec_files
 from reshard.model.output import Checksums, Copy, OutputFile, WriteRequest
 from reshard.model.tensor import Extent
 
@@ -33,31 +34,40 @@ class StepOutput(FolderOutput):
         # On a disk, older Orbax writes no commit file, and its steps can be replaced too.
         super().__init__(_step_path(request), COMMIT_FILE if request.streaming else STEP_METADATA)
         placement = Placement(request, base)
-        self.table_keys = placement.table_keys
+        self.table_keys, self.slot_keys = placement.table_keys, placement.slot_keys
         specs, described = spec_files(request, base, placement)
+        self.uses_id_limits = bool(described & placement.stacks.keys())
         small = specs | own_layouts(base, placement, described)
-        self._stores, stale = {}, {LAYOUTS}
+        small |= keras_config(request, base, placement)
+        self._stores, stale, self.files = {}, {LAYOUTS}, []
         for edit in placement.edits.values():
             item = edit.item
             old_folder = f"{base.path}/{item.name}".rstrip("/") if base else None
             small |= {item.label(name): data for name, data in edit.metadata(old_folder).items()}
             folder = f"{self.draft}/{item.name}".rstrip("/")
             self._stores[item] = edit.store(folder, request.streaming)
+            if base and old_folder:
+                self.files += edit.aggregate_file(old_folder, base.files, folder)
             stale |= set(map(item.label, item.files))
         handlers = dict.fromkeys(placement.edits, _TREE_HANDLER)
         handlers |= {posixpath.dirname(file): _PROTO_HANDLER for file in specs}
         kept = {path[len(base.path) + 1 :]: path for path in base.files} if base else {}
+        self._carried, self._old_files = kept.keys(), StepFiles(self.path)
         folders = {"", *handlers, *(name.partition("/")[0] for name in kept if "/" in name)}
         for folder in sorted(folders if "" not in handlers else {""}, reverse=True):
             if not folder or f"{folder}/{COMMIT_FILE}" not in kept:
                 small[posixpath.join(folder, COMMIT_FILE)] = _COMMITTED
         self._small = small | {STEP_METADATA: _step_metadata(base, handlers)}
-        self.files = [file for store in self._stores.values() for file in store.files]
+        self.files += [file for store in self._stores.values() for file in store.files]
         self.files += [
             OutputFile(f"{self.draft}/{name}", [Copy(Extent(path, 0, base.files[path].size))])
             for name, path in kept.items()
             if base and name not in stale and name not in self._small
         ]
+
+    def owns(self, name: str) -> bool:
+        """A file that came along from the source counts too, since this run writes it again."""
+        return name in self._carried or self._old_files.owns(name)
 
     def metadata(self, checksums: Checksums) -> Mapping[str, bytes]:
         files = {

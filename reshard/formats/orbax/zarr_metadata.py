@@ -91,7 +91,7 @@ def _sizes(stored: Any) -> Sizes:
     return tuple(stored)
 
 
-def _dtype(stored: str) -> str:
+def parse_dtype(stored: str) -> str:
     if stored == "bfloat16" or stored.startswith(_ONE_BYTE_TYPES):
         return stored
     # NumPy would evaluate a name with commas or brackets.
@@ -104,7 +104,7 @@ def _decode2(stored: Json) -> tuple[ZarrArray, object]:
     array = ZarrArray(
         zarr3=False,
         shape=_sizes(stored["shape"]),
-        dtype=_dtype(stored["dtype"]),
+        dtype=parse_dtype(stored["dtype"]),
         chunk=_sizes(stored["chunks"]),
         compressor=stored["compressor"]["id"] if stored["compressor"] else None,
         separator=stored.get("dimension_separator", ""),
@@ -127,7 +127,7 @@ def _decode3(stored: Json) -> tuple[ZarrArray, object]:
     array = ZarrArray(
         zarr3=True,
         shape=_sizes(stored["shape"]),
-        dtype=_dtype(stored["data_type"]),
+        dtype=parse_dtype(stored["data_type"]),
         chunk=_sizes(stored["chunk_grid"]["configuration"]["chunk_shape"]),
         compressor=codecs[1]["name"] if codecs[1:] else None,
         inner_chunk=inner,

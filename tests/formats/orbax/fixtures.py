@@ -10,6 +10,8 @@ FIXTURE = Path(__file__).with_name("fixture")
 STEP = FIXTURE / "manager/7"
 VALUES = load_npz(FIXTURE / "expected.npz")
 WIDE = "embedding_layer.embedding_table.value.wide.table"
+AGGREGATED = {"wide": "default/params.embedding"}
+"""The `table` keyword for FIXTURE / "aggregated"."""
 _LAYOUTS = """
 devices: {devices} cores_per_device: {cores}
 tables {{ table_name: "user" stacked_table_name: "user_item_zip" unsharded_shape: [50, 5] }}
@@ -24,6 +26,12 @@ def layouts_file(folder, devices=3, cores=2):
     path = folder / f"{devices}x{cores}.pbtxt"
     path.write_text(_LAYOUTS.format(devices=devices, cores=cores))
     return path
+
+
+def topology_file(folder):
+    """The `source_layouts` of FIXTURE / "keras", whose config tells the rest."""
+    (folder / "topology.pbtxt").write_text("devices: 3 cores_per_device: 2")
+    return folder / "topology.pbtxt"
 
 
 def open_array(folder, name, zarr3=False, ocdbt=True, config=None, **spec):

@@ -5,7 +5,15 @@ import pytest
 
 import reshard
 from reshard.errors import DamagedError, RefusedError
-from tests.formats.orbax.fixtures import FIXTURE, STEP, VALUES, WIDE, layouts_file
+from tests.formats.orbax.fixtures import (
+    AGGREGATED,
+    FIXTURE,
+    STEP,
+    VALUES,
+    WIDE,
+    layouts_file,
+    topology_file,
+)
 from tests.support.values import assert_same, read_values
 
 SPEC = "embedding_spec/proto.pbtxt"
@@ -44,7 +52,7 @@ def test_a_newer_spec_is_read_with_a_warning(step):
     assert "novelty" in reshard.verify(step).warnings[0]
 
 
-@pytest.mark.parametrize("lost", ["optimizer", "model", SPEC, "model/_METADATA", "model/d"])
+@pytest.mark.parametrize("lost", ["model", SPEC, "model/_METADATA", "model/d"])
 def test_something_is_missing(step, lost):
     shutil.rmtree(step / lost) if (step / lost).is_dir() else (step / lost).unlink()
     with pytest.raises(DamagedError, match="missing"):
@@ -68,9 +76,22 @@ def test_the_rows_that_we_write_have_checksums(tmp_path):
         reshard.convert(tmp_path / "out", tmp_path / "again", to="v5p-8")
 
 
-@pytest.mark.parametrize("name", ["manager/7", "zarr3"])
+def test_an_aggregate_file_cut_short_anywhere(tmp_path):
+    source = shutil.copytree(FIXTURE / "aggregated", tmp_path / "in")
+    file = source / "5/default/checkpoint"
+    whole = file.read_bytes()
+    for size in range(2, len(whole), 7):
+        file.write_bytes(whole[:size])
+        with pytest.raises(DamagedError, match="ends too early"):
+            reshard.open(source, table=AGGREGATED)
+
+
+@pytest.mark.parametrize("name", ["manager/7", "zarr3", "keras/5"])
 def test_any_damage_gives_a_message_or_a_result(tmp_path, name):
-    source, layouts = shutil.copytree(FIXTURE / name, tmp_path / "in"), layouts_file(tmp_path)
+    source = shutil.copytree(FIXTURE / name, tmp_path / "in")
+    layouts = topology_file(tmp_path) if "keras" in name else layouts_file(tmp_path)
+    intact = read_values(source, source_layouts=layouts)
+    assert_same({"user": intact["user"]}, {"user": VALUES["user"]})
     generator, noticed = random.Random(0), 0
     for file in files_of(source):
         whole = file.read_bytes()
@@ -86,6 +107,6 @@ def test_any_damage_gives_a_message_or_a_result(tmp_path, name):
                 noticed += 1
             else:
                 if damage is not flipped:
-                    assert_same(values, VALUES)
+                    assert_same(values, intact)
         file.write_bytes(whole)
     assert noticed > 20

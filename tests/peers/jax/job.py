@@ -57,6 +57,8 @@ class Job:
     stacks: dict | None = None
     """Hand-made stacks by name. None stacks automatically."""
     rotation: int | None = None
+    shared: tuple = ()
+    """The tables that a second feature looks up."""
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -79,6 +81,8 @@ class Job:
             )
             for name, (rows, width) in self.tables.items()
         ]
+        again = (feature for feature in list(features) if feature.table_spec.name in self.shared)
+        features += [dataclasses.replace(feature, name=f"{feature.name}_2") for feature in again]
         size = self.devices, self.cores
         if self.stacks is None:
             table_stacking.auto_stack_tables(features, *size, self.rotation)

@@ -169,3 +169,24 @@ def test_into_plain_tables_beside_a_stale_spec(even, tmp_path):
     library_convert(even.folder, tmp_path / "host")
     reshard.convert(even.folder, tmp_path / "out", into=tmp_path / "host")
     assert_same(read_values(tmp_path / "out"), even.values)
+
+
+@pytest.mark.parametrize("stacks", [None, {"pair": ["zip", "user"]}])
+def test_a_widened_table_is_stacked_as_the_job_does(save, tmp_path, stacks):
+    source = save(Job(stacks=stacks))
+    target = Job(8, 2, TABLES | {"zip": (70, 14)}, stacks=stacks)
+    reshard.convert(source.folder, tmp_path, to="v6e-8", widen={"zip": 14}, init="zeros")
+    values = source.values
+    for slot, start in (("parameters", 0), ("accumulators", 0.1)):
+        values["zip"][slot] = np.pad(values["zip"][slot], [(0, 0), (0, 6)], constant_values=start)
+    assert_restores(target, tmp_path, values, source.state)
+    features = [
+        {t.table_name: t.feature_specs[0] for s in spec.stacked_table_specs for t in s.table_specs}
+        for spec in (stored_spec(tmp_path / "7"), target.spec())
+    ]
+    assert features[0] == features[1]
+
+
+def test_the_batch_size_is_that_of_the_first_feature_alone(save, tmp_path):
+    job = Job(shared=("user",))
+    move(save(job), job.but(devices=8, cores=2, batch=768), tmp_path, batch_size=96)
