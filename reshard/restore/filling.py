@@ -15,8 +15,10 @@ from reshard.model.target import Initializer, SlotSource
 from reshard.model.tensor import Tensor
 from reshard.plan import seeking
 from reshard.plan.build import plan_steps
-from reshard.plan.sweeps import Sweep, sweeps_to_cores
+from reshard.plan.steps import Step
+from reshard.plan.sweeps import sweeps_to_cores
 from reshard.plan.work import Move
+from reshard.restore.decoding import decoding_steps, is_packed
 
 Draw = tuple[Tensor, str]
 """The rows of one table, by its stored name, in one stored tensor."""
@@ -37,14 +39,17 @@ class Movers:
         self._unsummed: dict[Tensor, dict[str, TableLayout]] = {}
         for table in stored:
             for tensor in table.tensors.values():
-                if tensor.chunks:
+                if any(chunk.extent.checksum for chunk in tensor.chunks):
                     self._unsummed.setdefault(tensor, {})[table.name] = table.layout
 
     def fill(self, moves: Sequence[Move], cores: range | None, memory: int) -> None:
         """Fills these cores of the target, or all."""
+        if packed := [move for move in moves if is_packed(move)]:
+            self._run(decoding_steps(packed), memory)
         tensors = {move.contents.source for move in moves}
         checked = [tensor for tensor in self._unsummed if tensor in tensors]
         left = {(tensor, name) for tensor in checked for name in self._unsummed[tensor]}
+        moves = [move for move in moves if not is_packed(move)]
         if cores is not None:
             self._sum(left, memory)
             self._run([sweep for move in moves for sweep in sweeps_to_cores(move, cores)], memory)
@@ -66,12 +71,10 @@ class Movers:
         sweeps = [replace(s, cores=range(0)) for move in moves for s in seeking.sweeps(move)]
         self._run(sweeps, memory, draws)
 
-    def _run(self, sweeps: Sequence[Sweep], memory: int, summed: Iterable[Draw] = ()) -> None:
-        distant = any(sweep.needs().stores for sweep in sweeps)
+    def _run(self, steps: Sequence[Step], memory: int, summed: Iterable[Draw] = ()) -> None:
+        distant = any(step.needs().stores for step in steps)
         resources = Resources(min(memory, DEFAULT_MEMORY), executors.default_workers(distant))
-        Run(
-            plan_steps(sweeps, resources.memory, resources.workers), resources, self._sink
-        ).execute()
+        Run(plan_steps(steps, resources.memory, resources.workers), resources, self._sink).execute()
         for tensor, name in summed:
             self._touched.add(tensor)
             del self._unsummed[tensor][name]
