@@ -13,6 +13,7 @@ from reshard.model.checkpoint import Checkpoint, ReadOptions
 # Asked in this order whether a path is theirs, and imported only then.
 MODULES = {
     "tf": "reshard.formats.tensorflow",
+    "savedmodel": "reshard.formats.savedmodel",
     "orbax": "reshard.formats.orbax",
     "dcp": "reshard.formats.pytorch.dcp",
     "torchsnapshot": "reshard.formats.pytorch.snapshot",

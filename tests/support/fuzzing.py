@@ -126,6 +126,20 @@ def _tensorflow(folder):
     for name, key in ("tf-graph", graph.GRAPH_KEY), ("tf-layouts", _LAYOUTS_KEY):
         seal = functools.partial(index_with_string, key)
         yield name, strings.read_string(key), _file(index, run, seal)
+    yield from _saved_model(folder, run)
+
+
+def _saved_model(folder, source):
+    old = folder / "export"
+    reshard.convert(source, old / "variables/variables", to="unsharded")
+    (old / "saved_model.pb").write_bytes(b"")
+
+    def ship(data):
+        (old / "fingerprint.pb").write_bytes(data)
+        flags = {"format": "savedmodel", "into": old, "with_dense": True, "overwrite": True}
+        reshard.convert(source, folder / "shipped", workers=1, **flags)
+
+    yield "savedmodel-fingerprint", b"\x08\x01\x28\x05\x32\x02\x08\x01\x3a\x0212", ship
 
 
 def _index_of_block(block):
