@@ -93,7 +93,8 @@ def convert(
     Args:
         to: The target's slice, such as "v5p-128", or "unsharded". Its layouts are predicted.
         devices, cores_per_device: Any other topology.
-        layouts, like: Exactly the layouts of this file, or of this checkpoint.
+        layouts, like: Exactly the layouts of this file or JAX `EmbeddingSpecProto`, or of this
+            checkpoint.
         into: The result is a copy of this checkpoint, with our tables in it.
         with_dense: With `into`, the source's other tensors replace those of the same name too.
         format: The result's format, if it is not the source's.

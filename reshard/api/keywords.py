@@ -20,9 +20,9 @@ from reshard.layout.table import Shape
 from reshard.layout.topology import Topology, parse_slice
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.target import StackingHints
-from reshard.resolve.request import Edits, Request, Running, Vocabularies
+from reshard.resolve.request import Edits, GivenLayouts, Request, Running, Vocabularies
 from reshard.resolve.row_maps import open_row_map
-from reshard.resolve.sources import read_layouts_file
+from reshard.resolve.sources import read_layouts_file, read_spec
 from reshard.units import KIB, MIB, format_size, parse_count, parse_size
 
 Value = TypeVar("Value")
@@ -36,7 +36,7 @@ Strings = Sequence[str] | str | None
 DEFAULT_MEMORY = 128 * MIB
 _LEAST_MEMORY = 64 * KIB
 _DTYPES = {"float32": ("fp32", "f32"), "float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",)}
-_TARGETS = ("to", "devices", "layouts", "like", "into")
+_TARGETS = ("to", "devices", "like", "into")
 
 
 def suggesting_keywords(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
@@ -56,6 +56,7 @@ def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMO
     """Makes every refusal that needs no checkpoint. A keyword that is absent counts as unset."""
     given = {name: value for name, value in keywords.items() if _is_set(value)}
     topology = _topology(given)
+    layouts = _layouts(given, topology)
     if "with_dense" in given and "into" not in given:
         raise RefusedError("--with-dense replaces the dense weights of --into, so it needs that.")
     return Request(
@@ -68,7 +69,7 @@ def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMO
         running=_running(given, default_memory),
         topology=topology,
         unsharded="to" in given and topology is None,
-        layouts=read_layouts_file(given["layouts"]) if given.get("layouts") else None,
+        layouts=layouts,
         like=storage.normalize(given["like"]) if "like" in given else None,
         into=storage.normalize(given["into"]) if "into" in given else None,
         format=_format(given),
@@ -113,6 +114,18 @@ def _pairs(value: Pairs[Value], form: str, at_last_equals: bool = False) -> dict
     return pairs
 
 
+def _layouts(given: Mapping[str, Any], topology: Topology | None) -> GivenLayouts | None:
+    """JAX's spec lacks the number of devices, so it alone may come with a topology."""
+    if not given.get("layouts"):
+        return None
+    if topology is None and "to" not in given:
+        return read_layouts_file(given["layouts"])
+    if spec := topology and read_spec(given["layouts"], topology):
+        return spec
+    flag = "--to" if "to" in given else "--devices"
+    raise RefusedError(f"{flag} and --layouts each give the target. Use one of them.")
+
+
 def _reading(given: Mapping[str, Any]) -> ReadOptions:
     slots = {}
     for label, key in _pairs(given.get("slot"), "--slot TABLE:SLOT=KEY").items():
@@ -141,9 +154,7 @@ def _topology(given: Mapping[str, Any]) -> Topology | None:
             "--devices and --cores-per-device go together: v5p has 4 cores per device, and v6e "
             "and tpu7x have 2. Or name the slice with --to."
         )
-    # Beside --like or --into, --layouts describes a checkpoint that stores none.
-    describes = "like" in given or "into" in given
-    ways = [way for way in _TARGETS if way in given and not (way == "layouts" and describes)]
+    ways = [way for way in _TARGETS if way in given]
     if len(ways) > 1:
         raise RefusedError(f"--{ways[0]} and --{ways[1]} each give the target. Use one of them.")
     if "to" in given:

@@ -47,6 +47,7 @@ def choose_place(
             raise RefusedError(
                 f"--layouts: {given.origin} describes no table. For a topology alone, use --to."
             )
+        remarks.assumptions += given.assumptions
         layouts = {path: format.given_layouts(group) for path, group in given.by_embedding.items()}
         return replace(given, by_embedding=layouts)
     if request.topology or request.unsharded:

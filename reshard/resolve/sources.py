@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from reshard import formats, storage
 from reshard.errors import RefusedError, suggestion
+from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.names import Names
 from reshard.resolve.named_slots import with_named_slots
@@ -23,11 +25,30 @@ def read_checkpoint(path: PathLike, options: ReadOptions | None = None) -> Check
 def read_layouts_file(path: PathLike) -> GivenLayouts:
     from reshard.layout.file import parse_description
 
+    if spec := read_spec(path):
+        return spec
     file = storage.normalize(path)
     if not storage.stat(file):
         raise RefusedError(f"There is no layouts file at {file}.")
     found = parse_description(storage.read_file(file), file)
     return GivenLayouts(file, found.layouts, found.topology, found.optimizers)
+
+
+def read_spec(given: Any, topology: Topology | None = None) -> GivenLayouts | None:
+    """The layouts of JAX's `EmbeddingSpecProto`, if `given` is that message or a file of it."""
+    from reshard.formats.orbax.given_spec import layouts_from_spec
+
+    is_message = hasattr(given, "SerializeToString")
+    origin = "The given spec" if is_message else storage.normalize(given)
+    if not (is_message or storage.stat(origin)):
+        return None
+    data = given.SerializeToString() if is_message else storage.read_file(origin)
+    assumptions: list[str] = []
+    if layouts := layouts_from_spec(data, origin, assumptions, topology):
+        return GivenLayouts(origin, layouts, assumptions=assumptions)
+    if is_message:
+        raise RefusedError(f"This {type(given).__name__} is no EmbeddingSpecProto with tables.")
+    return None
 
 
 def read_counterpart(path: PathLike, source: Checkpoint, request: Request) -> Checkpoint:
