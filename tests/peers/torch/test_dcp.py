@@ -127,6 +127,36 @@ def test_another_optimizer_gets_its_keys(saved, tmp_path):
     assert not values["user"]["momenta"].any()
 
 
+def test_each_rank_may_save_its_own_metadata(cli, tmp_path):
+    def work():
+        model = Job()
+        values = model.fill()
+        rest = {"step": 7, "seed": torch.tensor(torch.distributed.get_rank())}
+        state = model.state() | rest
+        state["model"]["dense.weight"].fill_(0.5)
+        state["model"]["dense.bias"].fill_(0.25)
+        dcp.save(state, checkpoint_id=tmp_path / "run/step_7", use_collectives=False)
+        local = {"embedding_bags.t.weight": torch.full((4, 2), float(rest["seed"]))}
+        dcp.save(local, checkpoint_id=tmp_path / "local", use_collectives=False)
+        return values
+
+    values = on_ranks(3, work)[0]
+    assert_same(read_values(tmp_path / "run"), values)
+    report = reshard.convert(tmp_path / "run/step_7", tmp_path / "out", to="unsharded", verify=True)
+    assert report.verification.ok
+    assert any("different values for 'seed'." in warning for warning in report.warnings)
+    found, _, extra = load(tmp_path / "out", 2, extra={"step": 0})
+    assert_same(found, values)
+    assert extra == {"step": 7}
+    with pytest.raises(reshard.RefusedError, match="whose rows are which"):
+        read_values(tmp_path / "local")
+    for lost in ("__1.metadata", "__2.metadata", "__2*"):
+        copy = shutil.copytree(tmp_path / "run/step_7", tmp_path / "copy", dirs_exist_ok=True)
+        for file in copy.glob(lost):
+            file.unlink()
+        assert cli("inspect", copy)[0] == 3
+
+
 @pytest.mark.parametrize("fault", ["gap", "overlap"])
 def test_shards_must_cover_a_table_once(saved, cli, tmp_path, fault):
     marker = shutil.copytree(saved[0], tmp_path / "in") / ".metadata"

@@ -1,123 +1,155 @@
-"""Reads `.metadata`, and finds each shard's rows inside the little zip that holds it."""
+"""Reads a distributed checkpoint: its SparseCore collections, its plain tables and the rest."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from reshard import storage
-from reshard.errors import DamagedError, RefusedError
+from reshard.errors import DamagedError, RefusedError, listing
+from reshard.formats.keyed import record
 from reshard.formats.keyed.finding import KeyedCheckpoint, find_tables
-from reshard.formats.keyed.parsing import count, counts, expect, opaque, parsing, text
-from reshard.formats.keyed.paths import require_files
-from reshard.formats.keyed.record import RECORD
-from reshard.formats.pytorch.dcp import MARKER
-from reshard.formats.pytorch.pickled import DTYPE_SIZES, Call, Name, made_by
-from reshard.formats.pytorch.tensors import shard_in
-from reshard.formats.pytorch.unpickler import unpickle
-from reshard.formats.pytorch.zip_reader import open_archives
-from reshard.model.checkpoint import ReadOptions
-from reshard.model.tensor import Chunk, Extent, Tensor
-from reshard.storage.base import truncated
-
-Start = tuple[int, ...]
-
-
-@dataclass
-class Item:
-    """One entry of `storage_data`: a shard, or an object that is not a tensor."""
-
-    key: str
-    index: Call
-    extent: Extent
-    cells: Extent | None = None
-    """The part of `extent` that has a checksum."""
+from reshard.formats.keyed.parsing import parsing, text
+from reshard.formats.pytorch.dcp import marker as markers
+from reshard.formats.pytorch.dcp import ranks, sparsecore
+from reshard.formats.pytorch.dcp.find_layouts import LayoutFinder, Layouts
+from reshard.formats.pytorch.dcp.marker import Lookup, Marker
+from reshard.formats.pytorch.dcp.metadata import KIND, LAYOUTS, Metadata, not_understood
+from reshard.formats.pytorch.dcp.sparsecore import Collection
+from reshard.layout.optimizers import PARAMETERS
+from reshard.model.checkpoint import ReadOptions, Table
+from reshard.model.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DcpCheckpoint(KeyedCheckpoint):
-    fields: Mapping[str, Any]
-    """Those of the pickled Metadata."""
-    items: Sequence[Item]
+    metadata: Metadata
+    marker: Marker | None
+    collections: Mapping[str, Collection]
+    """Those on SparseCore, by path, whether or not their layouts are known."""
+
+    def lookup(self, table: Table) -> Lookup | None:
+        layout = table.layout
+        members = self.marker.stacks.get(layout.stack, ()) if self.marker else ()
+        return next((lookup for at, lookup in members if at.name == layout.name), None)
 
 
 def read(folder: str, notes: list[str], options: ReadOptions) -> DcpCheckpoint:
-    marker = f"{folder}/{MARKER}"
-    files = require_files([marker])
-    with parsing(marker, "the metadata of a distributed checkpoint"):
-        fields = _fields(unpickle(storage.read_file(marker), marker), "Metadata")
-        expect(fields.get("planner_data") or {}, dict)
-        items = _items(expect(fields["storage_data"], dict), folder)
-        files |= require_files(item.extent.file_name for item in items.values())
-        for extent in (item.extent for item in items.values()):
-            if extent.offset + extent.size > files[extent.file_name].size:
-                raise truncated(extent.file_name, extent.offset + extent.size)
-        tensors = _tensors(expect(fields["state_dict_metadata"], dict), items)
-    for key, _ in items:
-        if key not in tensors:
-            raise DamagedError(f"{marker} stores {key!r} but does not list it. Use another copy.")
+    metadata, per_rank = ranks.read_all(folder)
+    tensors = metadata.tensors()
+    with parsing(folder, KIND):
+        stored = metadata.marker
+        marker = None if stored is None else markers.parse(stored, metadata.unknown)
+        own_layouts = _own_layouts(metadata, folder)
+    collections = sparsecore.find_collections(tensors, marker)
+    stacked = {tensor.key: tensor for collection in collections for tensor in collection.tensors}
+    _require_plain(options, tensors, stacked, marker)
+    finder = LayoutFinder(folder, collections, marker, own_layouts, options.layouts, notes)
+    tables = [table for collection in collections for table in _tables(collection, finder)]
+    rest = {key: tensor for key, tensor in tensors.items() if key not in stacked}
+    found = find_tables(folder, rest, _record(metadata, tensors, stacked, folder), options, notes)
+    found["tensors"] = tensors
+    found["tables"] = sorted([*found["tables"], *tables], key=lambda t: (t.embedding, t.name))
+    found["obstacles"] += finder.obstacles
+    in_tables = {tensor.key for table in found["tables"] for tensor in table.all_tensors}
+    bookkeeping = []
+    for collection in collections:
+        spare = [tensor for tensor in collection.tensors if tensor.key not in in_tables]
+        if any(table.embedding == collection.path for table in tables):
+            bookkeeping += spare
+        else:
+            found["others"] |= {tensor.key: tensor for tensor in spare}
+    if metadata.unknown:
+        found["obstacles"].append(not_understood(folder, metadata.unknown))
+    elif doubtful := [key for key in per_rank if key in in_tables]:
+        found["obstacles"].append(
+            f"The ranks of {folder} hold different values for {listing(doubtful)}, and nothing "
+            "says whose rows are which. Save a state dict of ShardedTensors or DTensors."
+        )
+    elif per_rank:
+        found["notes"].append(
+            f"The ranks of {folder} hold different values for {listing(per_rank)}. Only the first "
+            "rank's are read, and only those are carried over."
+        )
+    if metadata.unknown or not in_tables.isdisjoint(per_rank):
+        # With no tables, --embedding cannot get round the obstacle.
+        found["tables"], found["others"], bookkeeping = [], dict(tensors), []
     return DcpCheckpoint(
         format="dcp",
-        files=files,
-        fields=fields,
-        items=list(items.values()),
-        **find_tables(folder, tensors, fields.get(RECORD), options, notes),
+        files=metadata.files,
+        bookkeeping=bookkeeping,
+        used_given_layouts=finder.used_given,
+        metadata=metadata,
+        marker=marker,
+        collections={collection.path: collection for collection in collections},
+        **found,
     )
 
 
-def _fields(value: object, kind: str) -> dict[str, Any]:
-    fields: dict[str, Any] = expect(made_by(value, kind).state, dict)
-    return fields
+def _tables(collection: Collection, finder: LayoutFinder) -> Sequence[Table]:
+    layouts = finder.layouts_of(collection)
+    stale = [
+        entry.tensor.key
+        for entry in collection.fused
+        if not sparsecore.have_same_checksums(
+            entry.tensor, collection.stacks[entry.stack][entry.slot]
+        )
+    ]
+    if stale:
+        finder.notes.append(
+            f"The fused optimizer's {listing(stale)} differ from the collection's own slots, which "
+            "are the ones that train. The collection's are used."
+        )
+    try:
+        return [Table(collection.path, at, collection.stacks[at.stack]) for at in layouts]
+    except DamagedError as error:
+        raise DamagedError(f"{finder.folder}: {error}") from error
 
 
-def _size(value: object) -> tuple[int, ...]:
-    return counts(made_by(value, "Size").arguments[0])
+def _own_layouts(metadata: Metadata, folder: str) -> Layouts:
+    if LAYOUTS not in metadata.fields:
+        return {}
+    from reshard.layout.file import parse_layouts
+
+    return parse_layouts(text(metadata.fields[LAYOUTS]).encode(), f"{LAYOUTS} in {folder}")
 
 
-def _items(stored: Mapping[Any, Any], folder: str) -> dict[tuple[str, Start | None], Item]:
-    items = {}
-    for index, value in stored.items():
-        what, where = _fields(index, "MetadataIndex"), _fields(value, "_StorageInfo")
-        key, offset = text(what["fqn"]), what.get("offset")
-        if where.get("transform_descriptors"):
-            raise RefusedError(
-                f"{key!r} in {folder} is compressed, so its rows cannot be read by range. Save it "
-                "without _extensions."
-            )
-        path = storage.inside(folder, text(where["relative_path"]))
-        extent = Extent(path, count(where["offset"]), count(where["length"]), owner=key)
-        items[key, None if offset is None else _size(offset)] = Item(key, index, extent)
-    return items
+def _record(
+    metadata: Metadata, tensors: Mapping[str, Tensor], stacked: Mapping[str, Tensor], folder: str
+) -> object:
+    """Our note of plain tables, less any stack that an earlier release took for one."""
+    stored = metadata.fields.get(record.RECORD)
+    if stored is None or not stacked:
+        return stored
+    entries = record.parse(stored, tensors, folder)
+    return record.serialize([entry for entry in entries if entry.keys[PARAMETERS] not in stacked])
 
 
-def _tensors(
-    described: Mapping[Any, Any], items: Mapping[tuple[str, Start | None], Item]
-) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    kinds: dict[str, tuple[str, tuple[int, ...]]] = {}
-    shards: list[tuple[Item, Start, tuple[int, ...]]] = []
-    for key, value in described.items():
-        if expect(value, Call).maker.name == "BytesStorageMetadata":
-            tensors[key] = opaque(text(key), items[key, None].extent)
+def _require_plain(
+    options: ReadOptions,
+    tensors: Mapping[str, Tensor],
+    stacked: Mapping[str, Tensor],
+    marker: Marker | None,
+) -> None:
+    """`--table` must not take a stack, not even one that the job saved under a key of its own."""
+    if options.tables_optional:
+        return
+    fused = {entry.tensor.key for entry in sparsecore.fused_entries(tensors)}
+    matches = filter(None, map(sparsecore.STACK_KEY.fullmatch, stacked))
+    shapes = {match["stack"]: tensors[match[0]].shape for match in matches}
+    members = [at for stack in marker.stacks.values() for at, _ in stack] if marker else []
+    shapes |= {layout.stack: layout.stack_shape for layout in members}
+    for name, key in options.tables.items():
+        if key not in tensors:
             continue
-        fields = _fields(value, "TensorStorageMetadata")
-        state = made_by(fields["properties"], "TensorProperties").state
-        dtype = expect(state["dtype"] if isinstance(state, dict) else state[0], Name).name
-        kinds[text(key)] = dtype, _size(fields["size"])
-        for chunk in expect(fields["chunks"], list):
-            box = _fields(chunk, "ChunkStorageMetadata")
-            start, shape = _size(box["offsets"]), _size(box["sizes"])
-            if 0 in shape:
-                continue
-            if (key, start) not in items:
-                raise ValueError(f"the shard of {key!r} at {start} is in no file")
-            shards.append((items[key, start], start, shape))
-    chunks: dict[str, list[Chunk]] = {key: [] for key in kinds}
-    archives = open_archives([item.extent for item, _, _ in shards])
-    for (item, start, shape), archive in zip(shards, archives, strict=True):
-        chunks[item.key].append(shard_in(archive, kinds[item.key][0], start, shape))
-        item.cells = chunks[item.key][-1].extent
-    for key, (dtype, shape) in kinds.items():
-        tensors[key] = Tensor.of(key, dtype, DTYPE_SIZES[dtype], shape, chunks[key])
-    return tensors
+        words = key.split(".")
+        named_after = any(shapes.get(word) == tensors[key].shape for word in words) or any(
+            layout.name == words[-1] for layout in members
+        )
+        # With nothing but the planner's topology to go by, any matrix may be a stack.
+        suspect = named_after if shapes else marker is not None
+        if key in stacked or key in fused or (suspect and not sparsecore.STACK_KEY.fullmatch(key)):
+            raise RefusedError(
+                f"--table {name}: {key!r} looks like part of a SparseCore collection, whose rows "
+                "are not in id order. Leave --table out: such tables are read from the keys that "
+                "the collection's state_dict() gives them."
+            )
