@@ -1,0 +1,142 @@
+"""`dcp.load` with a planner that leaves the tables to us, and everything else to PyTorch."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+
+from reshard import storage
+from reshard.adapter.layers import restore_request
+from reshard.adapter.torchrec.filling import Filler
+from reshard.adapter.torchrec.tables import LiveCollection, boxes_of, find_collections
+from reshard.errors import RefusedError, ReshardError, listing
+from reshard.formats.pytorch.dcp.reader import DcpCheckpoint
+from reshard.resolve.request import Request
+from reshard.resolve.sources import read_checkpoint
+from reshard.restore.restoration import Restored
+from reshard.storage import PathLike
+
+
+def load(
+    state: dict[str, Any],
+    path: PathLike,
+    model: Any,
+    *,
+    process_group: Any = None,
+    allow_partial_load: bool = False,
+    **edits: Any,
+) -> Restored:
+    """Takes the place of `dcp.load(state, checkpoint_id=path)`, on any topology.
+
+    Every rank calls it, and reads only the rows that it needs.
+
+    Args:
+        state: What the job would give `dcp.load`: the model's and the optimizers' state dicts.
+        path: A distributed checkpoint, or a folder of them, of a job on SparseCore or off it.
+        model: A module that has all the job's collections. They are filled in place.
+        process_group: As in `dcp.load`.
+        allow_partial_load: As in DefaultLoadPlanner.
+        **edits: The keywords of `reshard.restore_tables`.
+    """
+    request = restore_request(edits)
+    source = read_checkpoint(storage.normalize(path), request.reading)
+    if not isinstance(source, DcpCheckpoint):
+        raise RefusedError(
+            f"{source.path} is in the {source.format} format, which has no state dict to load. "
+            "reshard.restore_tables(model, path) takes its tables."
+        )
+    planner = _Planner(find_collections(model), source, request, allow_partial_load)
+    try:
+        dcp.load(state, checkpoint_id=source.path, planner=planner, process_group=process_group)
+    except dcp.CheckpointException as failure:
+        # PyTorch hands every rank the failures of all, so they all raise the same.
+        for error, _ in failure.failures.values():
+            if isinstance(error, ReshardError):
+                raise error from None
+        raise
+    return planner.report
+
+
+class _Planner(dcp.DefaultLoadPlanner):  # type: ignore[misc]
+    report: Restored
+
+    def __init__(
+        self,
+        collections: Sequence[LiveCollection],
+        source: DcpCheckpoint,
+        request: Request,
+        allow_partial_load: bool,
+    ) -> None:
+        super().__init__(allow_partial_load=allow_partial_load)
+        self._collections, self._source, self._request = collections, source, request
+        self._new_rates: dict[str, Any] = {}
+
+    def create_local_plan(self) -> Any:
+        ours = {key for collection in self._collections for key in collection.keys}
+        rest = {
+            key: value for key, value in self.state_dict.items() if ours.isdisjoint(_endings(key))
+        }
+        self._require_all_given(rest)
+        for key in rest.keys() - self._source.tensors.keys():
+            if self._is_rate(key):
+                self._new_rates[key] = rest.pop(key)
+        self._filler = Filler(self._collections, self._source, self._request, rest.keys())
+        return create_default_local_load_plan(rest, self.metadata, not self.allow_partial_load)
+
+    def finish_plan(self, new_plan: Any) -> Any:
+        """Runs once every rank has made its plan, and so has refused nothing."""
+        self.report = self._filler.run()
+        for key, tensor in self._new_rates.items():
+            if (rate := self._stored_rate(key)) is not None:
+                tensor.detach().fill_(rate)
+        return new_plan
+
+    def _require_all_given(self, rest: dict[str, Any]) -> None:
+        """Neither may PyTorch load a stack as it lies, nor may a copy of a table go unfilled."""
+        stacked = {
+            tensor.key
+            for collection in self._source.collections.values()
+            for tensor in collection.tensors
+            if tensor.shape
+        }
+        tables = (table for collection in self._collections for table in collection.tables.values())
+        live = {_address(box.cells) for t in tables for boxes in t.boxes.values() for box in boxes}
+        strays = [key for key in rest if key in stacked]
+        for key in self.state_dict.keys() - rest.keys():
+            if any(_address(box.cells) not in live for box in boxes_of(self.state_dict[key])):
+                strays.append(key)
+        if strays:
+            raise RefusedError(
+                f"The state dict's {listing(sorted(strays))} are not the tensors of a collection "
+                "of `model`. Give a module that has every collection, and state dicts that are "
+                "not copies."
+            )
+
+    def _is_rate(self, key: str) -> bool:
+        stacks = (c.module.learning_rates for c in self._collections if c.on_sparsecore)
+        words = key.split(".")
+        return words[-2:-1] == ["learning_rates"] and any(words[-1] in rates for rates in stacks)
+
+    def _stored_rate(self, key: str) -> float | None:
+        """A stack with a new name takes a learning rate of its collection, if one is stored."""
+        stored = self._source.collections.get(".".join(key.split(".")[:-2]))
+        rates = [r for r in stored.rates.values() if r.dtype == "float32"] if stored else []
+        for chunk in (chunk for rate in rates for chunk in rate.chunks):
+            extent = chunk.extent
+            data = storage.read_range(extent.file_name, extent.offset + chunk.skip, 4)
+            return float(struct.unpack("<f", data)[0])
+        return None
+
+
+def _endings(key: str) -> Iterator[str]:
+    words = key.split(".")
+    return (".".join(words[start:]) for start in range(len(words)))
+
+
+def _address(cells: Any) -> object:
+    """A TPU's tensors need not have an address, and then their device must do."""
+    return cells.data_ptr() if cells.device.type in ("cpu", "cuda") else cells.device

@@ -1,0 +1,172 @@
+"""The tables of a live model, and the parts of them that this rank holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+
+from reshard.errors import RefusedError
+from reshard.formats.keyed.torchrec import FUSED_STATE
+from reshard.formats.pytorch.dcp import marker, sparsecore
+from reshard.formats.pytorch.dcp.metadata import not_understood
+from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
+from reshard.layout.table import TableLayout
+from reshard.model.tensor import FLOAT_DTYPES
+
+_SHARDED = (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection)
+_ORDINARY = (*_SHARDED, EmbeddingBagCollection, EmbeddingCollection)
+_WRAPPERS = ("_dmp_wrapped_module", "_fsdp_wrapped_module", "_orig_mod", "module")
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rank's part of a matrix."""
+
+    row: int
+    column: int
+    cells: Any
+
+
+@dataclass
+class LiveTable:
+    layout: TableLayout
+    boxes: Mapping[str, list[Box]]
+    """Of its stack, for PARAMETERS and each slot."""
+    dtype: str
+    first_accumulator: float = 0.0
+    other_state: list[str] = field(default_factory=list)
+    """The names of optimizer state that is no slot, such as row-wise Adagrad's."""
+
+    @property
+    def slots(self) -> dict[str, float]:
+        slots = sorted(set(self.boxes) - {PARAMETERS})
+        return {slot: self.first_accumulator * (slot == ACCUMULATORS) for slot in slots}
+
+
+@dataclass
+class LiveCollection:
+    path: str
+    module: Any
+    on_sparsecore: bool
+    tables: dict[str, LiveTable] = field(default_factory=dict)
+    keys: set[str] = field(default_factory=set)
+    """Those of its tables and slots, in its own state dict and in its fused optimizer's."""
+
+    def forget_cached_rows(self) -> None:
+        for lookup in self.module._lookups if isinstance(self.module, _SHARDED) else ():
+            while isinstance(lookup, DistributedDataParallel):
+                lookup = lookup.module
+            lookup.purge()
+
+
+def find_collections(model: Any) -> list[LiveCollection]:
+    found = []
+    for name, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
+        path = ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+        # Importing the SparseCore classes would need the TPU's libraries.
+        if hasattr(module, "stacked_configs") and hasattr(module, "table_weights"):
+            found.append(_on_sparsecore(path, module))
+        elif isinstance(module, _ORDINARY):
+            found.append(_ordinary(path, module))
+    if not found:
+        raise RefusedError(
+            f"This {type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection of "
+            "TorchRec's, on SparseCore or off it."
+        )
+    return found
+
+
+def boxes_of(tensor: Any) -> list[Box]:
+    if isinstance(tensor, ShardedTensor):
+        parts = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
+    elif isinstance(tensor, DTensor):
+        local = tensor.detach().to_local()
+        if hasattr(local, "local_shards"):
+            parts = list(zip(local.local_offsets(), local.local_shards(), strict=True))
+        else:
+            parts = [(tensor.__create_chunk_list__()[0].offsets, local)]
+    else:
+        parts = [((0, 0), tensor)]
+    for _, cells in parts:
+        if not isinstance(cells, torch.Tensor) or cells.is_meta:
+            raise RefusedError(
+                "A table's rows are not in a tensor that can be filled: it is on the meta device, "
+                "or in a key-value store. Shard or materialize the model before restoring it."
+            )
+    return [Box(at[0], at[1], cells.detach()) for at, cells in parts if cells.numel()]
+
+
+def _dtype(name: str, tensor: Any) -> str:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in FLOAT_DTYPES:
+        raise RefusedError(f"The job's table {name!r} holds {dtype}, and only floats are restored.")
+    return dtype
+
+
+def _on_sparsecore(path: str, module: Any) -> LiveCollection:
+    found, unknown = LiveCollection(path, module, on_sparsecore=True), list[str]()
+    described = {
+        "world_size": module._global_device_count,
+        "num_sc_per_device": module._num_sc_per_device,
+        "stacked_configs": [config.to_dict() for config in module.stacked_configs],
+    }
+    stacks = marker.parse(described, unknown).stacks
+    if unknown:
+        raise RefusedError(not_understood("The collection", unknown))
+    naming = sparsecore.Collection("", module._weight_dict_name)
+    first = float(module.optimizer_kwargs().get("initial_accumulator_value", 0.0))
+    for stack, members in stacks.items():
+        tensors = {PARAMETERS: module.table_weights[stack]}
+        for slot, (attribute, _) in sparsecore.SLOT_NAMES.items():
+            if stack in getattr(module, attribute):
+                tensors[slot] = getattr(module, attribute)[stack]
+                found.keys.add(".".join(sparsecore.fused_name(stack, slot)))
+        found.keys |= {naming.key(stack, slot) for slot in tensors}
+        if tuple(tensors[PARAMETERS].shape) != members[0][0].stack_shape:
+            raise RefusedError(
+                f"Stack {stack!r} is not spread over its {module._global_device_count} devices. "
+                "Call init_process_group before building the collection."
+            )
+        boxes = {slot: boxes_of(tensor) for slot, tensor in tensors.items()}
+        for layout, _ in members:
+            dtype = _dtype(layout.name, tensors[PARAMETERS])
+            found.tables[layout.name] = LiveTable(layout, boxes, dtype, first)
+    return found
+
+
+def _ordinary(path: str, module: Any) -> LiveCollection:
+    found = LiveCollection(path, module, on_sparsecore=False)
+    fused = module.fused_optimizer.state_dict()["state"] if isinstance(module, _SHARDED) else {}
+    for key, weight in module.state_dict().items():
+        match = sparsecore.STACK_KEY.fullmatch(key)
+        if not match or match["path"]:
+            continue
+        name, shape = match["stack"], tuple(weight.size())
+        state = {
+            full.removeprefix(f"{name}."): tensor for full, tensor in fused.get(key, {}).items()
+        }
+        per_row = {part: t for part, t in state.items() if t.size()[:1] != (1,) or shape[0] == 1}
+        slots = next((names for names in FUSED_STATE.values() if _has(per_row, names, shape)), {})
+        tensors = {PARAMETERS: weight} | {slot: state[part] for slot, part in slots.items()}
+        found.keys |= {key, *(f"{key}.{name}.{part}" for part in slots.values())}
+        found.tables[name] = LiveTable(
+            TableLayout.unsharded(name, (shape[0], shape[1])),
+            {slot: boxes_of(tensor) for slot, tensor in tensors.items()},
+            _dtype(name, weight),
+            other_state=[] if slots else list(per_row),
+        )
+    return found
+
+
+def _has(state: Mapping[str, Any], names: Mapping[str, str], shape: tuple[int, ...]) -> bool:
+    """Whether the state is just these slots."""
+    return set(state) == set(names.values()) and all(t.size() == shape for t in state.values())
