@@ -35,7 +35,15 @@ def export_layouts(embedding: Any, path: PathLike) -> None:
                 "has. For a model with plain tables, convert --to unsharded."
             )
     file = storage.normalize(path)
-    storage.put(file, format_layouts(layouts, _KINDS.get(file.rpartition(".")[2].lower(), "text")))
+    kind = _KINDS.get(file.rpartition(".")[2].lower(), "text")
+    # A Keras file does not name its slots, so that adapter also gives each table's optimizer.
+    optimizers: dict[str, str] = {}
+    for layer in layers.values():
+        own = getattr(adapter_for(layer), "optimizers_of", lambda _: {})(layer)
+        optimizers |= {
+            name: at if optimizers.get(name, at) == at else "" for name, at in own.items()
+        }
+    storage.put(file, format_layouts(layouts, kind, optimizers))
 
 
 def load_layouts(path: PathLike, embedding: str | None = None) -> dict[str, Any]:
