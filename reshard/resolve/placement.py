@@ -72,7 +72,7 @@ def is_sharded(where: Where) -> bool:
 def require_possible(request: Request, where: Where, format: Format) -> None:
     if is_sharded(where) and not format.holds_stacks:
         raise RefusedError(
-            f"The {format.name} format holds plain tables. Add --format tf or --format orbax, or "
+            f"The {format.name} format holds plain tables. Add --format tf, orbax or dcp, or "
             "use --to unsharded."
         )
     for flag in _PREDICTION_FLAGS:

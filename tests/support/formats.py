@@ -8,6 +8,7 @@ WRITERS = {
     "orbax": ("manager", {"format": "orbax", "devices": 2, "cores_per_device": 2}),
     "safetensors": ("tables.safetensors", {"format": "safetensors"}),
     "dcp": ("dcp", {"format": "dcp"}),
+    "dcp-sparsecore": ("dcp", {"format": "dcp", "devices": 2, "cores_per_device": 2}),
     "torchsnapshot": ("snapshot", {"format": "torchsnapshot", "drop_slots": True}),
     "keras": ("m.weights.h5", {"devices": 2, "cores_per_device": 2}),
     "torch": ("tables.pt", {"format": "torch"}),

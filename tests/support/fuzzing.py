@@ -174,6 +174,12 @@ def _pytorch(folder):
     yield "torch-pickle", members[pickle], _file(saved, saved, zipped)
     yield _raw("dcp-metadata", dcp / ".metadata", dcp)
     yield _raw("dcp-data", next(dcp.glob("*.distcp")), dcp)
+    stacks = folder / "dcp-sparsecore"
+    reshard.convert(DEMO, stacks, format="dcp", to="v6e-2", **flags)
+    yield _raw("dcp-sparsecore-metadata", stacks / ".metadata", stacks)
+    by_rank = shutil.copytree(dcp, folder / "dcp-by-rank")
+    shutil.copy((by_rank / ".metadata").rename(by_rank / "__0.metadata"), by_rank / "__1.metadata")
+    yield _raw("dcp-rank-metadata", by_rank / "__1.metadata", by_rank)
     yield _raw("snapshot-metadata", snapshot / ".snapshot_metadata", snapshot)
     file = safetensors / "model.safetensors"
     yield _raw("safetensors", file, file)
