@@ -157,7 +157,7 @@ class Reader(Handles):
         row_bytes = tensor.row_bytes
         if not len(positions) or not row_bytes:
             return
-        order = np.argsort(positions, kind="stable")
+        order = np.argsort(positions)
         rows, places = positions[order], places[order]
         gap = (_DISTANT_GAP_BYTES if tensor.distant else _LOCAL_GAP_BYTES) // row_bytes + 1
         room = max(1, self._scratch_bytes // row_bytes)

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from reshard.engine.checksums import Share
 from reshard.engine.mover import Mover, move_batch
 from reshard.engine.reader import Reader
@@ -17,8 +19,10 @@ from reshard.plan.work import Task
 from reshard.storage import interruption
 from reshard.storage.base import TransientError
 from reshard.storage.retry import back_off
+from reshard.units import MIB
 
 _RESTARTS = 2
+_LARGER_THAN_TEMPORARIES = 3 * MIB
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ def run_task(task: Task) -> Outcome:
 
 
 def _attempt(task: Task) -> Outcome:
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it gives
+    # NumPy's temporary arrays back to the system, and page faults take as long as the work.
+    np.empty(_LARGER_THAN_TEMPORARIES, np.uint8)
     results, budget = [], task.step_bytes
     reader = Reader(task.scratch_bytes, task.reads, task.window_bytes)
     with reader, Writer(task.uploads) as writer:

@@ -55,6 +55,9 @@ def sweeps(move: Move, size: int = _USUAL_TASK_BYTES) -> Iterator[Sweep]:
     if move.in_order:
         widest = move.widest_stride(move.target_layout.cores)
         stride = worthwhile_stride(widest, move.swept_rows * row_bytes)
+    elif move.lookups:
+        # Each tile under a row map may pass over the whole source, so let it be a large one.
+        size *= 4
     depth = ceil_div(move.swept_rows, stride)
     size = max(size, min(move.lanes(stride) * _LANE_BYTES, _LARGEST_TASK_BYTES))
     residues_per_sweep = max(1, size // max(1, depth * row_bytes))
