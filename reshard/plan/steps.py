@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from reshard.engine.reader import Reader
 
 _DISTANT_BLOCK_BYTES = 32 * MIB
-_LOCAL_BLOCK_BYTES = MIB // 2
+_LOCAL_BLOCK_BYTES = MIB
 
 
 class Span(NamedTuple):

@@ -12,8 +12,8 @@ from reshard.plan.steps import Needs, Span, Step, distant_stores, row_spans
 from reshard.plan.work import Move
 from reshard.units import KIB, MIB, ceil_div
 
-_PIECE_BYTES = 512 * KIB
-_RANGE_BYTES = 256 * KIB
+_PIECE_BYTES = MIB
+_RANGE_BYTES = 512 * KIB
 _REQUEST_BYTES = MIB
 # What a row costs beside its cells: in a tile, in a tile under a row map, and in a piece.
 _INDEX_BYTES = 16
