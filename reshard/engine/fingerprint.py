@@ -42,7 +42,7 @@ def of_tasks(plan: Plan) -> str:
 
 
 def _digest(facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    return hashlib.sha256(facts if isinstance(facts, bytes) else repr(facts).encode()).hexdigest()
 
 
 class _Describer:

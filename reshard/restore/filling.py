@@ -54,10 +54,13 @@ class Movers:
             self._sum(left, memory)
             self._run([sweep for move in moves for sweep in sweeps_to_cores(move, cores)], memory)
         else:
-            moves = [replace(move, checks=_draw(move) in left) for move in moves]
-            drawn = left.intersection(map(_draw, moves))
+            # Only a move that takes a table's rows in order can add up its checksums.
+            summing = {_draw(move): move for move in moves if move.in_order}
+            drawn, asked = left.intersection(summing), left.intersection(map(_draw, moves))
+            chosen = {summing[draw] for draw in drawn}
+            moves = [replace(move, checks=move in chosen) for move in moves]
             self._run([sweep for move in moves for sweep in seeking.sweeps(move)], memory, drawn)
-            self._sum(left - drawn - self._promised, memory)
+            self._sum(left - drawn - (self._promised - asked), memory)
         self._judge(checked)
 
     def finish(self, memory: int) -> None:
