@@ -1,34 +1,44 @@
 """Runs the commands of docs/recipes.md, and restores what they wrote."""
 
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
+import pyarrow.parquet
 import tensorflow as tf
 
-from tests.support.tf_job import Job, build, values_of
+from tests.support.recipes import RECIPES, run_recipe
+from tests.support.tf_job import TABLES, Job, build, values_of
 from tests.support.values import assert_same
 
-RECIPES = Path(__file__).parents[2] / "docs/recipes.md"
+RUN_BY_PEERS = {"Carry row-wise Adagrad to SparseCore", "Ship a SavedModel"}
 
 
 def test_every_recipe(tmp_path):
     runs, bigger = tmp_path / "runs", Job(16, 2, batch=64)
     values = Job().save(runs / "model/ckpt")
     Job().save_without_layouts(runs / "tf2.16/ckpt")
-    bigger.save(runs / "job/ckpt", seed=1)
+    theirs = bigger.save(runs / "job/ckpt", seed=1)
     layer = tf.keras.layers.Embedding(150, 5, weights=[values["user"]["parameters"]])
     tf.train.Checkpoint(layer=layer).write(str(runs / "keras/ckpt"))
-    script = "".join(re.findall(r"```sh\n(.*?)```", RECIPES.read_text(), re.DOTALL))
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    subprocess.run(["sh", "-ec", script], check=True, cwd=tmp_path, env=os.environ | {"PATH": path})
+    old = [f"token {number}" for number in range(99)]
+    new = ["fresh", *old[:40:-1]]
+    (tmp_path / "old.txt").write_text("\n".join(old))
+    (tmp_path / "new.txt").write_text("\n".join(new))
+    for heading in RECIPES.keys() - RUN_BY_PEERS:
+        run_recipe(heading, tmp_path)
 
     for name in ("bigger", "exact", "also-exact", "warm"):
         assert_same(bigger.restore(runs / name / "ckpt"), values)
     assert_same(Job().restore(runs / "upgraded/ckpt"), values)
+    item = values["item"]["parameters"]
+    assert_same(bigger.restore(runs / "mixed/ckpt"), theirs | {"item": values["item"]})
+    wider = Job(tables=TABLES | {"user": (150, 16)}).restore(runs / "wider/ckpt")["user"]
+    assert_same({"": {slot: rows[:, :5] for slot, rows in wider.items()}}, {"": values["user"]})
+    refreshed = Job(tables=TABLES | {"item": (len(new) + 1, 8)}).restore(runs / "refreshed/ckpt")
+    before, after = (tf.keras.layers.StringLookup(vocabulary=tokens) for tokens in (old, new))
+    asked = ["unknown", *new[1:]]
+    assert np.array_equal(refreshed["item"]["parameters"][after(asked)], item[before(asked)])
+    assert np.array_equal(np.load(tmp_path / "item.npy", mmap_mode="r"), item)
+    vectors = pyarrow.parquet.read_table(tmp_path / "item.parquet").to_pydict()
+    assert vectors == {"id": list(range(100)), "vector": item.tolist()}
     changed = {"user": (2000, 5), "product": (100, 8), "wide": (33, 12), "ad": (500, 8)}
     found = Job(tables=changed).restore(runs / "changed/ckpt")
     assert_same({"item": found["product"]}, {"item": values["item"]})
