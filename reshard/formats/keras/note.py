@@ -74,7 +74,8 @@ def _to_json(stack: NotedStack) -> dict[str, object]:
     assert first.topology
     return {
         "name": first.stack,
-        **vars(first.topology),
+        "devices": first.topology.devices,
+        "cores_per_device": first.topology.cores_per_device,
         "optimizer": stack.optimizer,
         "tables": [[layout.name, *layout.shape] for layout in stack.layouts],
     }

@@ -56,7 +56,7 @@ def find_stacked_layer(path: str, variables: list[Tensor]) -> StackedLayer | Non
 
 
 def _could_be_stack(tensor: Tensor) -> bool:
-    aligned = all(size and not size % _ALIGNMENT for size in tensor.shape)
+    aligned = all(size % _ALIGNMENT == 0 for size in tensor.shape)
     return len(tensor.shape) == 2 and tensor.dtype == "float32" and aligned
 
 
