@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from reshard import formats, storage
@@ -36,14 +36,18 @@ def export_layouts(embedding: Any, path: PathLike) -> None:
             )
     file = storage.normalize(path)
     kind = _KINDS.get(file.rpartition(".")[2].lower(), "text")
-    # A Keras file does not name its slots, so that adapter also gives each table's optimizer.
-    optimizers: dict[str, str] = {}
-    for layer in layers.values():
-        own = getattr(adapter_for(layer), "optimizers_of", lambda _: {})(layer)
-        optimizers |= {
-            name: at if optimizers.get(name, at) == at else "" for name, at in own.items()
-        }
-    storage.put(file, format_layouts(layouts, kind, optimizers))
+    storage.put(file, format_layouts(layouts, kind, _optimizers(layers.values())))
+
+
+def _optimizers(layers: Iterable[Any]) -> dict[str, str]:
+    """By table. A Keras file does not name its slots, so that adapter gives these too."""
+    found: dict[str, str] = {}
+    for layer in layers:
+        if optimizers_of := getattr(adapter_for(layer), "optimizers_of", None):
+            for table, name in optimizers_of(layer).items():
+                # The file cannot tell two tables of one name apart.
+                found[table] = name if found.get(table, name) == name else ""
+    return found
 
 
 def load_layouts(path: PathLike, embedding: str | None = None) -> dict[str, Any]:
