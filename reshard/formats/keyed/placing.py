@@ -1,34 +1,24 @@
-"""Chooses the key of each matrix that is written, and what leaves the checkpoint to make room."""
+"""Settles which matrix goes to which key, and what leaves the checkpoint to make room."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from reshard.errors import RefusedError, listing
-from reshard.formats.keyed import colossal, record
+from reshard.formats.keyed import colossal, leftovers, record, ties
 from reshard.formats.keyed.finding import KeyedCheckpoint
+from reshard.formats.keyed.naming import Naming, Style
 from reshard.formats.keyed.record import Recorded
-from reshard.formats.keyed.torchrec import FUSED_STATE, TABLE_KEY
-from reshard.layout import optimizers
+from reshard.formats.keyed.torchrec import TABLE_KEY
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, Matrix, Stack
+from reshard.model.tensor import Tensor
 
-
-@dataclass(frozen=True)
-class Style:
-    """A format's way with keys."""
-
-    separator: str = "."
-    """Between the levels of a nested state dict."""
-    model: str = ""
-    """The first level, if the format needs one."""
-    optimizer: str = ""
-    """The first level of TorchRec's optimizer state. Without one, slots lie beside their table."""
+__all__ = ["KeyedOutput", "Placement", "Style"]
 
 
 class Placement:
@@ -36,24 +26,56 @@ class Placement:
         base = request.base
         assert base is None or isinstance(base, KeyedCheckpoint)
         self._request, self._style = request, style
-        self._homes = {(table.embedding, table.name): table for table in request.replaced}
-        self._uses = Counter(stack.name for stack in request.stacks)
-        self._state_heads = dict(filter(None, map(_state_head, base.tables if base else ())))
-        self.removed = {key for table in request.replaced for key in self._keys_leaving(table)}
         self.keys: dict[Matrix, str] = {}
+        self.aliases: dict[str, str] = {}
+        """In a format that shares storage: for each tied key, the key in `keys` that it shares."""
+        self.removed = {key for table in request.replaced for key in self._keys_leaving(table)}
         self.table_keys: dict[str, str] = {}
-        self.reordered: dict[EditedTable, EditedTable] = {}
+        self._orders: dict[Matrix, Tensor] = {}
+        self._shared: set[Matrix] = set()
+        self._repeats: dict[Matrix, Sequence[str]] = {}
+        self._successors: dict[Table, tuple[Stack, str]] = {}
         recorded = list(base.recorded if base else ())
         if not request.into:
             recorded = [old for old in recorded if old.keys[PARAMETERS] not in self.removed]
+        naming = Naming(request, style)
+        homes = {(table.embedding, table.name): table for table in request.replaced}
+        home: Table | None
         for stack in request.stacks:
             table = stack.members[0][0]
-            keys = self._keys_in_host(table) if request.into else self._keys_of(table)
+            if request.into:
+                home = homes[table.embedding, table.name]
+                keys = self._keys_in_host(stack, home)
+            else:
+                home, keys = table.source if base else None, naming.keys_of(table)
             self.keys |= {matrix: keys[matrix.slot] for matrix in stack.matrices}
-            recorded += [] if request.into else [Recorded(table.embedding, table.name, keys)]
+            copies = base.copies.get(home.tensors[PARAMETERS].key, ()) if base and home else ()
+            self._add_copies(stack, keys[PARAMETERS], copies)
+            if home:
+                self._successors[home] = stack, keys[PARAMETERS]
+            if not request.into:
+                recorded.append(Recorded(table.embedding, table.name, keys, copies))
         self.record = record.serialize(recorded) if recorded else None
+        self._require_distinct(base)
+        if base:
+            self._keep_tables_tied(base)
+            tables = {old: stack.members[0][0] for old, (stack, _) in self._successors.items()}
+            leftovers.check(request, base, tables, self.removed, set(self.keys.values()))
+
+    def as_stored(self, stacks: Sequence[Stack]) -> list[Stack]:
+        """What the files hold: rows in their stored order, and each tied copy that has bytes."""
+        stored = []
+        for stack in stacks:
+            weights, (table, layout) = stack.matrices[0], stack.members[0]
+            if order := self._orders.get(weights):
+                stack = replace(stack, members=[(colossal.in_stored_order(table, order), layout)])
+            stored += [] if weights in self._shared else [stack]
+            stored += [_repeated(stack, key) for key in self._repeats.get(weights, ())]
+        return stored
+
+    def _require_distinct(self, base: KeyedCheckpoint | None) -> None:
         staying = base.tensors.keys() - self.removed if base else ()
-        for key, uses in Counter([*self.keys.values(), *staying]).items():
+        for key, uses in Counter([*self.keys.values(), *self.aliases, *staying]).items():
             if uses > 1:
                 raise RefusedError(
                     f"Two tensors would have the key {key!r}. Put {{table}} in --key, or --rename "
@@ -73,96 +95,74 @@ class Placement:
             )
         return [tensor.key for tensor in (table.tensors.values() if into else table.all_tensors)]
 
-    def _keys_in_host(self, table: EditedTable) -> dict[str, str]:
-        home = self._homes[table.embedding, table.name]
+    def _keys_in_host(self, stack: Stack, home: Table) -> dict[str, str]:
         if home.plain:
-            self.table_keys[table.name] = home.tensors[PARAMETERS].key
+            self.table_keys[stack.name] = home.tensors[PARAMETERS].key
         if home.row_index:
-            self.reordered[table] = colossal.in_stored_order(table, home.row_index)
+            self._orders[stack.matrices[0]] = home.row_index
         return {slot: tensor.key for slot, tensor in home.tensors.items()}
 
-    def _keys_of(self, table: EditedTable) -> dict[str, str]:
-        key, old = self._weight_key(table), table.source
-        stays = self._request.base and old and old.tensors[PARAMETERS].key == key
-        if stays and old and old.slots == table.slots:
-            return {slot: tensor.key for slot, tensor in old.tensors.items()}
-        return {PARAMETERS: key} | self._slot_keys(table, key)
-
-    def _weight_key(self, table: EditedTable) -> str:
-        source, template = self._request.source, self._request.key
-        name = self._escaped(table.name)
-        if template is not None:
-            if not template or re.search("[{}]", template.replace("{table}", "")):
-                raise RefusedError(
-                    f"--key {template!r}: give a key in which only {{table}} is in braces, such "
-                    "as model.embedding_bags.{table}.weight."
-                )
-            return self._rooted(template.replace("{table}", name))
-        if isinstance(source, KeyedCheckpoint):
-            peers = (peer for peer in source.tables if peer.embedding == table.embedding)
-            for old in [table.source] if table.source else peers:
-                key = self._carried(old.tensors[PARAMETERS].key)
-                if (match := TABLE_KEY.fullmatch(key)) and match["name"] == self._escaped(old.name):
-                    return f"{match['head']}{match['kind']}.{name}.weight"
-                if table.source:
-                    return key
-        owner = table.embedding.replace("/", ".") if self._uses[table.name] > 1 else ""
-        return self._rooted(f"{owner}.embedding_bags.{name}.weight".removeprefix("."))
-
-    def _escaped(self, name: str) -> str:
-        return name.replace("%", "%25").replace("/", "%2F") if self._style.model else name
-
-    def _rooted(self, key: str) -> str:
-        return f"{self._style.model}/{key}" if self._style.model and "/" not in key else key
-
-    def _carried(self, key: str) -> str:
-        """The same place in a nested state dict, as this format spells it."""
-        if self._request.base:
-            return key
-        if self._request.source.format == "torchsnapshot":
-            return key.replace("/", ".")
-        model = self._style.model
-        return self._rooted(self._escaped(key.removeprefix(f"{model}."))) if model else key
-
-    def _slot_keys(self, table: EditedTable, key: str) -> dict[str, str]:
-        style, optimizer = self._style, optimizers.identify(table.slots)
-        names, match = FUSED_STATE.get(optimizer or ""), TABLE_KEY.fullmatch(key)
-        if match and names and match["head"] in self._state_heads:
-            parameter = self._state_heads[match["head"]] + key.removeprefix(match["head"])
-        elif not (style.optimizer and table.slots):
-            return {slot: f"{key}.{slot}" for slot in table.slots}
-        elif names:
-            inner = key.partition("/")[2] if style.model else key.removeprefix("model.")
-            parameter = style.separator.join([style.optimizer, "state", inner])
+    def _add_copies(self, stack: Stack, key: str, copies: Sequence[str]) -> None:
+        if not copies:
+            return
+        self.removed.update(copies)
+        if self._style.shares_storage:
+            self.aliases |= dict.fromkeys(copies, key)
         else:
-            raise RefusedError(
-                f"Table {table.name!r} has the slots of {optimizer or listing(table.slots)}, and "
-                "TorchRec has no such optimizer. Leave them behind with --drop-slots, or choose "
-                "--optimizer adagrad or --optimizer adam."
-            )
-        owner = f"{parameter}{style.separator}{self._escaped(table.name)}"
-        return {slot: f"{owner}.{name}" for slot, name in names.items()}
+            self._repeats[stack.matrices[0]] = copies
+            self.keys |= {_repeated(stack, copy).matrices[0]: copy for copy in copies}
+        self._request.remarks.changes.append(
+            f"Wrote table {stack.name!r} to {listing(copies)} too, which is tied to it."
+        )
+
+    def _keep_tables_tied(self, base: KeyedCheckpoint) -> None:
+        """Two tables that are one storage must get the same cells, since a job loads just one."""
+        groups: dict[object, list[Table]] = {}
+        for table in base.tables:
+            groups.setdefault(ties.place_of(table.tensors[PARAMETERS]), []).append(table)
+        dropped = set(self._request.replaced) - self._successors.keys()
+        for group in groups.values():
+            tied = sorted((t for t in group if t not in dropped), key=lambda t: -len(t.slots))
+            new = [self._successors[table] for table in tied if table in self._successors]
+            cells = {_cells(stack.members[0][0]) for stack, _ in new}
+            if len(tied) > 1 and new and (len(new) < len(tied) or len(cells) > 1):
+                keys = [table.tensors[PARAMETERS].key for table in tied]
+                flag = "--key " if self._request.into else "--table NAME="
+                leader = next(filter(TABLE_KEY.fullmatch, keys), keys[0])
+                raise RefusedError(
+                    f"{listing(keys)} are tied, and would get different rows. Name just one of "
+                    f"them, as {flag}{leader}, and the others follow it. --keep KEY unties one."
+                )
+            for stack, key in new[1:] if self._style.shares_storage else ():
+                if len(stack.matrices) == 1:
+                    self._shared.add(stack.matrices[0])
+                    del self.keys[stack.matrices[0]]
+                    self.aliases[key] = new[0][1]
 
 
-def _state_head(table: Table) -> tuple[str, str] | None:
-    """What precedes `embedding_bags` in a table's key, and in those of its optimizer state."""
-    match = TABLE_KEY.fullmatch(table.tensors[PARAMETERS].key)
-    for tensor in table.all_tensors if match else ():
-        assert match
-        head, found, rest = tensor.key.partition(match[0].removeprefix(match["head"]))
-        if found and rest[1:].startswith(f"{match['name']}."):
-            return match["head"], head
-    return None
+def _repeated(stack: Stack, key: str) -> Stack:
+    """The weights of a table once more, as a matrix of their own."""
+    table, layout = stack.members[0]
+    weights = replace(table, contents={PARAMETERS: table.contents[PARAMETERS]})
+    return Stack(f"tied to {key}", [(weights, layout)])
+
+
+def _cells(table: EditedTable) -> object:
+    """Equal for tables whose weights will be equal."""
+    weights, row_map = table.contents[PARAMETERS], table.row_map
+    source = weights.source and ties.place_of(weights.source)
+    fresh = weights.new_rows if leftovers.moves_rows(table) else None
+    rows = row_map and ties.place_of(row_map)
+    return source, table.shape, table.kept_rows, rows, weights.dtype, fresh
 
 
 class KeyedOutput(Output):
+    _placement: Placement | None = None
+
     def adopt(self, placement: Placement) -> None:
-        """A subclass must call this."""
-        self.table_keys, self._reordered = placement.table_keys, placement.reordered
-        self.matrix_keys = list(placement.keys.values())
+        """A subclass that uses a Placement must call this."""
+        self.table_keys, self._placement = placement.table_keys, placement
+        self.matrix_keys = [*placement.keys.values(), *placement.aliases]
 
     def as_stored(self, stacks: Sequence[Stack]) -> Sequence[Stack]:
-        return [
-            replace(stack, members=[(self._reordered.get(t, t), at) for t, at in stack.members])
-            for stack in stacks
-        ]
+        return self._placement.as_stored(stacks) if self._placement else stacks

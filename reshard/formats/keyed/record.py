@@ -19,10 +19,13 @@ class Recorded:
     name: str
     keys: Mapping[str, str]
     """By slot, PARAMETERS included."""
+    copies: Sequence[str] = ()
+    """The keys of the tensors that were tied to it."""
 
 
 def serialize(tables: Sequence[Recorded]) -> str:
-    return json.dumps({"tables": [vars(table) for table in tables]}, separators=(",", ":"))
+    entries = [{name: v for name, v in vars(t).items() if v or name != "copies"} for t in tables]
+    return json.dumps({"tables": entries}, separators=(",", ":"))
 
 
 def parse(record: object, present: Collection[str], path: str) -> list[Recorded]:
@@ -34,6 +37,7 @@ def parse(record: object, present: Collection[str], path: str) -> list[Recorded]
                 text(table["embedding"]),
                 text(table["name"]),
                 {slot: text(key) for slot, key in expect(table["keys"], dict).items()},
+                [text(key) for key in expect(table.get("copies", []), list)],
             )
             for table in json_object(text(record))["tables"]
         ]

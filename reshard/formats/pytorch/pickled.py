@@ -1,9 +1,11 @@
-"""What a pickle describes, as inert records, and the names that it may mention."""
+"""What a pickle describes, as inert records. Nothing that it names is imported or called."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
+
+from reshard.formats.keyed.parsing import expect
 
 DTYPE_SIZES = {
     **dict.fromkeys(["bool", "int8", "uint8", "float4_e2m1fn_x2", "float8_e8m0fnu"], 1),
@@ -27,32 +29,6 @@ STORAGE_DTYPES = {
     "LongStorage": "int64",
     "ShortStorage": "int16",
 }
-_PLAIN = "bytearray bytes complex dict float frozenset int list set slice tuple"
-_ALLOWED = {
-    "__builtin__": f"{_PLAIN} long",
-    "_codecs": "encode",
-    "argparse": "Namespace",
-    "builtins": _PLAIN,
-    "collections": "Counter OrderedDict defaultdict",
-    "numpy": "dtype ndarray",
-    "numpy._core.multiarray": "_reconstruct scalar",
-    "numpy.core.multiarray": "_reconstruct scalar",
-    "pathlib": "Path PosixPath PurePosixPath WindowsPath",
-    "pathlib._local": "PosixPath PurePosixPath WindowsPath",
-    "torch": " ".join([*DTYPE_SIZES, *STORAGE_DTYPES])
-    + " Size Tensor device per_channel_affine per_tensor_affine"
-    + " QInt8Storage QInt32Storage QUInt8Storage",
-    "torch._tensor": "_rebuild_from_type_v2",
-    "torch._utils": "_rebuild_parameter _rebuild_parameter_with_state _rebuild_qtensor"
-    " _rebuild_sparse_tensor _rebuild_tensor _rebuild_tensor_v2 _rebuild_tensor_v3",
-    "torch.distributed._shard.sharded_tensor.metadata": "MEM_FORMAT_ENCODING TensorProperties",
-    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
-    "torch.distributed.checkpoint.metadata": "BytesStorageMetadata ChunkStorageMetadata Metadata"
-    " MetadataIndex StorageMeta TensorProperties TensorStorageMetadata _MEM_FORMAT_ENCODING",
-    "torch.nn.parameter": "Parameter",
-    "torch.serialization": "_get_layout",
-    "torch.storage": "UntypedStorage",
-}
 
 
 @dataclass(frozen=True)
@@ -63,19 +39,27 @@ class Name:
     name: str
 
 
-ALLOWED = frozenset(Name(module, n) for module, names in _ALLOWED.items() for n in names.split())
-
-
 @dataclass(eq=False, repr=False)
 class Call:
-    """An object that unpickling would make. Nothing is ever called."""
+    """An object that unpickling would make, and all that would then be done to it."""
 
-    maker: Name
+    maker: Name | Call
     arguments: tuple[Any, ...] = ()
     state: Any = None
     new: bool = False
     """Whether it is made by `__new__`, and not by a call."""
     items: dict[Any, Any] = field(default_factory=dict)
+    keywords: dict[Any, Any] | None = None
+    appended: list[Any] = field(default_factory=list)
+    setter: Call | None = None
+    """The call that gives it its state, where its class has a function for that."""
+
+    module = name = ""
+    """As the maker of another object, it has no name."""
+
+
+SET = Name("builtins", "set")
+"""Where a set has no arguments, its members are in `appended`."""
 
 
 @dataclass(eq=False, repr=False)
@@ -93,3 +77,10 @@ def made_by(value: object, *makers: str) -> Call:
     if not (isinstance(value, Call) and value.maker.name in makers):
         raise TypeError(f"it has something else where {makers[0]} belongs")
     return value
+
+
+def attributes(value: object) -> dict[Any, Any]:
+    """The fields of an object, whether its class keeps them in a dict or in slots."""
+    state = expect(value, Call).state
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}

@@ -10,7 +10,7 @@ import struct
 from typing import Any
 
 from reshard.errors import RefusedError
-from reshard.formats.pytorch.pickled import Call, Name, Stored
+from reshard.formats.pytorch.pickled import SET, Call, Name, Stored
 
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 
@@ -18,13 +18,14 @@ _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 class Pickle:
     def __init__(self, value: object) -> None:
         self.references: list[Stored] = []
-        self._out = bytearray(pickle.PROTO + b"\x02")
+        self._out, self._protocol = bytearray(), 2
+        self._unfinished: set[Call] = set()
         self._memo: dict[object, bytes] = {}
         try:
             self._save(value)
         except RecursionError:
             raise RefusedError("The checkpoint nests too deeply to be written again.") from None
-        self.data = bytes(self._out + pickle.STOP)
+        self.data = pickle.PROTO + bytes([self._protocol]) + self._out + pickle.STOP
 
     def _save(self, value: Any) -> None:
         # Strings and names go by value, so that the bytes never depend on what Python interned.
@@ -37,7 +38,11 @@ class Pickle:
             self._out += pickle.LONG_BINGET + self._memo[key]
         else:
             self._create(value)
-            self._memo[key] = self._memo.get(key) or struct.pack("<I", len(self._memo))
+            if key in self._memo:
+                # A tuple that contains itself was made on the way, and that one is to be used.
+                self._out += pickle.POP + pickle.LONG_BINGET + self._memo[key]
+                return
+            self._memo[key] = struct.pack("<I", len(self._memo))
             self._out += pickle.LONG_BINPUT + self._memo[key]
             self._fill(value)
 
@@ -47,14 +52,16 @@ class Pickle:
             self._out += pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
         elif isinstance(value, bytes):
             self._out += pickle.BINBYTES + struct.pack("<I", len(value)) + value
+        elif isinstance(value, bytearray):
+            self._out += pickle.BYTEARRAY8 + struct.pack("<Q", len(value)) + value
         elif isinstance(value, Name):
+            if "." in value.name:
+                self._protocol = 4  # Older ones cannot name a class inside a class.
             self._out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
         elif isinstance(value, tuple):
             self._group(value, pickle.TUPLE)
         elif isinstance(value, Call):
-            self._save(value.maker)
-            self._save(value.arguments)
-            self._out += pickle.NEWOBJ if value.new else pickle.REDUCE
+            self._call(value)
         elif isinstance(value, Stored):
             self.references.append(value)
             self._save(value.identity)
@@ -62,15 +69,39 @@ class Pickle:
         else:
             self._out += pickle.EMPTY_LIST if isinstance(value, list) else pickle.EMPTY_DICT
 
+    def _call(self, call: Call) -> None:
+        if call in self._unfinished:
+            raise RefusedError(
+                f"The checkpoint holds a {call.maker.name or 'value'} that is made from itself, "
+                "and so cannot be written again. Choose another --format, which takes just the "
+                "tables."
+            )
+        self._unfinished.add(call)
+        self._save(call.maker)
+        self._save(call.arguments)
+        if call.keywords is None:
+            self._out += pickle.NEWOBJ if call.new else pickle.REDUCE
+        else:
+            self._save(call.keywords)
+            self._out += pickle.NEWOBJ_EX
+        self._unfinished.remove(call)
+
     def _fill(self, value: Any) -> None:
-        items = value.items if isinstance(value, Call) else value
-        if isinstance(items, list) and items:
-            self._group(items, pickle.APPENDS)
-        elif isinstance(items, dict) and items:
-            self._group([part for pair in items.items() for part in pair], pickle.SETITEMS)
-        if isinstance(value, Call) and value.state is not None:
-            self._save(value.state)
-            self._out += pickle.BUILD
+        if isinstance(value, list) and value:
+            self._group(value, pickle.APPENDS)
+        elif isinstance(value, dict) and value:
+            self._group([part for pair in value.items() for part in pair], pickle.SETITEMS)
+        elif isinstance(value, Call):
+            if value.appended:
+                code = pickle.ADDITEMS if value.maker == SET else pickle.APPENDS
+                self._group(value.appended, code)
+            self._fill(value.items)
+            if value.state is not None:
+                self._save(value.state)
+                self._out += pickle.BUILD
+            if value.setter:
+                self._save(value.setter)
+                self._out += pickle.POP
 
     def _group(self, items: tuple[Any, ...] | list[Any], code: bytes) -> None:
         self._out += pickle.MARK

@@ -10,21 +10,21 @@ import pickletools
 import warnings
 from typing import Any
 
-from reshard.errors import RefusedError
 from reshard.formats.keyed.parsing import expect, text
-from reshard.formats.pytorch.pickled import ALLOWED, Call, Name, Stored
+from reshard.formats.pytorch.pickled import SET, Call, Name, Stored
 
 _LITERALS = {
-    *("BININT", "BININT1", "BININT2", "LONG1", "LONG4", "BINFLOAT"),
+    *("INT", "LONG", "BININT", "BININT1", "BININT2", "LONG1", "LONG4", "BINFLOAT"),
     *("BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8"),
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLE_SIZES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_MOST_KEY_PARTS = 1000
 
 
-def unpickle(data: bytes, path: str) -> Any:
+def unpickle(data: bytes, path: str = "") -> Any:
     """Call it under `parsing`."""
-    machine = _Machine(path)
+    machine = _Machine()
     # Damage can look like an old text opcode, whose decoder warns.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -35,9 +35,8 @@ def unpickle(data: bytes, path: str) -> Any:
 
 
 class _Machine:
-    def __init__(self, path: str) -> None:
+    def __init__(self) -> None:
         self.stack: list[Any] = []
-        self._path = path
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
 
@@ -56,12 +55,14 @@ class _Machine:
             self.stack = []
         elif code in ("SETITEM", "SETITEMS"):
             self._set_items(self._pop(2) if code == "SETITEM" else self._marked())
-        elif code in ("APPEND", "APPENDS"):
+        elif code in ("APPEND", "APPENDS", "ADDITEMS"):
             items = self._pop(1) if code == "APPEND" else self._marked()
-            expect(self.stack[-1], list).extend(items)
-        elif code == "ADDITEMS":
-            items = self._marked()
-            expect(expect(self.stack[-1], Call).arguments[0], list).extend(items)
+            target = self.stack[-1]
+            (target.appended if isinstance(target, Call) else expect(target, list)).extend(items)
+        elif code == "POP":
+            self._discard(stack.pop())
+        elif code == "POP_MARK":
+            self._marked()
         elif code == "BUILD":
             state = stack.pop()
             expect(stack[-1], Call).state = state
@@ -81,28 +82,31 @@ class _Machine:
                 return {}
             case "EMPTY_LIST":
                 return []
+            case "BYTEARRAY8":
+                return bytearray(argument)
             case "EMPTY_SET":
-                return Call(Name("builtins", "set"), ([],))
-            case "REDUCE" | "NEWOBJ":
+                return Call(SET)
+            case "FROZENSET":
+                return Call(Name("builtins", "frozenset"), (self._marked(),))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                keywords = expect(self.stack.pop(), dict) if code == "NEWOBJ_EX" else None
                 maker, arguments = self._pop(2)
-                return Call(expect(maker, Name), expect(arguments, tuple), new=code == "NEWOBJ")
+                maker = maker if isinstance(maker, Call) else expect(maker, Name)
+                new = code != "REDUCE"
+                return Call(maker, expect(arguments, tuple), new=new, keywords=keywords)
             case "GLOBAL":
-                return self._allowed(*argument.split(" ", 1))
+                return _name(*argument.split(" ", 1))
             case "STACK_GLOBAL":
-                return self._allowed(*self._pop(2))
+                return _name(*self._pop(2))
             case "BINPERSID":
                 return Stored(self.stack.pop())
         raise ValueError(f"its pickle has the unexpected instruction {code}")
 
-    def _allowed(self, module: object, name: object) -> Name:
-        found = Name(text(module), text(name))
-        if found not in ALLOWED:
-            raise RefusedError(
-                f"{self._path} names {f'{module}.{name}'[:200]!r}, which is not on the allow-list: "
-                "loading it could run code. Save only tensors and plain containers, as "
-                "model.state_dict() has them."
-            )
-        return found
+    def _discard(self, value: object) -> None:
+        """A call whose result is thrown away has set the state of its first argument."""
+        owner = self.stack[-1] if self.stack else None
+        if isinstance(value, Call) and isinstance(owner, Call) and value.arguments[:1] == (owner,):
+            owner.setter = value
 
     def _pop(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
@@ -115,7 +119,23 @@ class _Machine:
         target = self.stack[-1]
         entries = target.items if isinstance(target, Call) else expect(target, dict)
         for key, value in zip(items[::2], items[1::2], strict=True):
-            # Hashing tuples of tuples can take exponential time, or overflow the C stack.
-            if isinstance(key, tuple) and any(isinstance(part, tuple) for part in key):
-                raise TypeError("it has a dictionary key of nested tuples")
+            if isinstance(key, tuple):
+                _require_small(key)
             entries[key] = value
+
+
+def _name(module: object, name: object) -> Name:
+    found = Name(text(module), text(name))
+    if "\n" in found.module + found.name:
+        raise ValueError("it has a line break in the name of a class")
+    return found
+
+
+def _require_small(key: tuple[Any, ...]) -> None:
+    """Hashing tuples of tuples can take exponential time, or overflow the C stack."""
+    pending = [key]
+    for _ in range(_MOST_KEY_PARTS):
+        pending += [part for part in pending.pop() if isinstance(part, tuple)]
+        if not pending:
+            return
+    raise TypeError(f"it has a dictionary key of over {_MOST_KEY_PARTS} tuples")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from reshard import storage
 from reshard.formats.base import Format
 from reshard.formats.keyed.paths import files_ending
+from reshard.formats.keyed.runs import trainer_step
 from reshard.model.checkpoint import Checkpoint, ReadOptions
 from reshard.model.output import Output, WriteRequest
 
@@ -21,7 +22,8 @@ class Safetensors(Format):
         if info := storage.stat(path):
             named = path.endswith((SUFFIX, INDEX_SUFFIX))
             return named or (info.size > 10 and storage.read_range(path, 4, 6) == b'\0\0\0\0{"')
-        return bool(files_ending(path, (SUFFIX, INDEX_SUFFIX)))
+        folders = filter(None, (path, trainer_step(path)))
+        return any(files_ending(folder, (SUFFIX, INDEX_SUFFIX)) for folder in folders)
 
     def read(self, path: str, options: ReadOptions) -> Checkpoint:
         from reshard.formats.safetensors.reader import read

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from reshard import storage
 from reshard.errors import RefusedError
+from reshard.formats.keyed.hugging_face import refuse_lfs_pointer
 from reshard.formats.keyed.parsing import counts, expect, json_object, opaque, parsing, text
 from reshard.model.output import Copy, Part, Rows
 from reshard.model.tensor import Chunk, Extent, Tensor, numpy_dtype
@@ -35,23 +36,29 @@ class Entry:
     key: str
     code: str
     shape: tuple[int, ...]
-    data: Rows | Copy
+    data: Sequence[Rows | Copy]
+    """Several, where its rows come from the files of several ranks."""
 
     @classmethod
     def of_rows(cls, key: str, rows: Rows) -> Entry:
-        return cls(key, _CODES[rows.matrix.dtype], rows.matrix.shape, rows)
+        return cls(key, _CODES[rows.matrix.dtype], rows.matrix.shape, [rows])
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.data)
 
     @property
     def itemsize(self) -> int:
         return numpy_dtype(_DTYPES[self.code]).itemsize if self.code in _DTYPES else 0
 
     def tensor(self) -> Tensor:
-        assert isinstance(self.data, Copy)
+        (stored,) = self.data
+        assert isinstance(stored, Copy)
         if self.code in _COPIED_ONLY:
-            return opaque(self.key, self.data.extent, f"{self.code}{list(self.shape)}")
-        if math.prod(self.shape) * self.itemsize != self.data.size:
+            return opaque(self.key, stored.extent, f"{self.code}{list(self.shape)}")
+        if math.prod(self.shape) * self.itemsize != self.size:
             raise ValueError(f"the shape and dtype of {self.key!r} do not fit its bytes")
-        chunk = Chunk((0,) * len(self.shape), self.shape, self.data.extent)
+        chunk = Chunk((0,) * len(self.shape), self.shape, stored.extent)
         return Tensor.of(self.key, _DTYPES[self.code], self.itemsize, self.shape, [chunk])
 
 
@@ -67,15 +74,18 @@ class Header:
         for entry in entries:
             if entry.key == _METADATA:
                 raise RefusedError(f"safetensors keeps {_METADATA} for itself. Change --key.")
-            span = [end, end := end + entry.data.size]
+            span = [end, end := end + entry.size]
             fields[entry.key] = {"dtype": entry.code, "shape": entry.shape, "data_offsets": span}
         encoded = json.dumps(fields, separators=(",", ":")).encode()
         encoded += b" " * (-len(encoded) % 8)
-        return [len(encoded).to_bytes(8, "little") + encoded, *(entry.data for entry in entries)]
+        data = (part for entry in entries for part in entry.data)
+        return [len(encoded).to_bytes(8, "little") + encoded, *data]
 
 
 def read_header(path: str, size: int) -> tuple[Header, dict[str, Tensor]]:
-    start = 8 + int.from_bytes(storage.read_range(path, 0, 8), "little")
+    head = storage.read_range(path, 0, max(8, min(size, 32)))
+    refuse_lfs_pointer(path, head)
+    start = 8 + int.from_bytes(head[:8], "little")
     with parsing(path, "a safetensors file"):
         if start > min(size, _LARGEST_HEADER):
             raise ValueError(f"it has {size:,} bytes, and claims a header of {start:,}")
@@ -90,7 +100,7 @@ def read_header(path: str, size: int) -> tuple[Header, dict[str, Tensor]]:
             if code not in _DTYPES and code not in _COPIED_ONLY:
                 raise ValueError(f"{key!r} has the unknown dtype {code!r}")
             extent, end = Extent(path, start + first, last - first, owner=key), last
-            entries.append(Entry(key, code, counts(fields[key]["shape"]), Copy(extent)))
+            entries.append(Entry(key, code, counts(fields[key]["shape"]), [Copy(extent)]))
         if start + end > size:
             raise truncated(path, start + end)
         if start + end < size:

@@ -8,7 +8,7 @@ import pytest
 import reshard
 from tests.support.samples import sample
 from tests.support.tf_job import Job
-from tests.support.values import assert_same
+from tests.support.values import assert_same, read_values
 
 SLICE = {"format": "tf", "devices": 3, "cores_per_device": 4, "batch_size": 16}
 
@@ -42,3 +42,29 @@ def test_views_in_a_state_dict(tmp_path):
     plain = {name: key for name, key in keys.items() if "embedding_bags" not in key}
     reshard.convert(source, tmp_path / "out", table=plain, **SLICE)
     assert_same(restored(tmp_path / "out", expected, "sgd"), expected)
+
+
+@pytest.mark.parametrize(
+    ("path", "key"),
+    [
+        ("dcp-hf-shards/ckpt", "r.weight"),
+        ("dcp-hf-shards/ckpt/shard-00002-model-00001-of-00001.safetensors", "r.weight"),
+        ("hf-bin-shards/model", "model.embed_tokens.weight"),
+        ("numbered-optimizer-state/train.pt", "model.emb.weight"),
+        ("pickle-extras/*.pt", "model.emb.weight"),
+        ("torchrec-per-rank-torch-save/ckpt", None),
+        ("whole-module/model.pt", "0.weight"),
+    ],
+)
+def test_ordinary_files(tmp_path, path, key):
+    case, _, pattern = path.partition("/")
+    folder, flags = sample(f"ordinary/{case}"), {"table": {"t": key} if key else None}
+    expected = sorted(cells.tobytes() for cells in np.load(folder / "expected.npz").values())
+    sources = list(folder.glob(pattern))
+    assert sources
+    for number, source in enumerate(sources):
+        for name, target in ("tf", SLICE), ("same", {}):
+            out = tmp_path / f"{name}{number}"
+            assert reshard.convert(source, out, verify=True, **flags, **target).verification.ok
+            tables = read_values(out).values()
+            assert sorted(cells.tobytes() for t in tables for cells in t.values()) == expected

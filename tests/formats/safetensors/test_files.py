@@ -159,3 +159,19 @@ def test_an_idx_map_that_leaves_its_table_is_damage(tmp_path, entry):
     save_file(tensors, tmp_path / "in.safetensors")
     with pytest.raises(reshard.DamagedError, match="idx_map"):
         reshard.convert(tmp_path / "in.safetensors", tmp_path / "out", format="tf", to="v6e-4")
+
+
+def test_a_shard_without_its_index_is_not_the_checkpoint(cli, tmp_path):
+    (make_folder(tmp_path, sharded=True) / INDEX).unlink()
+    shard = tmp_path / "model-00001-of-00002.safetensors"
+    status, _, error = cli("inspect", shard)
+    assert (status, "no shard numbers" in " ".join(error.split())) == (2, True)
+    alone = shard.rename(tmp_path / "words.safetensors")
+    assert_same(read_values(alone, table={"t": KEY}), {"t": {"parameters": TENSORS[KEY]}})
+
+
+def test_a_folder_with_weights_of_two_saves_gets_a_warning(tmp_path):
+    save_file({KEY: TENSORS[KEY] + 1}, make_folder(tmp_path, sharded=True) / "model.safetensors")
+    assert "name the file that you mean" in reshard.verify(tmp_path).warnings[0]
+    single = read_values(tmp_path / "model.safetensors", table={"t": KEY})
+    assert_same(single, {"t": {"parameters": TENSORS[KEY] + 1}})

@@ -7,7 +7,7 @@ import torch
 import torchrec
 
 import reshard
-from reshard.formats.pytorch import zip_writer
+from reshard.formats.zips import writing
 from tests.peers.torch.tables import SHAPES
 from tests.support.values import assert_same, read_values
 
@@ -48,9 +48,9 @@ def test_reads_views_of_shared_storage(tmp_path, checksums):
     assert bool(reshard.verify(tmp_path / "in.pt").warnings) != checksums
 
 
-@pytest.mark.parametrize("zip64_from", [zip_writer.ZIP64_FROM, 5000])
+@pytest.mark.parametrize("zip64_from", [writing.ZIP64_FROM, 5000])
 def test_a_collection_loads_our_state_dict(sparsecore, tmp_path, monkeypatch, zip64_from):
-    monkeypatch.setattr(zip_writer, "ZIP64_FROM", zip64_from)
+    monkeypatch.setattr(writing, "ZIP64_FROM", zip64_from)
     source = sparsecore.adagrad
     reshard.convert(source.path, tmp_path / "out.pt", format="torch", drop_slots=True)
     assert reshard.verify(source.path, tmp_path / "out.pt", drop_slots=True).ok
@@ -86,13 +86,15 @@ def test_into_keeps_all_else(sparsecore, tmp_path):
     torch.save(job | {"sparse": torch.eye(3).to_sparse()}, tmp_path / "job.pt")
     flags = {"into": tmp_path / "job.pt", "key": "model.{table}.weight", "drop_slots": True}
     report = reshard.convert(sparsecore.adagrad.path, tmp_path / "out.pt", **flags)
-    assert "'tensors.head' was tied" in report.warnings[0]
+    assert any("'tensors.head' too, which is tied" in change for change in report.changes)
     assert reshard.verify(sparsecore.adagrad.path, tmp_path / "out.pt", **flags).ok
     result = load(tmp_path / "out.pt")
     assert result["plain"] == plain
     assert result["model"]._metadata == job["model"]._metadata
     assert list(result["model"]) == list(job["model"])
     assert torch.equal(result["sparse"].to_dense(), torch.eye(3))
+    assert result["tensors"]["head"] is result["model"]["user.weight"]
+    del tensors["head"]
     for name, tensor in tensors.items():
         assert torch.equal(result["tensors"][name], tensor)
     assert result["tensors"]["whole"].data_ptr() == result["tensors"]["transposed"].data_ptr()
@@ -112,16 +114,3 @@ def test_edits_stay_inside_a_nested_state_dict(tmp_path):
     assert sorted(result["model"]) == [f"ebc.embedding_bags.{t}.weight" for t in ("ad", "buyer")]
     assert torch.equal(result.pop("model")["ebc.embedding_bags.buyer.weight"], user)
     assert result == settings
-
-
-@pytest.mark.parametrize(
-    ("saved", "options", "advice"),
-    [
-        (torch.nn.Embedding(3, 4), {}, "state_dict()"),
-        ({"weight": torch.ones(3, 4)}, {"_use_new_zipfile_serialization": False}, "before 1.6"),
-    ],
-)
-def test_refuses_what_is_no_state_dict(cli, tmp_path, saved, options, advice):
-    torch.save(saved, tmp_path / "in.pt", **options)
-    status, _, error = cli("inspect", tmp_path / "in.pt")
-    assert (status, advice in error) == (2, True)

@@ -11,7 +11,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from reshard import limits, storage
-from reshard.formats.keyed.parsing import count, counts, expect
+from reshard.errors import RefusedError
+from reshard.formats.keyed.parsing import count, counts, expect, text
 from reshard.formats.keyed.record import RECORD
 from reshard.model.tensor import Extent, Tensor
 from reshard.storage.base import FileInfo, truncated
@@ -32,7 +33,10 @@ def stored_parts(entry: Entry) -> Iterator[Entry]:
     elif entry["type"] in ("Tensor", "object"):
         yield entry
     elif entry["type"] not in WITHOUT_BYTES:
-        raise ValueError(f"it has an entry of the unknown type {entry['type']!r}")
+        raise RefusedError(
+            f"The snapshot has an entry of the type {text(entry['type'])!r}, which torchsnapshot "
+            "0.1 does not write. Restore it with the library, and save it with dcp.save."
+        )
 
 
 def extent_of(part: Entry, folder: str, files: Mapping[str, FileInfo]) -> Extent:

@@ -8,18 +8,16 @@ from dataclasses import dataclass
 
 from reshard import storage
 from reshard.errors import RefusedError
-from reshard.formats.keyed.finding import KeyedCheckpoint, find_tables
+from reshard.formats.keyed.finding import KeyedCheckpoint
 from reshard.formats.keyed.parsing import counts, json_object, opaque, parsing, text
 from reshard.formats.keyed.paths import require_files
+from reshard.formats.keyed.ranks import find_among_ranks
 from reshard.formats.pytorch.pickled import DTYPE_SIZES
 from reshard.formats.pytorch.snapshot import MARKER, manifest
 from reshard.formats.pytorch.snapshot.manifest import CHUNKED, SHARDED, Entry, extent_of
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.tensor import Chunk, Tensor
 from reshard.storage.base import FileInfo, truncated
-from reshard.units import KIB
-
-_SAMPLE_BYTES = 64 * KIB
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,19 +51,13 @@ def read(folder: str, notes: list[str], options: ReadOptions) -> SnapshotCheckpo
         firsts = {key: tensors[0] for key, tensors in copies.items()}
         manifest.require_all_listed(parts, firsts, folder, files)
         record = ranks[0].get(manifest.RECORD_PATH, {}).get("serialized_value")
-    found = find_tables(folder, firsts, record, options, notes)
-    spare = []
-    for key, (first, *rest) in copies.items():
-        if key in found["others"]:
-            found["others"] |= {tensor.key: tensor for tensor in rest}
-        elif not _look_alike(first, rest):
-            found["obstacles"].append(
-                f"Each rank has a different {key!r} of its own, with no offsets to join them by. "
-                "Save it as a ShardedTensor."
-            )
-        elif any(_places(tensor) != _places(first) for tensor in rest):
-            found["notes"].append(f"Each rank saved a copy of {key!r}. The first rank's is used.")
-            spare += rest
+    pickled = {
+        key: f"{key!r} in {folder} is pickled, as a quantized tensor or a subclass is, so its rows "
+        "cannot be read. Take the snapshot with a plain tensor or a ShardedTensor there."
+        for key, tensor in firsts.items()
+        if not tensor.itemsize
+    }
+    found, spare = find_among_ranks(folder, copies, record, options, notes, pickled)
     return SnapshotCheckpoint(
         format="torchsnapshot",
         files=files,
@@ -74,30 +66,6 @@ def read(folder: str, notes: list[str], options: ReadOptions) -> SnapshotCheckpo
         bookkeeping=spare,
         **found,
     )
-
-
-def _places(tensor: Tensor) -> list[tuple[str, int]]:
-    return [chunk.extent.address for chunk in tensor.chunks]
-
-
-def _look_alike(first: Tensor, rest: list[Tensor]) -> bool:
-    """Tells copies from tables that were sharded by hand, without reading them whole."""
-    if any((tensor.shape, tensor.dtype) != (first.shape, first.dtype) for tensor in rest):
-        return False
-    elsewhere = [tensor for tensor in rest if _places(tensor) != _places(first)]
-    expected = _samples(first) if elsewhere else []
-    return all(_samples(tensor) == expected for tensor in elsewhere)
-
-
-def _samples(tensor: Tensor) -> list[bytes]:
-    """From its start, middle and end."""
-    samples = []
-    for half in range(3) if tensor.chunks else ():
-        extent = tensor.chunks[(len(tensor.chunks) - 1) * half // 2].extent
-        size = min(extent.size, _SAMPLE_BYTES)
-        offset = extent.offset + (extent.size - size) * half // 2
-        samples.append(storage.read_range(extent.file_name, offset, size))
-    return samples
 
 
 def _copies(
