@@ -21,7 +21,7 @@ axes = plot.subplots()
 colors = ["#c0504d" if figure["missed"] else "#4f81bd" for figure in figures]
 axes.barh(cases, [figure["value"] for figure in figures], color=colors, height=0.6)
 bars = [float(figure["bar"].split()[-1]) for figure in figures]
-axes.scatter(bars, cases, marker="|", s=200, color="black", label="bar")
+axes.scatter(bars, cases, marker="|", s=200, color="black", label="target")
 axes.axvline(1, color="gray", linestyle=":", label="cp + sync")
 axes.set_xlabel("time, as a multiple of cp + sync of the same files")
 axes.spines[["top", "right"]].set_visible(False)

@@ -1,4 +1,4 @@
-"""Times whole processes beside their baselines, and prints each figure with its bar."""
+"""Times whole processes beside their baselines, and prints each figure with its target."""
 
 import argparse
 import importlib
@@ -8,7 +8,12 @@ from pathlib import Path
 
 from tools.benchmarks.harness import Bench
 
-SUBJECTS = ("convert", "adapter", "jax", "torch", "scale", "cloud")
+# A subject is a module with a function `run(bench)`. Some others here import a framework.
+SUBJECTS = sorted(
+    path.stem
+    for path in Path(__file__).parent.glob("*.py")
+    if "\ndef run(bench" in path.read_text()
+)
 
 
 def main() -> None:

@@ -86,13 +86,16 @@ class Bench:
         self.clear()
         return command() if callable(command) else measure(command)
 
-    def race(self, *commands: Command | Callable[[], Sample], repeats: int = 0) -> list[Sample]:
+    def race(
+        self, *commands: Command | Callable[[], Sample], repeats: int = 0, warm_up: bool = True
+    ) -> list[Sample]:
         """Repeats each command after a warm-up. For each: the median time, the most memory.
 
         They do not take turns: in a virtual machine, `cp` is far slower unless the run before it
         has just freed a page cache. The last command's files are left in `out`, to be checked.
         """
-        series = [[self.once(c) for _ in range((repeats or self.repeats) + 1)] for c in commands]
+        runs = range((repeats or self.repeats) + warm_up)
+        series = [[self.once(command) for _ in runs][warm_up:] for command in commands]
         return [
             Sample(
                 statistics.median(sample.seconds for sample in samples),
@@ -100,7 +103,7 @@ class Bench:
                 max(sample.bytes_read for sample in samples),
                 samples[-1].output,
             )
-            for _, *samples in series
+            for samples in series
         ]
 
     def report(

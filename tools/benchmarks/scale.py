@@ -50,7 +50,7 @@ def run(bench: Bench) -> None:
 
 def _planning(bench: Bench) -> None:
     hollow = bench.folder / "hollow"
-    measure([sys.executable, "-m", "tools.benchmarks.hollow_checkpoint", hollow / "ckpt"])
+    measure([sys.executable, "-m", "tools.benchmarks.hollow_checkpoint", "10TB", hollow / "ckpt"])
     (ours,) = bench.race([*convert(hollow, bench.out, 8192), "--dry-run"], repeats=3)
     case = "planning 10 TB, 4,096 to 8,192 cores"
     bench.report(case, ours.seconds, "s", at_most=10)

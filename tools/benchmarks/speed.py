@@ -1,0 +1,129 @@
+"""`convert` and `verify` beside a copy, on tmpfs, which hides none of their work, and on disk."""
+
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tools.benchmarks import dlrm, tf_side
+from tools.benchmarks.harness import GIB, RESHARD, ROOT, Bench, Command, Sample, measure, size_of
+
+_TMPFS = "/dev/shm"
+_DEMO_TABLES = ("country", "item", "query", "user")
+
+
+def run(bench: Bench) -> None:
+    size = 2 * GIB * bench.scale
+    plain, model = bench.folder / "plain", bench.folder / "dlrm"
+    tf_side.write_checkpoint(plain, size)
+    edits = [f"--drop={name}" for name in _DEMO_TABLES]
+    edits += [f"--add={name}={rows}x{width}" for name, (rows, width) in dlrm.shapes(size).items()]
+    measure(_convert(ROOT / "reshard/cli/demo_checkpoint", model, 8, *edits))
+    with tempfile.TemporaryDirectory(prefix="reshard-bench-", dir=_TMPFS) as folder:
+        # Both share one list of figures.
+        for store, here in ("tmpfs", replace(bench, folder=Path(folder))), ("disk", bench):
+            for name, original, case in ("plain", plain, _plain), ("DLRM", model, _dlrm):
+                if bench.wants(f"{store}, {name}"):
+                    source = here.folder / original.name
+                    if source != original:
+                        shutil.copytree(original, source)
+                    case(here, store, source)
+                    shutil.rmtree(source)
+    if bench.wants("planning DLRM"):
+        _plan_dlrm(bench)
+
+
+def _convert(source: Path, result: Path, devices: int, *flags: str) -> Command:
+    target = ["--devices", devices, "--cores-per-device=4", "--batch-size=128"]
+    return [RESHARD, "convert", source, f"{result}/", *target, *flags]
+
+
+def _time(bench: Bench, command: Command, repeats: int = 0) -> Sample:
+    """There is no warm-up, to save time. The median sets a slow first run aside."""
+    return bench.race(command, repeats=repeats, warm_up=False)[0]
+
+
+def _report(bench: Bench, case: str, ours: Sample, copy: Sample, at_most: float | None) -> None:
+    detail = f"{ours.seconds:.2f} s against {copy.seconds:.2f} s, {ours.peak_mib:.0f} MiB"
+    bench.report(case, ours.seconds / copy.seconds, "x cp + sync", detail, at_most)
+
+
+def _plain(bench: Bench, store: str, source: Path) -> None:
+    in_memory, result = store == "tmpfs", bench.folder / "result"
+    rows = int(2 * GIB * bench.scale) // (8 * 4 * 64)
+    np.save(order := bench.folder / "order.npy", np.random.default_rng(0).permutation(rows))
+    shuffle = [f"--row-map={table}={order}" for table in ("t000", "t001")]
+    measure(_convert(source, result, 16))
+
+    def to(devices: int, *flags: str) -> Command:
+        return _convert(source, bench.out, devices, *flags)
+
+    copy, verify = _time(bench, bench.copy(source)), [RESHARD, "verify", source, result]
+    samples = {}
+    # The last two numbers are the targets on tmpfs and on disk.
+    for case, command, edits, *targets in [
+        ("to 16 devices", to(16), [], 1.1, 1.25),
+        ("to 64 devices", to(64), [], 1.1, 1.25),
+        ("to 8,192 cores", to(2048), [], 2, 2),
+        ("half of the bytes under a shuffled row map", to(16, *shuffle), shuffle, 3, 3),
+        ("convert --verify", to(16, "--verify"), None, 2.3, 2.3),
+        ("verify", verify, None, 1.25, 1.25),
+    ]:
+        samples[case] = _time(bench, command)
+        _report(bench, f"{store}, {case}", samples[case], copy, targets[not in_memory])
+        if edits is not None:
+            measure([RESHARD, "verify", source, bench.out, *edits])
+    share = samples["verify"].bytes_read / (size_of(source) + size_of(result))
+    bench.report(f"{store}, verify, bytes read", share, "x both checkpoints", at_most=1.05)
+    peak = max(sample.peak_mib for sample in samples.values())
+    bench.report(f"{store}, peak memory", peak, "MiB", at_most=256)
+
+    doubling = to(16, f"--resize=t000={2 * rows}")
+    for case, command in ("convert", to(16)), ("verify", verify), ("doubling a table", doubling):
+        # On disk these wait for the disk, so they have no target, and one run will do.
+        repeats = 0 if in_memory else 1
+        one, two = (_time(bench, [*command, f"--workers={n}"], repeats) for n in (1, 2))
+        detail = f"{two.seconds:.2f} s against {one.seconds:.2f} s"
+        gain, target = one.seconds / two.seconds, 1.6 if in_memory else None
+        bench.report(f"{store}, {case}, two workers", gain, "x as fast", detail, at_least=target)
+        if in_memory:
+            _serial_share(bench, f"{store}, {case}, serial share", [*command, "--workers=1"])
+    shutil.rmtree(result)
+
+
+def _serial_share(bench: Bench, case: str, command: Command) -> None:
+    """The part of a run with one worker that more workers cannot shorten."""
+
+    def profile(flag: str) -> tuple[int, int]:
+        """How many samples found the main thread, and how many found a worker in a task."""
+        spy, log = Path(sys.executable).with_name("py-spy"), bench.folder / "profile"
+        options = ["--rate=200", "--format=raw", "--nonblocking", f"--output={log}", flag]
+        # py-spy may report a failure when it sees the process end, so its log is what counts.
+        bench.once(["sh", "-c", '"$@"; test -s "$0"', log, spy, "record", *options, "--", *command])
+        stacks = [line.rpartition(" ") for line in log.read_text().splitlines()]
+        log.unlink()
+        main = sum(int(count) for stack, _, count in stacks if "Thread._bootstrap" not in stack)
+        return main, sum(int(count) for stack, _, count in stacks if "run_task" in stack)
+
+    (total, in_tasks), (_, with_gil) = profile("--idle"), profile("--gil")
+    outside, holding = 100 * (total - in_tasks) / total, 100 * with_gil / total
+    detail = f"{outside:.1f}% outside the workers, start-up included; {holding:.1f}% with the GIL"
+    bench.report(case, outside + holding, "%", detail, at_most=10)
+
+
+def _dlrm(bench: Bench, store: str, source: Path) -> None:
+    copy, ours = _time(bench, bench.copy(source)), _time(bench, _convert(source, bench.out, 16))
+    _report(bench, f"{store}, DLRM to 16 devices", ours, copy, at_most=1.25)
+    measure([RESHARD, "verify", source, bench.out])
+    bench.clear()
+
+
+def _plan_dlrm(bench: Bench) -> None:
+    hollow = bench.folder / "hollow"
+    measure([sys.executable, "-m", "tools.benchmarks.hollow_checkpoint", "dlrm", hollow / "ckpt"])
+    ours = _time(bench, _convert(hollow, bench.out, 128, "--dry-run"))
+    detail = f"{size_of(hollow) / 1e9:.0f} GB, {ours.peak_mib:.0f} MiB"
+    bench.report("planning DLRM, 32 to 128 devices", ours.seconds, "s", detail, at_most=10)
