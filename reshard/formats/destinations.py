@@ -1,14 +1,38 @@
-"""Publishing for the formats whose checkpoint is one file, or one folder."""
+"""Publishing for the formats whose checkpoint is one file or one folder, by one set of rules."""
 
 from __future__ import annotations
 
 import os
+import re
+from abc import abstractmethod
 from collections.abc import Mapping
 
 from reshard import storage
-from reshard.errors import RefusedError
-from reshard.model.output import Checksums, Output
-from reshard.storage import local
+from reshard.engine.journal import Journal
+from reshard.errors import RefusedError, listing
+from reshard.model.checkpoint import Checkpoint
+from reshard.model.output import Checksums, Output, work_folder
+from reshard.storage import local, mounts, swap
+from reshard.storage.base import FileInfo
+
+_WORK_INSIDE = ".reshard"
+# A folder with only these in it counts as empty. A new volume comes with lost+found.
+_NO_CONTENT = (_WORK_INSIDE, "lost+found")
+_DRAFT_OF_A_PUT = re.compile(r"(.*/)?\.[^/]*\.[0-9a-f]+\.draft", re.DOTALL)
+
+
+def require_outside(output: Output, checkpoint: Checkpoint) -> None:
+    """Refuses a destination inside a checkpoint that is a folder, since that would change it."""
+    folder = checkpoint.path
+    model = folder.removesuffix("/variables/variables")
+    if model != folder and storage.stat(f"{model}/saved_model.pb"):
+        folder = model
+    inside = storage.canonical(output.path).startswith(f"{storage.canonical(folder)}/")
+    if inside and storage.is_folder(folder):
+        raise RefusedError(
+            f"{output.path} is inside the checkpoint {folder}, which is being read. "
+            "Choose a destination outside it."
+        )
 
 
 class FileOutput(Output):
@@ -31,50 +55,70 @@ class FileOutput(Output):
 class FolderOutput(Output):
     """A subclass sets `files` to paths below `draft`, and may add `metadata`.
 
-    A local folder is renamed into place. An object store cannot rename one, so there `draft` is
-    the folder itself and the marker, which must be one of the `metadata`, is put last.
+    The draft is renamed into place, exchanged with the old checkpoint, or emptied into a folder
+    that is already there. A bucket cannot rename a folder, so there `draft` is the folder itself.
+    The marker, which must be one of the `metadata`, always arrives last.
     """
 
     def __init__(self, path: str, marker: str) -> None:
-        self._in_place = not storage.store_for(path).renames_folders
-        if not self._in_place and os.path.islink(path):
+        if os.path.islink(path):
             path = os.path.realpath(path)
         if path == storage.bucket_of(path):
             raise RefusedError(f"{path} is a whole bucket. Name a folder in it.")
         if storage.stat(path):
             raise RefusedError(f"{path} is a file, and this checkpoint is a folder.")
         self.path, self.marker, self._marker_name = path, f"{path}/{marker}", marker
+        self._in_place = not storage.store_for(path).renames_folders
+        # Nothing can be moved into a volume from beside it, or made beside a folder like a home.
+        self._work_is_inside = os.path.isdir(path) and (
+            mounts.is_mount_point(path) or not os.access(os.path.dirname(path), os.W_OK)
+        )
         self.draft = path if self._in_place else f"{self.work}/draft"
-        self.replaces = [path] if storage.children(path) else []
+        self.replaces = [path] if self._entries() else []
+
+    @property
+    def work(self) -> str:
+        return f"{self.path}/{_WORK_INSIDE}" if self._work_is_inside else work_folder(self.path)
+
+    @abstractmethod
+    def owns(self, name: str) -> bool:
+        """Whether a file, by its relative path, is one that a checkpoint of this format has."""
 
     def metadata(self, checksums: Checksums) -> Mapping[str, bytes]:
         """Small files by relative path, made once all of `files` are written."""
         return {}
 
     def prepare(self) -> None:
-        if not self.replaces:
-            return
-        whole = storage.stat(self.marker) is not None
-        ours = self._in_place and storage.is_folder(f"{self.work}/journal")
-        if not (whole or ours):
-            raise RefusedError(
-                f"{self.path} holds files but no {self._marker_name}, so it is not a checkpoint "
-                "to replace. Choose a new or empty folder."
-            )
-        if whole and (self._in_place or not self._can_swap()):
+        self.require_only_own_files()
+        fixed = self._in_place or self._work_is_inside
+        if storage.stat(self.marker) and (fixed or not swap.can_swap(self.work)):
             raise RefusedError(
                 f"{self.path} cannot be replaced in one step on this storage, and a crash half-way "
                 "would leave neither checkpoint. Write to a new folder."
             )
 
-    def _can_swap(self) -> bool:
-        from reshard.storage.swap import can_swap
-
-        return can_swap(self.work)
+    def require_only_own_files(self) -> None:
+        if not self._entries():
+            return
+        if not (storage.stat(self.marker) or self._holds_unfinished_run()):
+            raise RefusedError(
+                f"{self.path} holds files but no {self._marker_name}, so it is not a checkpoint "
+                "to replace. Choose a new or empty folder."
+            )
+        if foreign := self._foreign_files():
+            raise RefusedError(
+                f"Replacing {self.path} would delete {listing(foreign)}, which the checkpoint "
+                "does not own. Move that away, or write to a new folder."
+            )
 
     def discard(self) -> None:
-        if self._in_place and not storage.stat(self.marker):
-            storage.remove(self.path)
+        entries = self._entries()
+        unfinished = entries and not storage.stat(self.marker) and self._holds_unfinished_run()
+        if unfinished and not self._foreign_files():
+            store = storage.store_for(self.path)
+            store.remove_files(f"{self.path}/{name}" for name in self._files_there())
+            for name in (name for name, file in entries.items() if not file):
+                store.remove(f"{self.path}/{name}")
 
     def commit(self, checksums: Checksums) -> None:
         metadata = self.metadata(checksums)
@@ -82,9 +126,42 @@ class FolderOutput(Output):
             storage.put(f"{self.draft}/{name}", metadata[name])
         if self._in_place:
             return
-        if self.replaces:
-            from reshard.storage.swap import swap
-
-            swap(self.draft, self.path)
+        # Someone may have saved a file there during the run.
+        self.require_only_own_files()
+        store = storage.store_for(self.path)
+        if storage.stat(self.marker):
+            self._keep_access()
+            swap.swap(self.draft, self.path)
+        elif storage.is_folder(self.path):
+            for name in sorted(storage.children(self.draft), key=lambda n: n == self._marker_name):
+                store.remove(f"{self.path}/{name}")  # An interrupted run may have moved it.
+                store.move(f"{self.draft}/{name}", f"{self.path}/{name}")
         else:
-            local.LocalStore().move(self.draft, self.path)
+            store.move(self.draft, self.path)
+
+    def _entries(self) -> dict[str, FileInfo | None]:
+        found = storage.children(self.path)
+        return {name: file for name, file in found.items() if name not in _NO_CONTENT}
+
+    def _files_there(self) -> list[str]:
+        names = storage.walk(self.path) if storage.bucket_of(self.path) else local.walk(self.path)
+        return [name for name in names if name.partition("/")[0] not in _NO_CONTENT]
+
+    def _foreign_files(self) -> list[str]:
+        ours = {file.path.removeprefix(f"{self.draft}/") for file in self.files}
+        others = (name for name in self._files_there() if name not in ours)
+        return [name for name in others if not (self.owns(name) or _DRAFT_OF_A_PUT.fullmatch(name))]
+
+    def _holds_unfinished_run(self) -> bool:
+        if self._in_place:
+            return storage.is_folder(f"{self.work}/journal")
+        return Journal(self.work).was_publishing()
+
+    def _keep_access(self) -> None:
+        """What is new to the folder takes the mode of the marker, or of the folder itself."""
+        for folder, _, files in os.walk(self.draft, topdown=False):
+            old = self.path + folder.removeprefix(self.draft)
+            for name in files:
+                model = f"{old}/{name}" if os.path.isfile(f"{old}/{name}") else self.marker
+                local.copy_access(model, f"{folder}/{name}")
+            local.copy_access(old if os.path.isdir(old) else self.path, folder)

@@ -9,12 +9,14 @@ from collections.abc import Iterable
 
 from reshard import limits
 from reshard.errors import DamagedError, RefusedError
-from reshard.storage import local
+from reshard.storage import local, mounts
 from reshard.storage.base import FileInfo, Store
+from reshard.storage.mounted_bucket import MountedBucket
 
 PathLike = str | os.PathLike[str]
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
+_LOCAL, _MOUNTED_BUCKET = local.LocalStore(), MountedBucket()
 
 
 def _is_url(path: str) -> bool:
@@ -27,14 +29,13 @@ def bucket_of(path: str) -> str:
 
 
 def store_for(path: str) -> Store:
-    url = _URL.match(path)
-    return _store(url[1] if url else "")
+    if url := _URL.match(path):
+        return _remote_store(url[1])
+    return _MOUNTED_BUCKET if mounts.is_in_bucket(path) else _LOCAL
 
 
 @functools.cache
-def _store(scheme: str) -> Store:
-    if not scheme:
-        return local.LocalStore()
+def _remote_store(scheme: str) -> Store:
     from reshard.storage.remote import RemoteStore
 
     return RemoteStore(scheme)
@@ -48,6 +49,8 @@ def normalize(path: PathLike) -> str:
     if _is_url(text):
         if not text.partition("://")[2].strip("/"):
             raise RefusedError(f"{text} names no bucket.")
+        if re.search("[\ud800-\udfff]", text):
+            raise RefusedError(f"{text!r} is not UTF-8, as the name of an object must be.")
         return text.rstrip("/")
     text = os.path.expanduser(text)
     # After a symbolic link, ".." does not undo the name before it.

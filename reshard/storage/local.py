@@ -12,9 +12,10 @@ import secrets
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar
+from typing import BinaryIO, ClassVar
 
 from reshard.errors import StorageError
+from reshard.storage import mounts
 from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Span, Store, Upload, truncated
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -80,6 +81,8 @@ class LocalStore(Store):
                 os.unlink(path)
 
     def move(self, path: str, new_path: str) -> None:
+        make_folders(os.path.dirname(new_path))
+        copy_access(new_path, path)
         with reporting("write", new_path):
             os.replace(path, new_path)
         sync(os.path.dirname(new_path))
@@ -100,25 +103,51 @@ def identity(path: str) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
+def walk(folder: str) -> list[str]:
+    """All that removing a folder would remove, but for folders. A link is named, not followed."""
+    paths = (f"{at}/{name}" for at, folders, files in os.walk(folder) for name in folders + files)
+    kept = (path for path in paths if os.path.islink(path) or not os.path.isdir(path))
+    return sorted(path.removeprefix(f"{folder}/") for path in kept)
+
+
 def make_folders(folder: str) -> None:
     """Creates a folder and its parents so that they outlast a power cut."""
     if not os.path.isdir(folder):
         parent = os.path.dirname(folder)
         make_folders(parent)
         with reporting("create the folder", folder):
-            os.makedirs(folder, exist_ok=True)
+            try:
+                os.mkdir(folder)
+            except FileExistsError:
+                # Another run may have made it, and even removed it again.
+                if os.path.isfile(folder) or (os.path.islink(folder) and not os.path.isdir(folder)):
+                    raise
         sync(parent)
+
+
+def copy_access(old: str, new: str) -> None:
+    """Gives a file the mode and owners of the one that it replaces, as far as we are allowed."""
+    with contextlib.suppress(OSError):
+        status = os.stat(old)
+        os.chmod(new, stat.S_IMODE(status.st_mode))
+        os.chown(new, -1, status.st_gid)
+        os.chown(new, status.st_uid, -1)
+
+
+def open_new(path: str) -> BinaryIO:
+    make_folders(os.path.dirname(path))
+    # Never truncate what is there: it may be a link to someone else's data.
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    return open(path, "xb")
 
 
 def create(path: str, size: int) -> None:
     """Makes a new file of its final size, for tasks to fill in any order."""
-    make_folders(os.path.dirname(path))
-    with reporting("create", path):
-        # Never truncate what is there: it may be a link to someone else's data.
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-        with open(path, "xb") as file:
-            file.truncate(size)
+    with reporting("create", path), open_new(path) as file:
+        file.truncate(size)
+        # In memory there are no blocks to find, and reserving would clear every page in advance.
+        if not mounts.is_in_memory(path):
             _reserve_blocks(file.fileno(), size)
 
 

@@ -23,11 +23,17 @@ def lock(work: str) -> Iterator[Callable[[], None]]:
     """
     with contextlib.ExitStack() as holding:
         if not storage.bucket_of(work):
-            if not os.path.isdir(f"{work}/lock") and _lock_file(work, holding):
+            if _takes_kernel_lock(work) and _lock_file(work, holding):
                 yield lambda: None  # The kernel holds it for as long as the process lives.
                 return
             holding.callback(_tidy, os.rmdir, work)
         yield holding.enter_context(Lease(work)).confirm
+
+
+def _takes_kernel_lock(work: str) -> bool:
+    """A mounted bucket's kernel locks hold only on one machine. But a lock that is there rules."""
+    path = f"{work}/lock"
+    return os.path.isfile(path) or (storage.store_for(work).seekable and not os.path.isdir(path))
 
 
 def _lock_file(work: str, holding: contextlib.ExitStack) -> bool:
