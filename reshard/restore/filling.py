@@ -15,6 +15,7 @@ from reshard.model.target import Initializer, SlotSource
 from reshard.model.tensor import Tensor
 from reshard.plan import seeking
 from reshard.plan.build import plan_steps
+from reshard.plan.checking import Checker
 from reshard.plan.steps import Step
 from reshard.plan.sweeps import sweeps_to_cores
 from reshard.plan.work import Move
@@ -37,16 +38,26 @@ class Movers:
         self._sink = MemorySink()
         self._touched: set[Tensor] = set()
         self._unsummed: dict[Tensor, dict[str, TableLayout]] = {}
+        self._partial: set[Tensor] = set()
+        """Those that are only part of what a checksum covers, such as a member of an archive."""
+        self._checker = Checker()
         for table in stored:
             for tensor in table.tensors.values():
-                if any(chunk.extent.checksum for chunk in tensor.chunks):
+                if not any(chunk.extent.checksum for chunk in tensor.chunks):
+                    continue
+                if all(map(tensor.fills_extent, tensor.chunks)):
                     self._unsummed.setdefault(tensor, {})[table.name] = table.layout
+                else:
+                    self._partial.add(tensor)
 
     def fill(self, moves: Sequence[Move], cores: range | None, memory: int) -> None:
         """Fills these cores of the target, or all."""
         if packed := [move for move in moves if is_packed(move)]:
             self._run(decoding_steps(packed), memory)
         tensors = {move.contents.source for move in moves}
+        if steps := self._checker.check(tensor for tensor in self._partial if tensor in tensors):
+            self._run(steps, memory)
+            require_intact(self._checker.checked, self._sink.read)
         checked = [tensor for tensor in self._unsummed if tensor in tensors]
         left = {(tensor, name) for tensor in checked for name in self._unsummed[tensor]}
         moves = [move for move in moves if not is_packed(move)]
