@@ -10,6 +10,7 @@ from reshard.formats.keras_rs import finding as keras_rs
 from reshard.formats.keras_rs.stacking import LayerConfig
 from reshard.formats.orbax import spec as specs
 from reshard.formats.orbax.items import SHARDING
+from reshard.formats.orbax.own_layouts import LAYOUTS
 from reshard.formats.orbax.stored import damaged, parsing
 from reshard.formats.orbax.trees import Home
 from reshard.layout.optimizers import PARAMETERS
@@ -17,9 +18,6 @@ from reshard.layout.table import TableLayout
 from reshard.layout.topology import CORES_PER_DEVICE, Topology
 from reshard.model.checkpoint import ReadOptions, Table
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
-
-LAYOUTS = "_reshard_layouts.pbtxt"
-"""Ours, and ignored by Orbax. It describes a step that we wrote and that no spec describes."""
 
 
 @dataclass(frozen=True)

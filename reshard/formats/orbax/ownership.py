@@ -8,7 +8,7 @@ from functools import cached_property
 from reshard import storage
 from reshard.errors import DamagedError
 from reshard.formats.orbax import aggregated, items, ocdbt, spec, steps, zarr_metadata
-from reshard.formats.orbax.find_layouts import LAYOUTS
+from reshard.formats.orbax.own_layouts import LAYOUTS
 from reshard.formats.orbax.stored import read_json
 
 _MARKS = {steps.STEP_METADATA, steps.COMMIT_FILE, LAYOUTS}

@@ -93,7 +93,9 @@ class Placement:
             )
         for matrix in stack.matrices:
             self._put_back(old, matrix)
-        self.table_keys[table.name] = old.tensors[PARAMETERS].key
+        key = self.table_keys[table.name] = old.tensors[PARAMETERS].key
+        if table.name != old.name:
+            self._request.remarks.changes.append(f"Table {table.name!r} stays at its key, {key!r}.")
         self.slot_keys |= {(table.name, slot): old.tensors[slot].key for slot in table.slots}
         return True
 

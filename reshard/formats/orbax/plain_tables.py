@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from reshard.errors import RefusedError, listing
+from reshard.formats.keras_rs.names import parse_variable
 from reshard.formats.orbax import keras_trees, trees
 from reshard.formats.orbax.find_layouts import Description
 from reshard.formats.orbax.items import Item
@@ -24,16 +26,28 @@ def find_loose_stacks(
 ) -> list[str]:
     """The keys of arrays that lie where stacks are kept, but not as a table beside its slots."""
     at_home = {(home.item, path) for home in homes.values() for path in home.leaves}
+    # A job may have flattened its tree, by joining the keys of each path.
+    arrays = [
+        (tuple(re.split(r"[/.]", "/".join(path))), tensor)
+        for item, path, tensor in _arrays(items)
+        if (item, path) not in at_home and tensor.shape
+    ]
+    with_slots = {words[:-2] for words, _ in arrays if words[-2:-1] == (trees.SLOT,)}
+    whole_stacks = with_slots & {words[:-1] for words, _ in arrays if words[-1] == trees.TABLE}
     return [
         tensor.key
-        for item, path, tensor in _arrays(items)
-        if (item, path) not in at_home and tensor.shape and _is_in_holder(path, stack_names)
+        for words, tensor in arrays
+        if _is_in_holder(words, stack_names)
+        or parse_variable(tensor.key.rpartition("/")[2])
+        or trees.stack_of(words) in whole_stacks
     ]
 
 
 def _is_in_holder(path: Path, stack_names: Collection[str]) -> bool:
-    after_tail = (key for at, key in enumerate(path) if path[:at][-2:] == trees.NNX_TAIL)
-    return trees.LINEN_HOLDER in path[:-1] or any(key in stack_names for key in after_tail)
+    if trees.LINEN_HOLDER in path[:-1]:
+        return True
+    below = (path[at:] for at in range(len(path)) if path[:at][-2:] == trees.NNX_TAIL)
+    return any(rest[0] in stack_names or rest[1:] == (trees.TABLE,) for rest in below)
 
 
 def requested_tables(

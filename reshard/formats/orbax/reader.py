@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import posixpath
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from reshard import limits, storage
-from reshard.errors import DamagedError, RefusedError, listing
+from reshard.errors import DamagedError, listing
 from reshard.formats.keras_rs.config import layer_configs
 from reshard.formats.keras_rs.stacking import LayerConfig
 from reshard.formats.orbax import aggregated, keras_trees, ocdbt, plain_tables, spec, steps
 from reshard.formats.orbax import items as tree_items
-from reshard.formats.orbax.find_layouts import LAYOUTS, Describer, Description
+from reshard.formats.orbax.find_layouts import Describer, Description
 from reshard.formats.orbax.items import Item
+from reshard.formats.orbax.own_layouts import LAYOUTS
+from reshard.formats.orbax.own_layouts import read as read_own_layouts
 from reshard.formats.orbax.stored import Json, damaged, opaque, parsing, read_json
 from reshard.formats.orbax.trees import Home, find_homes
-from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, IdLimits, ReadOptions, Table
 from reshard.model.tensor import Extent, Tensor
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
@@ -75,7 +76,7 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
     limits.require(len(files), limits.DATA_FILES, f"Files in {step}")
     metadata = read_json(f"{step}/{steps.STEP_METADATA}") if steps.STEP_METADATA in files else {}
     items = _read_items(step, files, metadata, notes)
-    own_layouts = _own_layouts(step, files)
+    own_layouts = read_own_layouts(step) if LAYOUTS in files else {}
     homes = find_homes(items, own_layouts)
     keras_layers, keras_config = _keras_layers(step, files, homes)
     candidates = (file for file in files if file.partition("/")[2] == spec.FILE)
@@ -175,17 +176,6 @@ def _keras_layers(
         name: listed.get(layer) if uses[layer] == 1 else None for name, layer in layers.items()
     }
     return found, config if any(found.values()) else None
-
-
-def _own_layouts(step: str, files: Mapping[str, FileInfo]) -> Mapping[str, Sequence[TableLayout]]:
-    if LAYOUTS not in files:
-        return {}
-    from reshard.layout.file import parse_layouts
-
-    try:
-        return parse_layouts(storage.read_file(f"{step}/{LAYOUTS}"), f"{step}/{LAYOUTS}")
-    except RefusedError as error:
-        raise DamagedError(str(error)) from error
 
 
 def _require_specs_fit(

@@ -10,14 +10,13 @@ from google.protobuf import text_format
 from reshard.errors import RefusedError, listing
 from reshard.formats.keras_rs.config import edited_config
 from reshard.formats.orbax import keras_trees, spec
-from reshard.formats.orbax.find_layouts import LAYOUTS
 from reshard.formats.orbax.history import History
+from reshard.formats.orbax.own_layouts import LAYOUTS, encode
 from reshard.formats.orbax.placement import Placement
 from reshard.formats.orbax.reader import StepCheckpoint
 from reshard.formats.orbax.rehoming import is_for_keras
 from reshard.formats.orbax.spec_writer import describe_stacks, set_id_limits
 from reshard.formats.orbax.stored import read_json, to_json
-from reshard.layout.file import format_layouts
 from reshard.layout.topology import Topology
 from reshard.model.output import WriteRequest
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
@@ -142,5 +141,4 @@ def own_layouts(
         name: [replace(at, topology=at.topology or Topology(1, 1)) for at in group]
         for name, group in layouts.items()
     }
-    # With a second entry, even a single embedding is named in the file.
-    return {LAYOUTS: format_layouts({**on_cores, "": []})}
+    return {LAYOUTS: encode(on_cores)}

@@ -9,7 +9,7 @@ from reshard import storage
 from reshard.errors import RefusedError
 from reshard.formats.destinations import FolderOutput
 from reshard.formats.orbax import steps
-from reshard.formats.orbax.find_layouts import LAYOUTS
+from reshard.formats.orbax.own_layouts import LAYOUTS
 from reshard.formats.orbax.ownership import StepFiles
 from reshard.formats.orbax.placement import Placement
 from reshard.formats.orbax.reader import StepCheckpoint

@@ -66,6 +66,14 @@ def test_a_lost_chunk_is_not_taken_for_zeros(tmp_path):
         reshard.open(source, source_layouts=layouts_file(tmp_path))
 
 
+def test_a_changed_digit_in_our_own_layouts(tmp_path):
+    reshard.convert(FIXTURE / "zarr3", tmp_path, to="v6e-4", source_layouts=layouts_file(tmp_path))
+    file = tmp_path / "0/_reshard_layouts.pbtxt"
+    file.write_text(file.read_text().replace("[50, 5]", "[51, 5]"))
+    with pytest.raises(DamagedError, match="checksum"):
+        reshard.open(tmp_path)
+
+
 def test_the_rows_that_we_write_have_checksums(tmp_path):
     reshard.convert(STEP, tmp_path / "out", to="v6e-4")
     data = max(files_of(tmp_path / "out/7/model/d"), key=lambda path: path.stat().st_size)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,6 +49,44 @@ def test_a_step_is_replaced_only_on_request(tmp_path):
     reshard.convert(STEP, tmp_path, to="v5p-8", overwrite=True)
     assert reshard.convert(STEP, tmp_path, to="v5p-8", resume=True).bytes_reused
     assert_same(read_values(tmp_path / "7"), VALUES)
+
+
+@pytest.mark.parametrize("source", ["manager/7", "zarr3"])
+def test_overwriting_deletes_no_file_of_the_user(tmp_path, source):
+    options = {"source_layouts": layouts_file(tmp_path), "overwrite": True}
+    step = Path(
+        reshard.convert(FIXTURE / source, tmp_path / "out", to="v6e-4", **options).destination
+    )
+    reshard.convert(FIXTURE / source, tmp_path / "out", to="v6e-8", no_stacking=True, **options)
+    for own in ("notes.txt", "plots/loss.png", "model/notes.txt"):
+        (step / own).parent.mkdir(exist_ok=True)
+        (step / own).write_text("mine")
+        before = contents(step)
+        with pytest.raises(RefusedError, match=own.partition("/")[0]):
+            reshard.convert(FIXTURE / source, tmp_path / "out", to="v5p-8", **options)
+        assert contents(step) == before
+        (step / own).unlink()
+
+
+def test_a_step_that_was_only_begun_is_passed_over(tmp_path):
+    shutil.copytree(STEP, tmp_path / "7")
+    shutil.copytree(STEP / "model", tmp_path / "8/model")
+    assert_same(read_values(tmp_path), VALUES)
+    assert any("8 is passed over" in warning for warning in reshard.verify(tmp_path).warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("orbax-0.4-manager/run", "default/params.embedding"),
+        ("orbax-aggregated/ckpt", "params.embedding"),
+    ],
+)
+def test_samples_from_older_orbax(tmp_path, name, key):
+    source = sample(f"ordinary/{name}")
+    (expected,) = np.load(source.with_name("expected.npz")).values()
+    reshard.convert(source, tmp_path / "ckpt", format="tf", to="v5p-8", table={"t": key})
+    assert_same(read_values(tmp_path / "ckpt"), {"t": {"parameters": expected}})
 
 
 def test_without_a_spec_no_core_count_is_guessed(cli, tmp_path):

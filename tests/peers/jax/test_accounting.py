@@ -119,6 +119,41 @@ def test_a_stack_with_no_spec_is_not_a_plain_table(source, tmp_path):
         reshard.open(tmp_path / "bare", table={"wide": "sc_embedding_variables.wide"})
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["embedding/var:wide:table"],
+        ["layer/embedding_table/value/wide/table"],
+        ["layer.wide.table", "layer.wide.slot.accumulator"],
+    ],
+)
+def test_nor_is_a_stack_in_a_flattened_tree(source, tmp_path, keys):
+    stack = stacks_of(source.state[0])["wide"].table
+    ocp.PyTreeCheckpointer().save(tmp_path / "in", dict.fromkeys(keys, stack))
+    with pytest.raises(RefusedError, match="not in id order"):
+        reshard.open(tmp_path / "in", table={"wide": keys[0]})
+
+
+def test_a_named_slot_of_a_stack_stays_at_its_key(source, tmp_path):
+    def state(job):
+        stacks = job.fill(stacks_of(job.build()[0]))
+        return {"stacks": stacks, "average": -stacks["user_item_zip"].table}
+
+    ocp.PyTreeCheckpointer().save(tmp_path / "in", state(Job()))
+    options = {"source_layouts": Job().spec(), "to": "v6e-8"}
+    with pytest.raises(RefusedError, match="--slot"):
+        reshard.convert(tmp_path / "in", tmp_path / "out", **options)
+    options |= {"slot": {"user:average": "average"}, "verify": True}
+    with pytest.raises(RefusedError, match="--stack"):
+        reshard.convert(tmp_path / "in", tmp_path / "out", no_stacking=True, **options)
+    report = reshard.convert(tmp_path / "in", tmp_path / "out", stack=["user,item,zip"], **options)
+    assert report.verification.ok
+    restored = restore(tmp_path / "out/0", state(Job(8, 2)))
+    assert_same(Job(8, 2).values_of(restored["stacks"]), source.values)
+    moved, weights = np.asarray(restored["average"]), restored["stacks"]["user_item_zip"].table
+    np.testing.assert_array_equal(moved, -weights)
+
+
 def test_an_unknown_field_of_a_table_is_refused(source, tmp_path):
     step = shutil.copytree(source.folder / "7", tmp_path / "7")
     spec, known = (
