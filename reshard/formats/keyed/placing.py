@@ -116,28 +116,41 @@ class Placement:
         )
 
     def _keep_tables_tied(self, base: KeyedCheckpoint) -> None:
-        """Two tables that are one storage must get the same cells, since a job loads just one."""
+        """Two tables that are one storage must keep the same rows, since a job loads just one."""
         groups: dict[object, list[Table]] = {}
-        for table in base.tables:
-            groups.setdefault(ties.place_of(table.tensors[PARAMETERS]), []).append(table)
         dropped = set(self._request.replaced) - self._successors.keys()
-        for group in groups.values():
-            tied = sorted((t for t in group if t not in dropped), key=lambda t: -len(t.slots))
+        for table in (table for table in base.tables if table not in dropped):
+            groups.setdefault(ties.place_of(table.tensors[PARAMETERS]), []).append(table)
+        for tied in (group for group in groups.values() if len(group) > 1):
             new = [self._successors[table] for table in tied if table in self._successors]
-            cells = {_cells(stack.members[0][0]) for stack, _ in new}
-            if len(tied) > 1 and new and (len(new) < len(tied) or len(cells) > 1):
-                keys = [table.tensors[PARAMETERS].key for table in tied]
-                flag = "--key " if self._request.into else "--table NAME="
-                leader = next(filter(TABLE_KEY.fullmatch, keys), keys[0])
+            if not new:
+                continue
+            new.sort(key=lambda successor: -len(successor[0].matrices))
+            first, *rest = (stack.members[0][0] for stack, _ in new)
+            keys = [table.tensors[PARAMETERS].key for table in tied]
+            flag = "--key " if self._request.into else "--table NAME="
+            leader = next(filter(TABLE_KEY.fullmatch, keys), keys[0])
+            advice = f"Name just one of them, as {flag}{leader}, and the others follow it."
+            if len(new) < len(tied) or not all(_same_old_rows(first, other) for other in rest):
                 raise RefusedError(
-                    f"{listing(keys)} are tied, and would get different rows. Name just one of "
-                    f"them, as {flag}{leader}, and the others follow it. --keep KEY unties one."
+                    f"{listing(keys)} are tied, and would get different rows. {advice} "
+                    "--keep KEY unties one."
                 )
-            for stack, key in new[1:] if self._style.shares_storage else ():
-                if len(stack.matrices) == 1:
-                    self._shared.add(stack.matrices[0])
-                    del self.keys[stack.matrices[0]]
-                    self.aliases[key] = new[0][1]
+            if not all(_same_new_cells(first, other) for other in rest):
+                self._request.remarks.warnings.append(
+                    f"{listing(keys)} were tied, but are stored apart, and any new rows of theirs "
+                    f"differ. {advice}"
+                )
+            elif self._style.shares_storage:
+                self._share(new[1:], new[0][1])
+
+    def _share(self, successors: Sequence[tuple[Stack, str]], shared_key: str) -> None:
+        for stack, key in successors:
+            weights, *slots = stack.matrices
+            if not slots:
+                self._shared.add(weights)
+                del self.keys[weights]
+                self.aliases[key] = shared_key
 
 
 def _repeated(stack: Stack, key: str) -> Stack:
@@ -147,13 +160,21 @@ def _repeated(stack: Stack, key: str) -> Stack:
     return Stack(f"tied to {key}", [(weights, layout)])
 
 
-def _cells(table: EditedTable) -> object:
-    """Equal for tables whose weights will be equal."""
-    weights, row_map = table.contents[PARAMETERS], table.row_map
-    source = weights.source and ties.place_of(weights.source)
-    fresh = weights.new_rows if leftovers.moves_rows(table) else None
-    rows = row_map and ties.place_of(row_map)
-    return source, table.shape, table.kept_rows, rows, weights.dtype, fresh
+def _same_old_rows(first: EditedTable, second: EditedTable) -> bool:
+    def summary(table: EditedTable) -> object:
+        weights, row_map = table.contents[PARAMETERS], table.row_map
+        source = weights.source and ties.place_of(weights.source)
+        return source, table.shape, table.kept_rows, weights.dtype, row_map and row_map.shape
+
+    if summary(first) != summary(second):
+        return False
+    return not (first.row_map and second.row_map) or ties.same_cells(first.row_map, second.row_map)
+
+
+def _same_new_cells(first: EditedTable, second: EditedTable) -> bool:
+    """Each table's random values have a seed of their own."""
+    fills = {table.contents[PARAMETERS].new_rows for table in (first, second)}
+    return len(fills) == 1 or not (first.may_have_new_rows or first.is_widened)
 
 
 class KeyedOutput(Output):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import reshard
 from tests.support.values import read_values
@@ -250,3 +250,16 @@ def test_an_exported_model_is_named_with_a_way_out(cli, tmp_path, name):
     loaded = torch.jit.load(path) if name == "script.pt" else torch.export.load(path).module()
     torch.save(loaded.state_dict(), tmp_path / "state.pt")
     assert torch.equal(table_of(tmp_path / "state.pt", "weight"), TABLE)
+
+
+class Member:
+    def __init__(self):
+        self.group = {self}
+
+
+def test_an_object_that_cannot_be_written_again_is_refused_with_a_way_out(tmp_path):
+    torch.save({"group": Member().group, "w": TABLE}, source := tmp_path / "in.pt")
+    with pytest.raises(reshard.RefusedError, match=r"made from itself.*--format"):
+        reshard.convert(source, tmp_path / "out.pt", table="t=w")
+    reshard.convert(source, tmp_path / "out.safetensors", table="t=w")
+    assert torch.equal(load_file(tmp_path / "out.safetensors")["w"], TABLE)

@@ -171,3 +171,13 @@ def test_rows_that_a_collision_module_assigns_do_not_move(tmp_path):
 def test_the_first_ranks_file_under_another_name_gets_a_warning(saved, tmp_path):
     shutil.copy(min((saved[0] / "hf").glob("*.safetensors")), tmp_path / "model.safetensors")
     assert "only the first rows" in reshard.verify(tmp_path).warnings[0]
+
+
+def test_state_that_one_file_cannot_hold_goes_to_another_format(saved, tmp_path):
+    folder, values = saved
+    flags = {"keep": "model.ebc.embedding_bags.user.weight"}
+    with pytest.raises(reshard.RefusedError, match=r"One file cannot hold.*--format safetensors"):
+        reshard.convert(folder / "whole", tmp_path / "out.pt", **flags)
+    reshard.convert(folder / "whole", tmp_path / "out", format="safetensors", **flags)
+    table = load_file(tmp_path / "out/model.safetensors")["model.ebc.embedding_bags.item.weight"]
+    assert torch.equal(table, torch.from_numpy(values["item"]["parameters"]))

@@ -152,3 +152,16 @@ def test_views_and_biases_that_stay_behind_are_named(tmp_path):
     flags = {"table": "t=wte.weight", "row_map": {"t": np.arange(20)[::-1]}}
     warnings = "".join(reshard.convert(tmp_path / "in.pt", tmp_path / "out.pt", **flags).warnings)
     assert ("'top' is a view" in warnings, "'lm_head.bias'" in warnings) == (True, True)
+
+
+def test_both_copies_may_be_named_and_given_the_same_edit(tmp_path):
+    torch.save((old := Tied()).state_dict(), source := tmp_path / "in.pt")
+    rows, out = [*range(19, -1, -1), -1], tmp_path / "out.pt"
+    flags = {"table": {"a": "wte.weight", "b": "lm_head.weight"}, "overwrite": True}
+    for init in ("normal", "zeros"):
+        report = reshard.convert(source, out, row_map={"a": rows, "b": rows}, init=init, **flags)
+        state, apart = torch.load(out), "stored apart" in "".join(report.warnings)
+        assert len({t.data_ptr() for t in state.values()}) - 1 == apart == (init == "normal")
+        assert all(torch.equal(t[:20], old.wte.weight.flip(0)) for t in state.values())
+    with pytest.raises(reshard.RefusedError, match="different rows"):
+        reshard.convert(source, out, row_map={"a": rows, "b": rows[::-1]}, **flags)
