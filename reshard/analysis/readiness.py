@@ -58,8 +58,8 @@ def cast_warnings(not_finite: Mapping[str, int]) -> list[str]:
     """`not_finite` counts cells by a phrase such as "table 'user'"."""
     return [
         f"After the cast, {subject} has {cells:,} value{'s' * (cells > 1)} that "
-        f"{'are' if cells > 1 else 'is'} not finite: NaN, infinite, or too large for the new "
-        "dtype. `reshard-checkpoint inspect --stats` finds the rows."
+        f"{'are' if cells > 1 else 'is'} not finite (NaN or infinite). "
+        "`reshard-checkpoint inspect --stats` finds the rows."
         for subject, cells in sorted(not_finite.items())
     ]
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from reshard.cli.terminal import say, say_table
+from reshard.cli import render
+from reshard.cli.sentences import shorten
+from reshard.cli.terminal import say
 from reshard.errors import listing
 
 if TYPE_CHECKING:
@@ -14,7 +16,8 @@ if TYPE_CHECKING:
     from reshard.api.health import Diff
     from reshard.api.reports import TableSummary
 
-_MOST_TABLES = 20
+_MOST_ROWS = 30
+_MOST_RESHAPED = 10
 
 
 def _number(value: float | None) -> str:
@@ -23,10 +26,8 @@ def _number(value: float | None) -> str:
 
 def _table(headings: Sequence[str], groups: Sequence[Sequence[Sequence[str]]]) -> None:
     """Each group is the rows of one table and its slots."""
-    say()
-    say_table(headings, [row for group in groups[:_MOST_TABLES] for row in group])
-    if more := groups[_MOST_TABLES:]:
-        say(f"... and {len(more):,} more tables; --only picks some, and --json lists them all.")
+    rows = [row for group in groups for row in group]
+    render.table(headings, rows, _MOST_ROWS, "--only picks some, and --json lists them all")
 
 
 def stats(tables: Sequence[TableSummary]) -> None:
@@ -38,7 +39,7 @@ def stats(tables: Sequence[TableSummary]) -> None:
         share = "unknown"
         if untouched is not None:
             share = f"{untouched:,} ({untouched / max(1, table.shape[0]):.1%})"
-        rows = [[table.name, *_stats_cells(table.stats), share]]
+        rows = [[shorten(table.name), *_stats_cells(table.stats), share]]
         rows += [[f"  {slot}", *_stats_cells(part), ""] for slot, part in slots.items()]
         is_faulty = any(part.nan or part.inf for part in (table.stats, *slots.values()))
         (faulty if is_faulty else sound).append(rows)
@@ -57,7 +58,7 @@ def diff(report: Diff) -> None:
     headings = "Table", "Rows changed", "Largest change", "Relative", "Rows that moved most"
     _table(headings, [*map(_change_rows, tables)])
     say()
-    for table in [t for t in tables if t.shapes[0] != t.shapes[1]][:_MOST_TABLES]:
+    for table in [t for t in tables if t.shapes[0] != t.shapes[1]][:_MOST_RESHAPED]:
         before, after = (f"{rows:,} x {width}" for rows, width in table.shapes)
         say(f"Table {table.name!r} went from {before} to {after}. What both have is compared.")
     for path, names in zip(report.paths, (report.only_in_a, report.only_in_b), strict=True):
@@ -84,5 +85,5 @@ def _change_rows(table: TableChange) -> list[list[str]]:
             _number(part.relative_change),
             ", ".join(f"{moved.row} ({moved.distance:.3g})" for moved in part.moved_most[:3]),
         ]
-        for label, part in ((table.name, table), *slots.items())
+        for label, part in ((shorten(table.name), table), *slots.items())
     ]

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from reshard.cli.terminal import say, say_table
+from reshard.cli.sentences import condense, shorten
+from reshard.cli.terminal import printable, say, say_table, write
 from reshard.units import ceil_div, format_size
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ _MOST_STACKS = 12
 """For all targets together, as are the next two."""
 _MOST_PICTURES = 4
 _MOST_CONFIG_LINES = 70
-_MOST_ASSUMPTIONS = 8
+_NAME_LENGTH = 24
 _PICTURE_COLUMNS = 64
 _LINE_WIDTH = 100
 
@@ -40,18 +41,8 @@ def fit(report: Fit) -> None:
     if report.assumptions:
         say()
         say("Assumed:")
-    for line in report.assumptions[:_MOST_ASSUMPTIONS]:
-        say(f"  - {line if len(line) < 300 else f'{line[:240]} ... {line[-50:]}'}")
-    _more(len(report.assumptions) - _MOST_ASSUMPTIONS, "assumptions")
-
-
-def _more(hidden: int, things: str) -> None:
-    if hidden > 0:
-        say(f"... and {hidden:,} more {things}; --json lists them all.")
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= 32 else f"{name[:20]}...{name[-9:]}"
+    for sentence in condense(report.assumptions):
+        say(f"  - {sentence}", indent=4)
 
 
 def _side_by_side(targets: Sequence[TargetFit]) -> None:
@@ -86,10 +77,11 @@ def _limits(target: TargetFit, targets: int) -> None:
     stacks.sort(key=lambda stack: -max(stack.load_per_core))
     shown = stacks[: max(3, _MOST_STACKS // targets)]
     say()
-    say(f"{target.slice}: limits as observed -> as suggested, the busiest stacks first")
-    headings = "Stack", "Ids per partition", "Unique ids", "Buffer per core", "Imbalance"
+    say(f"{target.slice}: limits per partition, observed -> suggested, busiest stacks first")
+    headings = "Stack", "Ids", "Unique ids", "Buffer per core", "Imbalance"
     say_table(headings, map(_limits_row, shown))
-    _more(len(stacks) - len(shown), "stacks")
+    if more := len(stacks) - len(shown):
+        say(f"... and {more:,} more stacks; --json lists them all.")
     for stack in shown[: max(1, _MOST_PICTURES // targets)]:
         _picture(stack)
 
@@ -98,7 +90,7 @@ def _limits_row(stack: StackFit) -> list[str]:
     new = stack.suggested
     assert new
     return [
-        _short(stack.name) + " (ids missing)" * bool(stack.missing),
+        shorten(stack.name, _NAME_LENGTH) + " (ids missing)" * bool(stack.missing),
         f"{stack.max_ids_per_partition:,} -> {new.max_ids_per_partition:,}",
         f"{stack.max_unique_ids_per_partition:,} -> {new.max_unique_ids_per_partition:,}",
         f"{stack.buffer_size_per_core:,} -> {new.buffer_size_per_core:,}",
@@ -118,11 +110,11 @@ def _picture(stack: StackFit) -> None:
     bars = "".join(levels[ceil_div(8 * peak, most)] * max(1, 32 // len(peaks)) for peak in peaks)
     say()
     grouping = f" (each bar is the busiest of {span:,})" * (span > 1)
-    say(f"Load per core of {_short(stack.name)}{grouping}")
+    say(f"Load per core of {shorten(stack.name, _NAME_LENGTH)}{grouping}")
     say(f"  core 0 |{bars}| {len(load) - 1:,}")
     say(f"  Core {stack.busiest_core:,} gets {most:,} ids, {stack.imbalance:.2f} times the mean.")
     hot = [hot for hot in stack.hot_ids if hot.core == stack.busiest_core][:3]
-    if shares := [f"{_short(h.table)}[{h.id}] {h.count / most:.1%}" for h in hot]:
+    if shares := [f"{shorten(h.table)}[{h.id}] {h.count / most:.1%}" for h in hot]:
         say(f"  Its hottest ids: {', '.join(shares)}")
 
 
@@ -136,7 +128,8 @@ def _config(targets: Sequence[TargetFit], headroom: float) -> None:
         say()
         say(f"To paste for {name}, with {headroom - 1:.0%} headroom, if the job has these stacks:")
         for line in "\n".join(snippets).splitlines():
-            say(line)
+            # Code is never wrapped, since it is to be pasted.
+            write(sys.stdout, printable(line) + "\n")
     if shown is not everything:
         say()
         say("The lines for every framework are too long to show: see --write-limits or --json.")

@@ -14,20 +14,20 @@ from reshard.errors import RefusedError
 @contextlib.contextmanager
 def open_columns(path: str) -> Iterator[Mapping[str, Column]]:
     """Each array or column by its name, ready to be read once from front to back."""
-    with contextlib.ExitStack() as files:
+    with storage.store_for(path).reader() as reader:
         if info := storage.stat(path):
             start = storage.read_range(path, 0, min(4, info.size))
             if start.startswith(b"PK"):
-                yield npz.read_columns(path, files)
+                yield npz.read_columns(path, reader)
             elif start == b"PAR1":
-                yield parquet.read_columns(path, [path])
+                yield parquet.read_columns(path, [path], reader)
             else:
                 raise RefusedError(
                     f"--ids: {path} is neither an .npz file nor Parquet. Save an array for each "
                     "table, as in np.savez('ids.npz', user=user_ids, item=item_ids)."
                 )
         elif parts := _parquet_files(path):
-            yield parquet.read_columns(path, parts)
+            yield parquet.read_columns(path, parts, reader)
         else:
             raise RefusedError(f"--ids: there is no file, and no folder of Parquet, at {path}.")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reshard import storage
+from reshard.storage.base import RangeReader
+from reshard.storage.window import Window
 
 Integers = NDArray[np.int64]
 
@@ -58,27 +59,7 @@ class Cursor:
         return Block(np.concatenate(ids), np.concatenate(lengths))
 
 
-class StoredFile(io.RawIOBase):
-    """A file on any store, for the libraries that want to seek in one."""
-
-    def __init__(self, path: str) -> None:
-        info = storage.stat(path)
-        self._path, self._size, self._at = path, info.size if info else 0, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(0, offset + (0, self._at, self._size)[whence])
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")[: max(0, self._size - self._at)]
-        if len(view):
-            with storage.store_for(self._path).reader() as reader:
-                reader.read([(self._path, self._at, view)])
-        self._at += len(view)
-        return len(view)
+def open_stored(path: str, reader: RangeReader) -> Window:
+    """A whole file, for the libraries that want to seek in one."""
+    info = storage.stat(path)
+    return Window(reader, path, 0, info.size if info else 0)

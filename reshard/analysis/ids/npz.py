@@ -13,17 +13,22 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from reshard.analysis.ids.column import Block, Column, StoredFile
+from reshard import storage
+from reshard.analysis.ids.column import Block, Column, open_stored
 from reshard.errors import DamagedError
+from reshard.storage.base import RangeReader
 
+_FORMAT_ERRORS = zipfile.BadZipFile, zlib.error, tokenize.TokenError
 _BLOCK_IDS = 1 << 14
+_DISTANT_BLOCK_IDS = 1 << 18
 
 
-def read_columns(path: str, files: contextlib.ExitStack[bool | None]) -> dict[str, Column]:
+def read_columns(path: str, reader: RangeReader) -> dict[str, Column]:
+    """The archive holds nothing open but `reader`, so it needs no closing."""
     with _reading(path):
-        archive = files.enter_context(zipfile.ZipFile(StoredFile(path)))
+        archive = zipfile.ZipFile(open_stored(path, reader))
         return {
-            name.removesuffix(".npy"): _column(files.enter_context(archive.open(name)), path)
+            name.removesuffix(".npy"): _column(archive.open(name), path)
             for name in archive.namelist()
             if name.endswith(".npy")
         }
@@ -31,10 +36,9 @@ def read_columns(path: str, files: contextlib.ExitStack[bool | None]) -> dict[st
 
 @contextlib.contextmanager
 def _reading(path: str) -> Iterator[None]:
-    faults = zipfile.BadZipFile, zlib.error, tokenize.TokenError, ValueError, EOFError, RuntimeError
     try:
         yield
-    except faults as error:
+    except (*_FORMAT_ERRORS, ValueError, EOFError, OSError, RuntimeError) as error:
         raise DamagedError(f"--ids: {path} is damaged ({error}). Save it again.") from error
 
 
@@ -63,7 +67,8 @@ def _blocks(
     transposed: tuple[int, ...] | None,
     path: str,
 ) -> Iterator[Block]:
-    step = max(1, _BLOCK_IDS // max(1, width))
+    ids_at_once = _DISTANT_BLOCK_IDS if storage.store_for(path).distant else _BLOCK_IDS
+    step = max(1, ids_at_once // max(1, width))
     with _reading(path):
         if transposed:
             # Each sample of a column-major array is spread over all of it, so it is read whole.

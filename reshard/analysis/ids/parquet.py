@@ -8,19 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from reshard.analysis.ids.column import Block, Column, StoredFile
+from reshard.analysis.ids.column import Block, Column, open_stored
 from reshard.errors import DamagedError, RefusedError, import_extra
+from reshard.storage.base import RangeReader
 
 _BLOCK_ROWS = 1 << 13
 _BUFFER_BYTES = 1 << 18
 
 
-def read_columns(origin: str, paths: Sequence[str]) -> dict[str, Column]:
+def read_columns(origin: str, paths: Sequence[str], reader: RangeReader) -> dict[str, Column]:
     """The rows of all the files, one file after another."""
     library = import_extra("pyarrow.parquet", "parquet", "Reading ids from Parquet")
     with _reading(origin):
         files = [
-            library.ParquetFile(StoredFile(path), buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            library.ParquetFile(
+                open_stored(path, reader), buffer_size=_BUFFER_BYTES, pre_buffer=False
+            )
             for path in paths
         ]
     schema = files[0].schema_arrow
