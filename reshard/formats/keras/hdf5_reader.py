@@ -13,7 +13,7 @@ from reshard.errors import DamagedError, RefusedError, import_extra
 from reshard.formats.keras.tree import Attributes, Dataset, Tree, join
 from reshard.model.output import Copy
 from reshard.model.tensor import Chunk, Extent, Memory, Tensor
-from reshard.storage.base import RangeReader
+from reshard.storage.window import Window
 from reshard.units import KIB, MIB
 
 h5py = import_extra("h5py", "keras", "A Keras file")
@@ -25,38 +25,13 @@ _HELD_BYTES = 32 * MIB
 _HDF5_ERRORS = (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError)
 
 
-class _Window(io.RawIOBase):
-    """An extent as a file."""
-
-    def __init__(self, extent: Extent, reader: RangeReader) -> None:
-        self._extent, self._reader, self._position = extent, reader, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._extent.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer)[: max(0, self._extent.size - self._position)]
-        if view:
-            self._reader.read(
-                [(self._extent.file_name, self._extent.offset + self._position, view)]
-            )
-        self._position += len(view)
-        return len(view)
-
-
 def read_hdf5(extent: Extent) -> tuple[Tree, dict[str, Tensor]]:
     """`extent` is a whole file, or a member of an archive."""
     path = extent.file_name
     with storage.store_for(path).reader() as reader:
+        window = Window(reader, path, extent.offset, extent.size)
         try:
-            with h5py.File(io.BufferedReader(_Window(extent, reader), _BUFFER_BYTES), "r") as file:
+            with h5py.File(io.BufferedReader(window, _BUFFER_BYTES), "r") as file:
                 walk = _Walk(extent)
                 walk.group(file, "")
         except _HDF5_ERRORS as error:

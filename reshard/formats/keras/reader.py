@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from reshard.errors import DamagedError, RefusedError, listing
@@ -47,12 +48,13 @@ def read(path: str, options: ReadOptions) -> KerasCheckpoint:
     layers = _stacked_layers(stored, variables, configs, note, options)
     by_layer = {layer: configs.get(stored.tree.layer_name(layer) or "") for layer in layers}
     tables, obstacles = _noted_plain_tables(stored, note), []
+    described = _by_path(options, stored, layers)
     for name, layer in layers.items():
         try:
             if name in note.stacks:
                 tables += stacks.noted_tables(layer, note.stacks[name], path)
             else:
-                tables += stacks.described_tables(layer, by_layer[name], options, path)
+                tables += stacks.described_tables(layer, by_layer[name], described, path)
         except Undescribed as request:
             obstacles.append(str(request))
     # Not even --keep makes a table of what may be a stack.
@@ -121,6 +123,18 @@ def _stacked_layers(
             "another copy of it."
         )
     return layers
+
+
+def _by_path(options: ReadOptions, stored: Stored, layers: Collection[str]) -> ReadOptions:
+    """A layouts file may call a layer by its name, since a job does not know its path."""
+    names = {path: stored.tree.layer_name(path) or "" for path in layers}
+    uses = Counter(names.values())
+    by_name = {
+        path: options.layouts[name]
+        for path, name in names.items()
+        if name in options.layouts and name not in layers and uses[name] == 1
+    }
+    return replace(options, layouts={**by_name, **options.layouts})
 
 
 def _noted_plain_tables(stored: Stored, note: Note) -> list[Table]:

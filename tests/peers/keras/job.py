@@ -71,6 +71,7 @@ class Job:
     stacking: object = "auto"
     listed: bool = True
     trainable: bool = True
+    name: str = "embedding"
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -115,7 +116,7 @@ class Job:
             keras.tree.map_structure(feature, nest),
             table_stacking=self.stacking,
             trainable=self.trainable,
-            name="embedding",
+            name=self.name,
         )
 
     def model(self, **optimizer_options):
@@ -160,9 +161,9 @@ def stack_variables(layer):
     }
 
 
-def values_of(model):
+def values_of(model, layer=None):
     """Unstacked by the library itself."""
-    layer = model.embedding
+    layer = layer or model.embedding
     values = {name: {"parameters": np.asarray(t)} for name, t in _tables(layer).items()}
     for stack, slots in stack_variables(layer).items():
         specs = embedding.get_table_specs(layer._config.feature_specs)
