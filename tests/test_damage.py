@@ -19,6 +19,7 @@ UNNOTICED = {
     "safetensors": {"flip", "swap"},
     "torchsnapshot": {"flip", "swap"},
     "keras": {"flip", "swap"},
+    "npy": {"flip", "swap"},
     "torch": {"swap"},
     "dcp": {"swap"},
     "dcp-sparsecore": {"swap"},

@@ -20,6 +20,7 @@ MODULES = {
     "safetensors": "reshard.formats.safetensors",
     "keras": "reshard.formats.keras",
     "torch": "reshard.formats.pytorch.state_dict",
+    "npy": "reshard.formats.npy",
 }
 _ALIASES = {
     "keras-rs": "keras",

@@ -12,6 +12,7 @@ WRITERS = {
     "torchsnapshot": ("snapshot", {"format": "torchsnapshot", "drop_slots": True}),
     "keras": ("m.weights.h5", {"devices": 2, "cores_per_device": 2}),
     "torch": ("tables.pt", {"format": "torch"}),
+    "npy": ("arrays", {"format": "npy"}),
 }
 
 

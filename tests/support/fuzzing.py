@@ -26,13 +26,14 @@ from tests.formats.orbax import fixtures as orbax
 
 DEMO = Path(reshard.__file__).parent / "cli/demo_checkpoint"
 _LAYOUTS_KEY = f"embedding/{graph.LAYOUTS}{graph.VALUE_SUFFIX}"
+_TORCH_FIXTURE = Path(__file__).parents[1] / "formats/pytorch/fixture"
 _SMALL = 1 << 20
 
 
 def targets(folder):
     """{name: (a valid input, a function that may only return or raise a ReshardError)}."""
     found = {}
-    for group in (_text, _tensorflow, _pytorch, _orbax, _keras):
+    for group in (_text, _tensorflow, _pytorch, _sets, _npy, _orbax, _keras):
         found |= {name: (seed, _tolerant(run)) for name, seed, run in group(folder)}
     return found
 
@@ -161,17 +162,7 @@ def _pytorch(folder):
         reshard.convert(DEMO, folder / name, format=name, drop_slots="snap" in name, **flags)
     saved, dcp, snapshot, safetensors = (folder / name for name in names)
     yield _raw("torch-zip", saved, saved)
-    with zipfile.ZipFile(saved) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    pickle = next(name for name in members if name.endswith("data.pkl"))
-
-    def zipped(data):
-        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-            for name, member in (members | {pickle: data}).items():
-                archive.writestr(name, member)
-        return file.getvalue()
-
-    yield "torch-pickle", members[pickle], _file(saved, saved, zipped)
+    yield _pickle_of("torch-pickle", saved, saved)
     yield _raw("dcp-metadata", dcp / ".metadata", dcp)
     yield _raw("dcp-data", next(dcp.glob("*.distcp")), dcp)
     stacks = folder / "dcp-sparsecore"
@@ -197,6 +188,35 @@ def _pytorch(folder):
         f'{{"weight_map":{{{entries}}}}}'
     )
     yield _raw("safetensors-index", index, index)
+
+
+def _sets(folder):
+    """Checkpoints of several files, and a pickle of objects, as PyTorch itself saved them."""
+    saved = shutil.copytree(_TORCH_FIXTURE, folder / "sets")
+    yield _raw("rank-safetensors", max((saved / "hf").iterdir()), saved / "hf", table="t=t.weight")
+    yield _raw("torch-index", saved / "bins/pytorch_model.bin.index.json", saved / "bins")
+    yield _pickle_of("torch-ranks", saved / "ranks/rank1.pt", saved / "ranks")
+    yield _pickle_of("torch-objects", saved / "job.pt", saved / "job.pt")
+
+
+def _pickle_of(name, path, checkpoint):
+    with zipfile.ZipFile(path) as archive:
+        members = {member: archive.read(member) for member in archive.namelist()}
+    pickle = next(member for member in members if member.endswith("data.pkl"))
+
+    def zipped(data):
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+            for member, contents in (members | {pickle: data}).items():
+                archive.writestr(member, contents)
+        return file.getvalue()
+
+    return name, members[pickle], _file(path, checkpoint, zipped)
+
+
+def _npy(folder):
+    reshard.convert(DEMO, arrays := folder / "arrays", format="npy", resize={"user": 3})
+    yield _raw("npy-array", arrays / "user.npy", arrays / "user.npy")
+    yield _raw("npy-record", arrays / "reshard_tables.json", arrays)
 
 
 def _orbax(folder):
