@@ -12,7 +12,7 @@ from typing import Any
 
 from reshard import storage
 from reshard.analysis.readiness import cast_warnings, prepare_for_job
-from reshard.api import running
+from reshard.api import destination_checks, running
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.api.reports import Conversion, StackSummary, summarize_stacks
 from reshard.api.verification import compare_result, holds_result
@@ -133,7 +133,9 @@ def convert(
         output, inputs = describe_output(target, request, dst), _inputs(target, request)
         publish.require_distinct(output, [*inputs, *_consulted(target, request)])
         marker = storage.stat(output.marker)
-        publish.require_free(output, overwrite, resume)
+        target.remarks.warnings.extend(
+            destination_checks.check(output, target, overwrite, resume, dry_run)
+        )
     remarks, reused, verification = target.remarks, 0, None
     warnings = list(dict.fromkeys([*remarks.warnings, *_idle(request, target, output, dry_run)]))
     with running.resources(request.running, [output.path, *inputs], not dry_run) as resources:
@@ -153,13 +155,17 @@ def convert(
                 output,
                 inputs,
                 resources,
+                origin=target.source.path,
                 overwrite=overwrite,
                 resume=resume,
                 marker_before=marker,
                 is_finished=lambda: holds_result(output, target, request, resources),
             )
-            warn(of_values := cast_warnings(not_finite))
-            warnings += of_values
+            late = cast_warnings(not_finite)
+            if not set_latest:
+                late += destination_checks.became_latest(output, target.source.path, src)
+            warn(late)
+            warnings += late
             verification = compare_result(output, target, request, resources) if verify else None
     size = sum(file.size for file in output.files)
     return Conversion(

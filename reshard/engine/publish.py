@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 
 from reshard import storage
-from reshard.engine import fingerprint
+from reshard.engine import fingerprint, leftovers
 from reshard.engine.journal import Journal, TaskId
 from reshard.engine.row_transform import Overflow
 from reshard.engine.run import Resources, Run
@@ -60,6 +61,7 @@ def write_checkpoint(
     sources: Mapping[str, FileInfo],
     resources: Resources,
     *,
+    origin: str,
     overwrite: bool,
     resume: bool,
     marker_before: FileInfo | None,
@@ -67,8 +69,8 @@ def write_checkpoint(
 ) -> tuple[int, Mapping[str, int]]:
     """Returns the bytes that an earlier run had already moved, and `Run.not_finite`.
 
-    `marker_before` is the marker as it was when `output` was made. `is_finished` tells whether
-    the destination already holds just this result.
+    `origin` is the source checkpoint's path. `marker_before` is the marker as it was when `output`
+    was made. `is_finished` tells whether the destination already holds just this result.
     """
     journal = Journal(output.work)
     with lock(output.work) as require_lock:
@@ -81,25 +83,36 @@ def write_checkpoint(
                 return plan.nbytes, {}
             if not overwrite:
                 raise _exists(output)
-        run = _execute(plan, output, sources, resources, journal, resume)
+        run = _execute(plan, output, origin, sources, resources, journal, resume)
         written = [file.path for phase in plan.phases for file in phase.files]
         storage.store_for(output.path).abort_uploads(written)
         require_lock()
         journal.mark_publishing()
+        _keep_access(output)
         output.commit(lambda file, index: run.written.total(part_extent(file, index)))
         _finish(output, journal)
         return run.bytes_reused, run.not_finite
 
 
+def _keep_access(output: Output) -> None:
+    """Data files may get new names, so all take the mode of the first that they replace."""
+    if output.replaces and os.path.isfile(output.replaces[0]):
+        for file in output.files:
+            local.copy_access(output.replaces[0], file.path)
+
+
 def _execute(
     plan: Plan,
     output: Output,
+    origin: str,
     sources: Mapping[str, FileInfo],
     resources: Resources,
     journal: Journal,
     resume: bool,
 ) -> Run:
     done = _start(plan, output, sources, journal, resume)
+    if not done:
+        leftovers.note_origin(output, origin)
     run = Run(plan, resources, FileSink(journal, done))
     try:
         run.execute()
@@ -112,7 +125,7 @@ def _execute(
         if not (isinstance(error, DamagedError) and any(plan.phases[n].scratch for n, _ in done)):
             raise
         _require_unchanged(sources)
-        return _execute(plan, output, sources, resources, Journal(output.work), resume=False)
+        return _execute(plan, output, origin, sources, resources, Journal(output.work), False)
     return run
 
 
