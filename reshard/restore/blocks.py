@@ -35,29 +35,34 @@ def blocks(
     cores: range,
     depths: range,
     memory: int,
+    into: Array | None = None,
 ) -> Iterator[tuple[range, Array]]:
     """The table's rows at these depths of these cores, as [core, depth, width].
 
     A plain table is all on core 0, where a row's depth is its id. Each block overwrites the last.
+    Given `into`, the array where all these rows belong, most go straight there and are not yielded.
     """
     nowhere = Tensor(matrix.stack, matrix.dtype, matrix.itemsize, matrix.shape, ())
     move = Move.of(table, matrix.slot, nowhere, layout)
     # At these depths the rows of every source core begin anew.
     period = math.lcm(move.in_order.cores if move.in_order else 1, layout.cores) // layout.cores
     depth_bytes = max(1, len(cores) * matrix.row_bytes)
+    first, aligned = depths.start // period * period, round_up(depths.start, period)
     step = max(1, _block_bytes(move, memory) // depth_bytes // period) * period
-    first = depths.start // period * period
-    edges = {*range(first, depths.stop, step), depths.stop}
+    edges = {first, depths.stop, *(range(first, depths.stop, step) if into is None else [aligned])}
     if move.kept_rows < move.shape[0]:
         last_kept = move.kept_rows // layout.cores // period * period
-        edges |= {edge for edge in (last_kept, last_kept + period) if first < edge < depths.stop}
-    room = np.empty(min(step, depths.stop - first) * depth_bytes, np.uint8)
-    for top, bottom in itertools.pairwise(sorted(edges)):
-        block = room[: (bottom - top) * len(cores) * matrix.row_bytes].view(
-            numpy_dtype(matrix.dtype)
-        )
-        block = block.reshape(len(cores), bottom - top, matrix.shape[1])
+        edges |= {last_kept, last_kept + period}
+    most = min(step, depths.stop - first) if into is None else period
+    room = np.empty(most * len(cores) * matrix.shape[1], numpy_dtype(matrix.dtype))
+    for top, bottom in itertools.pairwise(sorted(e for e in edges if first <= e <= depths.stop)):
         fill = _decode if _can_decode(move, bottom) else _sweep
+        if into is not None and top >= depths.start:
+            block = into[:, top - depths.start : bottom - depths.start]
+            fill(move, block, cores, range(top, bottom), memory)
+            continue
+        shape = (len(cores), bottom - top, matrix.shape[1])
+        block = room[: math.prod(shape)].reshape(shape)
         fill(move, block, cores, range(top, bottom), memory // 2)
         if wanted := range(max(top, depths.start), bottom):
             yield wanted, block[:, wanted.start - top :]

@@ -27,7 +27,8 @@ def test_blocks_equal_a_conversion(compressed, tmp_path, monkeypatch):
     reshard.convert(source, tmp_path / "whole", format="safetensors", **edits)
     expected, stored = read_values(tmp_path / "whole"), read_checkpoint(source)
     assert stored.tables[0].tensors["parameters"].packed == compressed
-    for topology in [None, None, Topology(1, 1), Topology(2, 2), Topology(3, 2), Topology(5, 1)]:
+    topologies = [None, None, Topology(1, 1), Topology(2, 2), Topology(3, 2), Topology(5, 1)]
+    for topology in topologies * 3:
         monkeypatch.setattr(blocks, "_block_bytes", lambda *_: rng.choice([1, 400, 10**6]))
         layouts = [TableLayout.unsharded(name, shape) for name, shape in shapes.items()]
         layouts = build_stack("all", shapes, topology) if topology else layouts
@@ -36,8 +37,10 @@ def test_blocks_equal_a_conversion(compressed, tmp_path, monkeypatch):
             for table, layout in variable.stack.members:
                 cores = range(rng.randrange(layout.cores), layout.cores)
                 depths = range(rng.randrange(layout.rows_per_core // 2), layout.rows_per_core)
-                made = blocks.blocks(table, layout, variable.matrix, cores, depths, 1 << 24)
-                found = np.concatenate([block.copy() for _, block in made], axis=1)
+                found = np.full((len(cores), len(depths), layout.padded_shape[1]), np.nan, "f4")
+                part = (table, layout, variable.matrix, cores, depths)
+                for span, block in blocks.blocks(*part, 1 << 24, rng.choice([None, found])):
+                    found[:, span.start - depths.start : span.stop - depths.start] = block
                 ids = layout.ids_by_core()[cores.start :, depths.start :]
                 cells, real = expected[table.name]["parameters"], ids < table.shape[0]
                 np.testing.assert_array_equal(found[real][:, : table.shape[1]], cells[ids[real]])

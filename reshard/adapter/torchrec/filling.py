@@ -16,7 +16,7 @@ from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.report import warn
 from reshard.model.target import EditedTable, Matrix
-from reshard.model.tensor import Array
+from reshard.model.tensor import Array, numpy_dtype
 from reshard.resolve.job import JobTable
 from reshard.resolve.request import Request
 from reshard.restore import blocks
@@ -118,26 +118,31 @@ class Filler:
         else:
             cores, depths, cells = range(1), range(box.row, box.row + height), cells[None]
         # The job has initialized its tables, so new rows keep their values unless told otherwise.
-        rows = layout.padded_shape[0]
         chosen = table.row_map or self._request.given & {"--init", "--seed"}
-        if matrix.slot == PARAMETERS and not chosen:
-            rows = table.kept_rows if table.source else 0
-        ends = [
-            ceil_div(rows - (core - layout.rotation) % layout.cores, layout.cores) for core in cores
-        ]
-        wanted = range(depths.start, min(depths.stop, max(ends)))
-        if not wanted:
+        keeps = matrix.slot == PARAMETERS and table.kept_rows < table.shape[0] and not chosen
+        rows = table.kept_rows if keeps else layout.padded_shape[0]
+        firsts = [(core - layout.rotation) % layout.cores for core in cores]
+        ends = [ceil_div(rows - first, layout.cores) for first in firsts]
+        if not (wanted := range(depths.start, min(depths.stop, max(ends)))):
             return
+        whole_rows = width == matrix.shape[1] and box.cells.is_contiguous()
+        direct = whole_rows and cells.device.type == "cpu" and not keeps
+        into = _as_numpy(cells) if direct else None
         memory = self._request.running.memory
-        for span, block in blocks.blocks(table, layout, matrix, cores, wanted, memory):
+        for span, block in blocks.blocks(table, layout, matrix, cores, wanted, memory, into):
             made = _as_torch(block, matrix.dtype)[:, :, box.column : box.column + width]
             for index, end in enumerate(ends):
                 count, top = max(0, min(end, span.stop) - span.start), span.start - depths.start
                 cells[index, top : top + count].copy_(made[index, :count])
 
 
+def _as_numpy(cells: Any) -> Array:
+    """The same memory, by way of integers, since NumPy does not know PyTorch's bfloat16."""
+    integers: Array = cells.view(getattr(torch, f"int{8 * cells.element_size()}")).numpy()
+    return integers.view(numpy_dtype(str(cells.dtype).removeprefix("torch.")))
+
+
 def _as_torch(block: Array, dtype: str) -> Any:
-    """By way of integers, since PyTorch does not know NumPy's bfloat16."""
     return torch.from_numpy(block.view(f"i{block.itemsize}")).view(getattr(torch, dtype))
 
 

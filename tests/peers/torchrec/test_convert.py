@@ -14,6 +14,7 @@ from tests.peers.torch import tables as gpu
 from tests.peers.torch.torchrec_job import Job, on_ranks, weights
 from tests.peers.torchrec.tables import KEY, SHAPES, load, make_values, save, trained_summary
 from tests.peers.torchrec.tpu_job import TpuJob
+from tests.support.recipes import run_recipe
 from tests.support.values import assert_same, read_values
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -135,6 +136,9 @@ def test_row_wise_adagrad_expands_to_a_full_accumulator(tmp_path):
     convert(tmp_path / "in", tmp_path / "plain", expand_rowwise=True)
     for found in (load(tmp_path / "tpu", 3, shapes, False, cores=4)[0], *on_ranks(3, read)[0]):
         assert_same(found, values)
+    shutil.copytree(tmp_path / "in", tmp_path / "runs/gpu")
+    run_recipe("Carry row-wise Adagrad to SparseCore", tmp_path)
+    assert_same(read_values(tmp_path / "runs/expanded"), values)
     with pytest.raises(reshard.RefusedError, match="column"):
         reshard.convert(tmp_path / "by-column", tmp_path / "out", expand_rowwise=True)
 

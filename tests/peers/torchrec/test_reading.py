@@ -109,6 +109,22 @@ def test_table_cannot_take_a_stack(saved, way, key):
         read_values(saved / way, table={"t": key})
 
 
+def test_a_file_corrects_a_default_core_count_that_the_shapes_cannot_show(tmp_path):
+    shapes = {"t": (128, 8)}
+    values = make_values(shapes)
+
+    def work():
+        job = TpuJob(shapes, cores=4).fill(values)
+        planner = SparseCoreSavePlanner(stacked_configs=job.collection.stacked_configs)
+        dcp.save(job.state(), checkpoint_id=tmp_path / "in", planner=planner)
+
+    on_ranks(2, work)
+    (tmp_path / "layouts").write_text(
+        'devices: 2 cores_per_device: 4 tables { table_name: "t" unsharded_shape: [128, 8] }'
+    )
+    assert_same(read_values(tmp_path / "in", source_layouts=tmp_path / "layouts"), values)
+
+
 def test_weights_alone_are_read_by_the_marker(saved):
     expected = {table: {"parameters": slots["parameters"]} for table, slots in VALUES.items()}
     assert_same(read_values(saved / "weights-full"), expected)

@@ -9,6 +9,10 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torchrec
+from torch.distributed.tensor import init_device_mesh
+from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 import reshard
 from reshard.adapter.torchrec import load
@@ -86,6 +90,38 @@ def test_a_stateful_job_moves_between_gpus_and_a_tpu(tmp_path):
     trained["item"]["parameters"] = trained["item"]["parameters"].astype(np.float32)
     assert_same(back, trained)
     assert rates == {0.25}
+
+
+@pytest.mark.parametrize("dtensors", [False, True])
+def test_a_sharded_sequence_collection_looks_up_the_restored_rows(saved, dtensors):
+    def work():
+        configs = [
+            torchrec.EmbeddingConfig(
+                name=name, num_embeddings=SHAPES[name][0], embedding_dim=8, feature_names=[name]
+            )
+            for name in ("item", "zip")
+        ]
+        module, sharder = torch.nn.Module(), EmbeddingCollectionSharder()
+        module.ec = torchrec.EmbeddingCollection(configs, device=torch.device("meta"))
+        ways = {"item": sharding_plan.row_wise(), "zip": sharding_plan.data_parallel()}
+        plan = sharding_plan.construct_module_sharding_plan(
+            module.ec, ways, sharder=sharder, local_size=3, world_size=3, device_type="cpu"
+        )
+        env = ShardingEnv.from_process_group(torch.distributed.group.WORLD)
+        env.output_dtensor, env.device_mesh = dtensors, init_device_mesh("cpu", (3,))
+        model = DistributedModelParallel(
+            module, env, torch.device("cpu"), ShardingPlan({"ec": plan}), [sharder], False
+        )
+        reshard.restore_tables(model, saved[0])
+        ids = torch.cat([torch.arange(100), torch.arange(70)])
+        lengths = torch.tensor([100, 70])
+        features = torchrec.KeyedJaggedTensor.from_lengths_sync(["item", "zip"], ids, lengths)
+        with torch.no_grad():
+            found = model.module.ec(features).wait()
+        return {name: {"parameters": rows.values().numpy()} for name, rows in found.items()}
+
+    for found in on_ranks(3, work):
+        assert_same(found, weights({name: saved[1][name] for name in ("item", "zip")}))
 
 
 def test_row_wise_adagrad_comes_with_the_whole_job(tmp_path):
@@ -181,6 +217,16 @@ def test_each_rank_reads_its_share_within_memory(tmp_path):
     for read, peak in on_ranks(4, work):
         assert size / 4 <= read < size / 4 * 1.1
         assert peak < 4 << 20
+
+
+def test_tables_may_be_bfloat16_or_laid_out_by_column(saved):
+    config = torchrec.EmbeddingBagConfig(name="item", num_embeddings=100, embedding_dim=8)
+    expected = torch.from_numpy(saved[1]["item"]["parameters"]).to(torch.bfloat16)
+    for cells in (torch.empty(100, 8), torch.empty(8, 100).T):
+        collection = torchrec.EmbeddingBagCollection([config])
+        collection.embedding_bags["item"].weight.data = cells.to(torch.bfloat16)
+        reshard.restore_tables(collection, saved[0])
+        assert torch.equal(collection.embedding_bags["item"].weight, expected)
 
 
 def test_a_single_process_checks_what_it_reads(tmp_path):

@@ -43,16 +43,17 @@ class LayoutFinder:
                     f"{collection.path!r}. Use another copy of it."
                 )
             return own
-        lack = self._lack(collection, marked)
-        if lack is None:
-            return marked
         given = self.given.get(collection.path) or self.given.get("", ())
-        if layouts := in_listed_order(at for at in given if at.stack in collection.stacks):
+        layouts = in_listed_order(at for at in given if at.stack in collection.stacks)
+        lack = self._lack(collection, marked)
+        if lack is None and not _corrects_default(layouts, marked):
+            return marked
+        if layouts:
             self._require_fit(collection, layouts)
             self.used_given = True
-            return layouts
-        self.obstacles.append(self._request(collection, lack))
-        return ()
+        elif lack:
+            self.obstacles.append(self._request(collection, lack))
+        return layouts
 
     def _lack(self, collection: Collection, marked: Sequence[TableLayout]) -> str | None:
         """Why the marker is not enough, if it is not."""
@@ -105,8 +106,8 @@ class LayoutFinder:
 
     def _request(self, collection: Collection, lack: str) -> str:
         cores = "CORES  # num_sc_per_device: 4 on v5p, 2 on v6e and tpu7x"
-        if self.marker and "fit its marker" not in lack:
-            cores = f"{self.marker.topology.cores_per_device}  # as the planner was told"
+        if self.marker and self.marker.topology.cores_per_device != DEFAULT_CORES_PER_DEVICE:
+            cores = str(self.marker.topology.cores_per_device)
         lines = [
             f"{self.folder}: {collection.path or 'the state dict'!r} holds TorchRec's SparseCore "
             f"stacks, whose rows are not in id order, and {lack}.",
@@ -128,6 +129,16 @@ class LayoutFinder:
 
 def _shapes(layouts: Sequence[TableLayout]) -> dict[str, tuple[int, ...]]:
     return {layout.stack: layout.stack_shape for layout in layouts}
+
+
+def _corrects_default(given: Sequence[TableLayout], marked: Sequence[TableLayout]) -> bool:
+    """Where no table is padded or stacked, the shapes fit a marker with the wrong core count."""
+    ours, theirs = given[0].topology if given else None, marked[0].topology
+    return bool(
+        ours
+        and theirs == Topology(ours.devices, DEFAULT_CORES_PER_DEVICE) != ours
+        and _shapes(given) == _shapes(marked)
+    )
 
 
 def _cut_between_devices(collection: Collection, devices: int) -> bool:
