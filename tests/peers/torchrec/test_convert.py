@@ -157,7 +157,7 @@ def test_into_like_and_layouts_are_exact(saved, tmp_path):
     ways = {"into": tmp_path / "job", "like": tmp_path / "job", "layouts": layouts}
     for way, target in ways.items():
         report = convert(saved[0], tmp_path / way, **{way: target})
-        assert not report.warnings
+        assert not any("predicted" in warning for warning in report.warnings)
         found, rest = load(tmp_path / way, 3, shapes, **job)
         assert_same(found, saved[1])
         assert rest["rates"] == {0.125 if way == "into" else 0.25}

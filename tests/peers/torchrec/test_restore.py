@@ -93,7 +93,7 @@ def test_a_stateful_job_moves_between_gpus_and_a_tpu(tmp_path):
 
 
 @pytest.mark.parametrize("dtensors", [False, True])
-def test_a_sharded_sequence_collection_looks_up_the_restored_rows(saved, dtensors):
+def test_a_sharded_sequence_collection_with_a_replicated_table(saved, tmp_path, dtensors):
     def work():
         configs = [
             torchrec.EmbeddingConfig(
@@ -113,15 +113,13 @@ def test_a_sharded_sequence_collection_looks_up_the_restored_rows(saved, dtensor
             module, env, torch.device("cpu"), ShardingPlan({"ec": plan}), [sharder], False
         )
         reshard.restore_tables(model, saved[0])
-        ids = torch.cat([torch.arange(100), torch.arange(70)])
-        lengths = torch.tensor([100, 70])
-        features = torchrec.KeyedJaggedTensor.from_lengths_sync(["item", "zip"], ids, lengths)
-        with torch.no_grad():
-            found = model.module.ec(features).wait()
-        return {name: {"parameters": rows.values().numpy()} for name, rows in found.items()}
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path)
 
-    for found in on_ranks(3, work):
-        assert_same(found, weights({name: saved[1][name] for name in ("item", "zip")}))
+    on_ranks(3, work)
+    found = {f"ec.embeddings.{name}.weight": torch.empty(SHAPES[name]) for name in ("item", "zip")}
+    dcp.load(found, checkpoint_id=tmp_path)
+    for key, cells in found.items():
+        np.testing.assert_array_equal(cells, saved[1][key.split(".")[2]]["parameters"])
 
 
 def test_row_wise_adagrad_comes_with_the_whole_job(tmp_path):

@@ -66,7 +66,8 @@ def layouts_in(stored):
 def predicted(stored, topology, **hints):
     tables = [Table("ebc", layout, {}) for layout in sorted(layouts_in(stored), key=str)]
     source = DcpCheckpoint(
-        **{field: {} for field in ("others", "files", "tensors", "collections")},
+        **{field: {} for field in ("others", "files", "tensors", "collections", "copies")},
+        kept=frozenset(),
         format="dcp",
         path="source",
         tables=tables,

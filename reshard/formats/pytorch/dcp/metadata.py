@@ -85,7 +85,7 @@ def read_metadata(folder: str, name: str) -> Metadata:
     path = f"{folder}/{name}"
     found = Metadata(files=require_files([path]))
     with parsing(path, KIND):
-        found.fields = _fields(unpickle(storage.read_file(path), path), "Metadata", found)
+        found.fields = _fields(unpickle(storage.read_file(path)), "Metadata", found)
         version = text(found.fields.get("version") or "1")
         if version.partition(".")[0] != "1":
             found.unknown.append(f"version {version}")
