@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -14,14 +16,14 @@ _TRANSFER_BYTES = 64 * MIB
 
 
 class Checker:
-    """Gives each extent to the first step that claims it, so that it is added up exactly once."""
+    """Gives stored bytes to the first step that claims them, so that each is added up once."""
 
     def __init__(self) -> None:
-        self._claimed: dict[tuple[str, int], Extent] = {}
+        self._claims: dict[tuple[str, int], _Claims] = {}
 
     @property
     def checked(self) -> list[Extent]:
-        return [extent for extent in self._claimed.values() if extent.checksum]
+        return [claims.extent for claims in self._claims.values() if claims.extent.checksum]
 
     def claim_stacks(self, passes: Iterable[tuple[Tensor, TableLayout | None]]) -> set[Tensor]:
         """Claims the stacks of which these passes read every row, and none twice.
@@ -40,37 +42,62 @@ class Checker:
         return set(filter(self.claim_tensor, covered))
 
     def claim_tensor(self, tensor: Tensor) -> bool:
-        """Claims a tensor, if reading each cell once, in any order, checks each stored byte."""
-        extents = {chunk.extent.address: chunk.extent for chunk in tensor.chunks}
-        if (
-            len(extents) < len(tensor.chunks)
-            or not self._claimed.keys().isdisjoint(extents)
-            or not all(map(tensor.fills_extent, tensor.chunks))
-            or any(map(_is_sequential, extents.values()))
-        ):
+        """Claims a tensor, if reading each cell once, in any order, reads its bytes once.
+
+        It may be only a part of its extents. `check` then finds what is left of them.
+        """
+        if any(chunk.strides or _is_sequential(chunk.extent) for chunk in tensor.chunks):
             return False
-        for extent in extents.values():
-            self._claim(extent)
+        taken: list[tuple[_Claims, range]] = []
+        for chunk in (chunk for chunk in tensor.chunks if chunk.extent.checksum):
+            size = math.prod(chunk.shape) * tensor.itemsize or chunk.extent.size
+            claims, part = self._of(chunk.extent), range(chunk.skip, chunk.skip + size)
+            if not claims.take(part):
+                for claims, part in taken:
+                    claims.parts.remove(part)
+                return False
+            taken.append((claims, part))
         return True
 
     def copy(self, source: Extent, target: Extent) -> list[Transfer]:
-        return _transfers(source, target, self._claim(source))
+        whole = range(source.size)
+        checks = bool(whole) and is_checkable(source) and self._of(source).take(whole)
+        return _transfers(source, whole, target, checks)
 
     def check(self, tensors: Iterable[Tensor], others: Iterable[Extent] = ()) -> list[Transfer]:
-        """Steps for the extents that nobody has claimed."""
+        """Steps for all the bytes of these extents that nobody has claimed."""
         extents = (chunk.extent for tensor in dict.fromkeys(tensors) for chunk in tensor.chunks)
         return [
             step
             for extent in (*extents, *others)
-            if self._claim(extent)
-            for step in _transfers(extent, None, checks=True)
+            if extent.size and is_checkable(extent)
+            for part in self._of(extent).take_rest()
+            for step in _transfers(extent, part, None, checks=True)
         ]
 
-    def _claim(self, extent: Extent) -> bool:
-        if not (extent.size and is_checkable(extent)) or extent.address in self._claimed:
-            return False
-        self._claimed[extent.address] = extent
-        return True
+    def _of(self, extent: Extent) -> _Claims:
+        return self._claims.setdefault(extent.address, _Claims(extent))
+
+
+class _Claims:
+    """The parts of one extent that have been claimed, in order."""
+
+    def __init__(self, extent: Extent) -> None:
+        self.extent = extent
+        self.parts: list[range] = []
+
+    def take(self, part: range) -> bool:
+        at = bisect.bisect_right(self.parts, part.start, key=lambda taken: taken.stop)
+        free = at == len(self.parts) or part.stop <= self.parts[at].start
+        if free:
+            self.parts.insert(at, part)
+        return free
+
+    def take_rest(self) -> list[range]:
+        starts = [0, *(part.stop for part in self.parts)]
+        stops = [*(part.start for part in self.parts), self.extent.size]
+        self.parts = [range(self.extent.size)]
+        return list(filter(None, map(range, starts, stops)))
 
 
 def is_checkable(extent: Extent) -> bool:
@@ -83,9 +110,9 @@ def _is_sequential(extent: Extent) -> bool:
     return isinstance(extent.file, Packed) or bool(extent.checksum and extent.checksum.framed)
 
 
-def _transfers(source: Extent, target: Extent | None, checks: bool) -> list[Transfer]:
+def _transfers(source: Extent, part: range, target: Extent | None, checks: bool) -> list[Transfer]:
     step = max(1, source.size) if _is_sequential(source) else _TRANSFER_BYTES
     return [
-        Transfer(source, start, min(start + step, source.size), target, checks)
-        for start in range(0, source.size, step)
+        Transfer(source, start, min(start + step, part.stop), target, checks)
+        for start in part[::step]
     ]

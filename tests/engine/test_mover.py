@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from reshard.engine.initializers import new_cells
 from reshard.engine.reader import Reader
 from reshard.engine.tasks import run_task
 from reshard.errors import DamagedError, RefusedError
+from reshard.model.checkpoint import Table
+from reshard.model.tensor import Checksum, Chunk, Extent, Tensor
 from reshard.units import KIB, MIB
 from tests.engine import stacks
 from tests.support.faults import Disk
@@ -128,6 +131,28 @@ def test_a_comparison_reads_each_byte_once_and_checks_it(tmp_path, reads, seed):
     damaged.write_bytes(stored)
     with pytest.raises(DamagedError, match="checksum"):
         stacks.verify(source, tables, result)
+
+
+@pytest.mark.parametrize("second_starts_at", [40, 4100], ids=["overlapping", "apart"])
+def test_tables_that_share_one_checksum(tmp_path, reads, second_starts_at):
+    stored = np.arange(2100, dtype=np.float32)
+    stored.tofile(tmp_path / "a")
+    checksum = Checksum("crc32", zlib.crc32(stored))
+    extent, tables, values = Extent(str(tmp_path / "a"), 0, stored.nbytes, checksum), [], {}
+    for name, skip in ("a", 8), ("b", second_starts_at):
+        values[name] = stored[skip // 4 :][:1000].reshape(125, 8)
+        chunk = Chunk((0, 0), (125, 8), extent, skip)
+        tensor = Tensor.of(name, "float32", 4, (125, 8), [chunk])
+        tables.append(stacks.edited(Table.from_tensor(name, tensor)))
+    layouts = stacks.random_layouts(random.Random(0), dict.fromkeys(values, (125, 8)))
+    stacks.move(tmp_path / "b", tables, layouts)
+    assert (tmp_path / "b").read_bytes() == stacks.stacked(layouts, values).tobytes()
+    read_twice = 4000 if second_starts_at == 40 else 0
+    assert sum(size for *_, size in reads) == stored.nbytes + read_twice
+    stored[-1] = 0
+    stored.tofile(tmp_path / "a")
+    with pytest.raises(DamagedError, match="checksum"):
+        stacks.move(tmp_path / "b", tables, layouts)
 
 
 def test_a_task_reads_what_it_says(tmp_path, reads):
