@@ -39,7 +39,7 @@ def interrupted(saved, tmp_path, monkeypatch, cli):
 
         def fills_up(*arguments):
             if sum(name == "pwrite" for name, _ in disk.log) >= limit:
-                disk.arm(0)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return real(*arguments)
 
         disk.arm()
