@@ -119,7 +119,8 @@ class Placement:
         """Two tables that are one storage must keep the same rows, since a job loads just one."""
         groups: dict[object, list[Table]] = {}
         dropped = set(self._request.replaced) - self._successors.keys()
-        for table in (table for table in base.tables if table not in dropped):
+        # The tables of a stack share one tensor, but none of its rows.
+        for table in (t for t in base.tables if t not in dropped and not t.layout.topology):
             groups.setdefault(ties.place_of(table.tensors[PARAMETERS]), []).append(table)
         for tied in (group for group in groups.values() if len(group) > 1):
             new = [self._successors[table] for table in tied if table in self._successors]

@@ -22,7 +22,7 @@ _TUPLE_SIZES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _MOST_KEY_PARTS = 1000
 
 
-def unpickle(data: bytes, path: str = "") -> Any:
+def unpickle(data: bytes) -> Any:
     """Call it under `parsing`."""
     machine = _Machine()
     # Damage can look like an old text opcode, whose decoder warns.
