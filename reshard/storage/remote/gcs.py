@@ -42,7 +42,9 @@ def connect() -> Client:
     settings = {**fsspec.config.conf.get("gs", {}), **fsspec.config.conf.get("gcs", {})}
     # Otherwise each of the library's clients asks for the bucket's location, just to label traces.
     os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
-    emulator = os.getenv("STORAGE_EMULATOR_HOST", "").replace("default", "")
+    emulator = os.getenv("STORAGE_EMULATOR_HOST", "")
+    if emulator == "default":  # gcsfs's word for the real service.
+        emulator, settings = "", {"endpoint_url": "https://storage.googleapis.com", **settings}
     try:
         return GcsClient(_credentials(settings.get("token"), bool(emulator)), emulator, settings)
     except (GoogleAuthError, OSError, ValueError) as error:
