@@ -114,16 +114,19 @@ class LayoutFinder:
             "Describe the job that wrote them in a file, and pass it with --source-layouts:",
             f"  devices: {self._devices(collection) or 'DEVICES'}",
             f"  cores_per_device: {cores}",
+            "  # Give each table of a stack a line, in the order in which the job lists them. That",
+            "  # need not be their order in the stack's name.",
         ]
         owner = f' embedding: "{collection.path}"' if len(self.collections) > 1 else ""
-        for stack, shape in collection.shapes.items():
-            lines += [
-                f"  # A line for each table in this stack of shape {list(shape)}, as the job",
-                "  # lists them, which need not be the order in the stack's name:",
-                f'  tables {{ table_name: "NAME" stacked_table_name: "{stack}" '
-                f"unsharded_shape: [ROWS, WIDTH]{owner} }}",
-            ]
-        lines.append("In that job, reshard.export_layouts(collection, FILE) writes such a file.")
+        lines += [
+            f'  tables {{ table_name: "NAME" stacked_table_name: "{stack}" '
+            f"unsharded_shape: [ROWS, WIDTH]{owner} }}  # stored as {rows} x {width}"
+            for stack, (rows, width) in collection.shapes.items()
+        ]
+        lines.append(
+            "In that job, reshard.export_layouts(collection, FILE) writes such a file. Use it if "
+            "the job calls stack_tables with a rotation of its own."
+        )
         return "\n".join(lines)
 
 
