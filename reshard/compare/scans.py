@@ -24,7 +24,7 @@ from reshard.storage import interruption, local
 from reshard.units import KIB, MIB, ceil_div
 
 _SCAN_BYTES = 128 * MIB
-_BLOCK_BYTES = MIB
+_BLOCK_BYTES = 2 * MIB
 _RANGE_BYTES = 128 * KIB
 _REQUEST_BYTES = 4 * MIB
 _COPIES_PER_BLOCK = 5

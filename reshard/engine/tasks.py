@@ -22,7 +22,7 @@ from reshard.storage.retry import back_off
 from reshard.units import MIB
 
 _RESTARTS = 2
-_LARGER_THAN_TEMPORARIES = 3 * MIB
+_LARGER_THAN_TEMPORARIES = 8 * MIB
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def run_task(task: Task) -> Outcome:
 def _attempt(task: Task) -> Outcome:
     # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it gives
     # NumPy's temporary arrays back to the system, and page faults take as long as the work.
-    np.empty(_LARGER_THAN_TEMPORARIES, np.uint8)
+    np.empty(min(_LARGER_THAN_TEMPORARIES, task.step_bytes // 2), np.uint8)
     results, budget = [], task.step_bytes
     reader = Reader(task.scratch_bytes, task.reads, task.window_bytes)
     with reader, Writer(task.uploads) as writer:

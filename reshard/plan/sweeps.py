@@ -12,6 +12,8 @@ from reshard.plan.steps import Needs, Span, Step, distant_stores, row_spans
 from reshard.plan.work import Move
 from reshard.units import KIB, MIB, ceil_div
 
+# Smaller tiles and pieces would suit the cache better, but spend more time holding the GIL.
+_TILE_BYTES = 4 * MIB
 _PIECE_BYTES = MIB
 _RANGE_BYTES = 512 * KIB
 _REQUEST_BYTES = MIB
@@ -93,7 +95,7 @@ class Sweep(Step):
         rows = room // _tile_bytes_per_row(move) - 2 * lanes
         # Scattered and distant reads gain from the largest tiles. Others do best in the cache.
         if not (move.lookups or (source and source.distant)):
-            wanted = max(_PIECE_BYTES, lanes * _RANGE_BYTES)
+            wanted = max(_TILE_BYTES, lanes * _RANGE_BYTES)
             row_bytes = max(move.source_row_bytes, move.target.row_bytes, 1)
             rows = min(rows, max(lanes, wanted // row_bytes))
         rows -= rows % move.alignment(self.stride, rows)
