@@ -6,7 +6,9 @@ partition. Parts do not affect each other, so a few are counted at a time, howev
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from reshard.errors import RefusedError
 from reshard.layout.table import TableLayout
 
 BUFFER_ALIGNMENT = 8
-_IDS_AT_ONCE = 1 << 17
+_IDS_AT_ONCE = 1 << 16
 _IDS_AT_ONCE_PER_FEATURE = 1 << 12
 _HOT_CANDIDATES = 512
 _LARGEST_KEY = 1 << 62
@@ -38,24 +40,25 @@ class Tally:
         if not len(rows):
             return
         # A stack's rows lie core by core, so this order brings each partition's ids together.
-        keys = np.sort(parts * (self._cores * self._rows_per_core) + rows)
+        stack_rows = self._cores * self._rows_per_core
+        keys = _sorted(parts * stack_rows + rows, (int(parts.max()) + 1) * stack_rows)
         distinct = _starts(keys)
         partitions = keys[distinct] // self._rows_per_core
         firsts = _starts(partitions)
-        counts = np.diff(distinct[firsts], append=len(keys))
-        senders, receivers = np.divmod(partitions[firsts], self._cores)
+        counts = _lengths(distinct[firsts], len(keys))
+        senders, receivers = _divmod(partitions[firsts], self._cores)
         aligned = -(-counts // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
-        unique_counts = np.diff(firsts, append=len(distinct))
+        unique_counts = _lengths(firsts, len(distinct))
         self.max_ids = max(self.max_ids, int(counts.max()))
         self.max_unique_ids = max(self.max_unique_ids, int(unique_counts.max()))
         buffers = np.add.reduceat(aligned, _starts(senders))
         self.buffer_size = max(self.buffer_size, int(buffers.max()))
         np.add.at(self.load, receivers, counts)
-        self._note_hot_rows(np.sort(rows))
+        self._note_hot_rows(_sorted(rows, stack_rows))
 
     def _note_hot_rows(self, ordered: Integers) -> None:
         starts = _starts(ordered)
-        rows, counts = ordered[starts], np.diff(starts, append=len(ordered))
+        rows, counts = ordered[starts], _lengths(starts, len(ordered))
         at = np.minimum(np.searchsorted(rows, self.hot_rows), len(rows) - 1)
         again = rows[at] == self.hot_rows
         counts[at[again]] += self.hot_counts[again]
@@ -72,8 +75,47 @@ def _starts(ordered: Integers) -> Integers:
     return np.flatnonzero(begins)
 
 
+def _lengths(starts: Integers, end: int) -> Integers:
+    lengths = np.empty_like(starts)
+    np.subtract(starts[1:], starts[:-1], out=lengths[:-1])
+    lengths[-1] = end - starts[-1]
+    return lengths
+
+
+def _sorted(values: Integers, bound: int) -> Integers:
+    """In 32 bits if all are below a `bound` that allows it, since that is twice as quick."""
+    ordered = values.astype(np.int32 if bound < 1 << 31 else np.int64)
+    ordered.sort()
+    return cast(Integers, ordered)
+
+
+def _divmod(values: Integers, divisor: int) -> tuple[Integers, Integers]:
+    """NumPy divides by a constant many times quicker than it takes a remainder."""
+    quotients = values // divisor
+    return quotients, values - quotients * divisor
+
+
+def _stack_rows(layout: TableLayout, ids: Integers) -> Integers:
+    """What `layout.locate` gives, without its remainders."""
+    cores = _divmod(ids + layout.rotation, layout.cores)[1]
+    return cores * layout.stack_rows_per_core + (ids // layout.cores + layout.offset)
+
+
 def count(stacks: Mapping[Tally, Sequence[Feature]], parts: int, origin: str) -> None:
-    """Adds the first `parts` parts of the sample to each stack's tally, and checks the rest."""
+    """Adds the first `parts` parts of the sample to each stack's tally."""
+    # One thread adds up while this one reads on. NumPy lets both run at once.
+    with ThreadPoolExecutor(1) as adder:
+        adding = adder.submit(lambda: None)
+        for tally, senders, rows in _lookups(stacks, parts, origin):
+            adding.result()
+            adding = adder.submit(tally.add, senders, rows)
+        adding.result()
+
+
+def _lookups(
+    stacks: Mapping[Tally, Sequence[Feature]], parts: int, origin: str
+) -> Iterator[tuple[Tally, Integers, Integers]]:
+    """A few whole parts of one stack at a time. Ids past the last part are only checked."""
     features = [feature for group in stacks.values() for feature in group]
     cursors = {feature: Cursor(feature.column) for feature in features}
     budget = max(_IDS_AT_ONCE, _IDS_AT_ONCE_PER_FEATURE * len(features))
@@ -88,9 +130,9 @@ def count(stacks: Mapping[Tally, Sequence[Feature]], parts: int, origin: str) ->
                 _require_in_range(feature, block, done * feature.samples_per_core, origin)
                 samples, ids = _distinct_per_sample(block, feature.table.shape[0])
                 senders.append(samples // feature.samples_per_core)
-                rows.append(feature.layout.locate(ids))
+                rows.append(_stack_rows(feature.layout, ids))
                 seen += max(len(block.ids), len(block.lengths))
-            tally.add(np.concatenate(senders), np.concatenate(rows))
+            yield tally, np.concatenate(senders), np.concatenate(rows)
         done += step
         step = step * budget // seen
     for feature, cursor in cursors.items():
@@ -119,8 +161,6 @@ def _distinct_per_sample(block: Block, rows: int) -> tuple[Integers, Integers]:
         present = ids >= 0
         samples, ids = samples[present], ids[present]
     if len(ids) and block.lengths.max() > 1:
-        keys = np.sort(samples * rows + ids)
-        keys = keys[_starts(keys)]
-        samples = keys // rows
-        ids = keys - samples * rows
+        keys = _sorted(samples * rows + ids, len(block.lengths) * rows)
+        samples, ids = _divmod(keys[_starts(keys)].astype(np.int64, copy=False), rows)
     return samples, ids

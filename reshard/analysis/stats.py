@@ -107,7 +107,10 @@ def _sum_up(ids: range, cells: Array, first_values: set[float]) -> _Sums:
         finite = cells[np.isfinite(cells)]
         sums.least = float(finite.min(initial=math.inf))
         sums.most = float(finite.max(initial=-math.inf))
-    if finite.size:
+    if sums.least == sums.most and finite is cells and sums.least in first_values:
+        sums.finite, sums.at_first_value = cells.size, len(cells)
+        sums.norm = sums.least * math.sqrt(cells.size)
+    elif finite.size:
         sums.finite, sums.norm = finite.size, norm(finite, max(-sums.least, sums.most))
         possible = [value for value in first_values if sums.least <= value <= sums.most]
         sums.at_first_value = sum(_rows_filled_with(value, cells) for value in possible)
@@ -122,7 +125,9 @@ def _count_and_first_rows(ids: range, marked: Array) -> tuple[int, list[int]]:
 
 
 def _rows_filled_with(value: float, cells: Array) -> int:
-    equal = cells.compress(cells[:, 0] == value, axis=0) == value
+    if not (candidates := cells[:, 0] == value).any():
+        return 0
+    equal = (cells == value).compress(candidates, axis=0)
     return len(equal) if equal.all() else int(np.count_nonzero(equal.all(axis=1)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +24,7 @@ ROWWISE = f"rowwise_{ACCUMULATORS}"
 """What reports call the state of row-wise Adagrad, which no slot can hold."""
 
 _PIECE_CELLS = 1 << 17
-_SUMMED_IN_FLOAT32 = 256
+_SUMMED_IN_FLOAT32 = 2048
 
 
 def stored_parts(table: Table) -> dict[str, StoredRows]:
@@ -71,5 +72,5 @@ def norm(cells: Array, largest: float) -> float:
     # Short sums in float32 are quick and all but exact. They are added up in float64.
     whole = len(flat) - len(flat) % _SUMMED_IN_FLOAT32
     groups, rest = flat[:whole].reshape(-1, _SUMMED_IN_FLOAT32), flat[whole:]
-    sums = np.einsum("ij,ij->i", groups, groups).sum(dtype=np.float64)
-    return float(np.sqrt(sums + np.square(rest, dtype=np.float64).sum()))
+    sums = np.matmul(groups[:, None, :], groups[:, :, None]).sum(dtype=np.float64)
+    return math.sqrt(sums + float(rest @ rest))
