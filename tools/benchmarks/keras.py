@@ -15,10 +15,11 @@ def run(bench: Bench) -> None:
     source, topology = bench.folder / "source", bench.folder / "topology.pbtxt"
     topology.write_text('topology: "v5p-16"\n')
     for suffix in (".weights.h5", ".keras"):
-        if not bench.wants(case := f"1 GiB, keras-rs, {suffix} from 8 to 16 devices"):
+        if not bench.wants(case := f"2 GiB, keras-rs, {suffix} from 8 to 16 devices"):
             continue
         source.mkdir()
-        measure([sys.executable, "-m", "tools.benchmarks.keras", source, int(GIB * bench.scale)])
+        size = int(2 * GIB * bench.scale)
+        measure([sys.executable, "-m", "tools.benchmarks.keras", source, size])
         # The unzipped folder's config spares us a layouts file that lists the tables.
         path = source / "model.weights.h5"
         if suffix == ".keras":

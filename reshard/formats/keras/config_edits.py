@@ -35,7 +35,7 @@ def edited_model_config(
         )
     if model == json.loads(config):
         return config
-    remarks.changes.append("The model's config describes the new tables.")
+    remarks.changes.append("Updated the model's config.")
     return json.dumps(model).encode()
 
 

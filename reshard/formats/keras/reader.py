@@ -231,8 +231,11 @@ def _left_out(stored: Stored, configs: Mapping[str, LayerConfig]) -> list[str]:
         config = configs.get(name)
         by_name = _TPU_LAYER.fullmatch(name) or _TPU_LAYER.fullmatch(layer.rpartition("/")[2])
         if last == VARS and (config or by_name):
-            below = f"{group}/" if config and config.tables else f"{layer}/"
-            if not any(key.startswith(below) for key in stored.tensors):
+            # There the layer's only variable is a dummy of one cell.
+            own = [t for key, t in stored.tensors.items() if key.startswith(f"{group}/")]
+            on_sparsecore = own or (config and config.tables)
+            below = (key for key in stored.tensors if key.startswith(f"{layer}/"))
+            if all(len(t.shape) != 2 for t in own) and (on_sparsecore or not any(below)):
                 empty.append(layer)
     if not empty:
         return []

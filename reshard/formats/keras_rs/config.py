@@ -137,7 +137,7 @@ def edited_config(
             _edit_layer(layer, layers[layer["name"]], remarks)
     if model == json.loads(config_json):
         return config_json.encode() if isinstance(config_json, str) else config_json
-    remarks.changes.append("The model's config describes the new tables.")
+    remarks.changes.append("Updated the model's config.")
     return json.dumps(model).encode()
 
 

@@ -174,6 +174,8 @@ def test_a_file_without_its_tables_says_so(tmp_path):
     with h5py.File(weights := weights_file(tmp_path), "a") as file:
         for name in list(file["embedding/vars"]):
             del file["embedding/vars"][name]
+        # This is all that the layer saves on the TensorFlow backend.
+        file["embedding/vars/0"] = np.zeros(1, np.float32)
     archive = write_archive(tmp_path / "m.keras", {WEIGHTS: weights.read_bytes()})
     with h5py.File(weights, "a") as file:
         file["embedding/vars"].attrs["name"] = "distributed_embedding_1"
@@ -205,6 +207,23 @@ def test_what_keras_could_not_load_is_refused(tmp_path, convert):
         convert("out.h5")
     with pytest.raises(RefusedError, match="holds a model's config"):
         convert("out.keras", convert("out.weights.h5").destination, source_layouts=None)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"only": "wide", "resize": {"wide": 200}},
+        {"only": "user"},
+        {"widen": {"user": 20}, "row_map": {"zip": np.array([3, -1, 0])}},
+        {"no_stacking": True, "rename": {"zip": "a"}, "optimizer": "adam"},
+        {"to": "unsharded", "dtype": "float16", "drop_slots": True},
+    ],
+)
+def test_edits_give_what_they_give_in_any_format(tmp_path, convert, edits):
+    assert convert("out.keras", verify=True, **edits).verification.ok
+    convert("tf/ckpt", format="tf")
+    convert("edited/ckpt", tmp_path / "tf", source_layouts=None, **edits)
+    assert_same(read_values(tmp_path / "out.keras"), read_values(tmp_path / "edited"))
 
 
 def test_the_step_of_a_new_layer_can_be_set(tmp_path, convert):
