@@ -45,6 +45,10 @@ class SavedModelOutput(FolderOutput):
         ]
         self.files = [*self._data.files, *copies]
         self._copied = set(found)
+        request.remarks.assumptions.append(
+            f"The model still turns its inputs into ids as {self._old} does, with the same "
+            "vocabulary files (--into)."
+        )
 
     def owns(self, name: str) -> bool:
         return name in self._copied or name.partition("/")[0] in _ENTRIES

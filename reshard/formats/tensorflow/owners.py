@@ -50,6 +50,8 @@ class Owners:
                     "with --no-stacking, or leave the slots behind with --drop-slots."
                 )
         home = homes[0][1]
+        if stack.topology and not home.layout.topology:
+            self._check_for_sparsecore(home, owners)
         moves = not self._request.into and self._request.key is not None
         stays = home.plain and not (moves or stack.topology or None in owners.values())
         for slot, owner in owners.items():
@@ -60,6 +62,22 @@ class Owners:
                     f"embedding {stack.embedding!r}, since its optimizer cannot follow it there."
                 )
         return owners, stays
+
+    def _check_for_sparsecore(self, home: Table, owners: Mapping[str, Owner]) -> None:
+        """On a CPU any optimizer can train a table. On SparseCore only its embedding's can."""
+        paths = {o.optimizer_path for o in owners.values() if isinstance(o, OptimizerSlot)}
+        if len(paths) + (None in owners.values()) > 1:
+            own = optimizers.identify(slot for slot, owner in owners.items() if owner is None)
+            raise RefusedError(
+                f"Table {home.name!r} has the slots of two optimizers, one of them at "
+                f"{min(paths)!r}, and a SparseCore table has only one. Name the job's, as with "
+                f"--optimizer {own or 'adagrad'}."
+            )
+        self._request.remarks.assumptions += [
+            f"The job gives its embedding the Keras optimizer at {path!r}, which keeps the "
+            "tables' slots as before (--into)."
+            for path in paths
+        ]
 
     def _before(self, table: EditedTable, home: Table) -> dict[str, Owner]:
         """Who kept each slot. The slots of another optimizer go to the Keras one before it."""

@@ -15,7 +15,7 @@ from reshard.formats.tensorflow.slots import OptimizerSlot
 from reshard.layout import messages
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout
-from reshard.model.checkpoint import DEFAULT_EMBEDDING
+from reshard.model.checkpoint import DEFAULT_EMBEDDING, Table
 from reshard.model.output import WriteRequest
 from reshard.model.target import EditedTable, Matrix, Stack
 from reshard.units import format_size
@@ -60,6 +60,7 @@ class Rewrite:
             and (slot := base.optimizer_state.in_graph.get(key))
         }
         old_keys = self._graph.keys()
+        self._refuse_shared_tables(base.tables if base else ())
         for path in {table.embedding for table in request.replaced if not table.plain}:
             assert base
             self._strip(base, path)
@@ -75,6 +76,18 @@ class Rewrite:
             self._add_embedding(path, stacks)
         if by_embedding or (base and base.graph is not None):
             self._finish(base, old_keys)
+
+    def _refuse_shared_tables(self, tables: Sequence[Table]) -> None:
+        """Rewriting such a variable for one embedding would change the other's rows."""
+        users: dict[str, Table] = {}
+        for table in tables:
+            key = table.tensors[PARAMETERS].key
+            first = users.setdefault(key, table)
+            if first.embedding != table.embedding and key in self.removed:
+                raise RefusedError(
+                    f"Embeddings {first.embedding!r} and {table.embedding!r} share the variable "
+                    f"{key!r}, so neither can be rewritten."
+                )
 
     def _strip(self, base: BundleCheckpoint, path: str) -> None:
         graph, stored = self._graph, base.embeddings[path]

@@ -7,7 +7,6 @@ A name-based checkpoint has `TABLE/Adagrad` and the like.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,8 +22,6 @@ KERAS_NAMES = {ACCUMULATORS: "accumulator", "linears": "linear", "momenta": "m",
 
 _OUR_NAMES = {"accumulator": ACCUMULATORS, "accum": ACCUMULATORS, "linear": "linears"}
 _ADAM_PAIRS = (("m", "v"), ("momentum", "velocity"))
-# These use Adam's names for other quantities.
-_NOT_ADAM = re.compile(r"(adamax|rmsprop)(_\d+)?/", re.IGNORECASE)
 _NAME_BASED = {
     "Adagrad": "accumulator",
     "Adam": "m",
@@ -49,7 +46,8 @@ class _Found:
     key: str
     name: str
     optimizer_path: str
-    full_name: str = ""
+    may_be_adam: bool = True
+    """Adamax and RMSprop use Adam's names for other quantities."""
 
 
 def plain_name(slot: str) -> str:
@@ -67,6 +65,7 @@ class OptimizerState:
         """The path of the optimizer that lists each key."""
         self._candidates = candidates
         self._by_variable: dict[str, list[_Found]] = {}
+        self._rmsprops: set[str] = set()
         self._read_slot_variables(graph)
         self._read_lists(graph)
         self._read_names(keys)
@@ -94,7 +93,8 @@ class OptimizerState:
         variable_key, key = graph.value_key(variable), graph.value_key(slot)
         if variable_key is None or key is None:
             return None
-        found = _Found(key, name, path, graph.full_name(slot))
+        other = graph.full_name(slot).startswith("Adamax/") or path in self._rmsprops
+        found = _Found(key, name, path, may_be_adam=not other)
         self._by_variable.setdefault(variable_key, []).append(found)
         return key
 
@@ -113,6 +113,8 @@ class OptimizerState:
             if graphs.VARIABLES in children and "_iterations" in children:
                 entries = graph.children(children[graphs.VARIABLES]).values()
                 listed |= dict.fromkeys(entries, graph.path_to(node))
+                if "_average_gradients" in children:
+                    self._rmsprops.add(graph.path_to(node))
         by_name: dict[str, list[int]] = {}
         for node in graph.variables().values() if listed else ():
             if node not in listed:
@@ -153,6 +155,6 @@ def _readings(full_name: str) -> Iterator[tuple[str, str]]:
 def _our_name(slot: _Found, all_slots: Sequence[_Found]) -> str:
     beside = {other.name for other in all_slots if other.optimizer_path == slot.optimizer_path}
     for pair in _ADAM_PAIRS:
-        if slot.name in pair and beside >= set(pair) and not _NOT_ADAM.match(slot.full_name):
+        if slot.name in pair and beside >= set(pair) and slot.may_be_adam:
             return "momenta" if slot.name == pair[0] else "velocities"
     return _OUR_NAMES.get(slot.name, slot.name)

@@ -66,6 +66,14 @@ def test_an_embedding_with_a_saver_of_its_own(tmp_path):
     assert_same(read_values(tf.train.Checkpoint(embedding=stock).write(f"{tmp_path}/c")), values)
 
 
+def test_a_variable_that_two_embeddings_share(tmp_path):
+    first, second = (SERVING.filled(seed)[0] for seed in (1, 2))
+    second._variables["zip"]["parameters"] = first._variables["zip"]["parameters"]
+    prefix = tf.train.Checkpoint(a=first, b=second).write(f"{tmp_path}/a")
+    with pytest.raises(RefusedError, match="'a' and 'b' share the variable"):
+        reshard.convert(prefix, tmp_path / "b", to="v6e-3", embedding="a")
+
+
 def hash_table():
     table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, tf.zeros(4))
     table.insert(tf.range(30, dtype=tf.int64), distinct((30, 4), "hashed"))
@@ -136,3 +144,11 @@ def test_too_many_tables_for_one_stack(tmp_path):
     key = f"embedding/{names[7]}/.ATTRIBUTES/VARIABLE_VALUE"
     stack = tf.train.load_variable(str(tmp_path / "b"), key)
     np.testing.assert_array_equal(stack[[0, 8]], values[names[7]]["parameters"])
+
+
+def test_a_destination_that_is_refused_has_a_way_that_works(saved, tmp_path):
+    tf.saved_model.save(SERVING.filled(9)[0], tmp_path / "export")
+    reshard.convert(saved[0], tmp_path / "new", format="savedmodel", into=tmp_path / "export")
+    np.testing.assert_array_equal(
+        tf.saved_model.load(tmp_path / "new").user, saved[1]["user"]["parameters"]
+    )

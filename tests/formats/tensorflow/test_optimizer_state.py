@@ -1,5 +1,7 @@
 """State that optimizers keep outside a table's object follows its rows, and is found again."""
 
+import shlex
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,6 +14,11 @@ from tests.support.values import assert_same, read_values
 v1 = tf.compat.v1
 CELLS = distinct((40, 4), "plain")
 IDS = np.arange(32).reshape(8, 4)
+
+
+def shown_tables(prefix):
+    """The key in each `--table` flag that `inspect` offers, by name."""
+    return dict(shlex.split(flag)[1].split("=") for flag in reshard.inspect(prefix).table_flags)
 
 
 def keras_model(rows, optimizer):
@@ -29,7 +36,7 @@ def test_keras_trains_on_as_if_the_table_had_not_grown(tmp_path, optimizer):
     unmoved, moved = keras_model(40, optimizer), keras_model(55, optimizer)
     unmoved.train_on_batch(IDS, np.ones((8, 4, 4)))
     prefix = tf.train.Checkpoint(model=unmoved).write(str(tmp_path / "a"))
-    hints = reshard.formats.read(prefix).table_hints
+    hints = shown_tables(prefix)
     assert sorted(hints) == ["id", "id_b"]
     edit = {"table": {"id": hints["id"]}, "resize": "id=55"}
     assert reshard.convert(prefix, tmp_path / "b", verify=True, **edit).verification.ok
@@ -51,11 +58,19 @@ def test_a_list_is_not_matched_where_two_variables_have_one_name(tmp_path):
     assert any("optimizer/_variables/2" in warning for warning in report.warnings)
 
 
+def test_rmsprop_is_not_taken_for_adam(tmp_path):
+    table, optimizer = tf.keras.Variable(CELLS), tf.keras.optimizers.RMSprop(momentum=0.9)
+    optimizer.build([table])
+    prefix = tf.train.Checkpoint(table=table, optimizer=optimizer).write(f"{tmp_path}/a")
+    slots = read_values(prefix, table="t=table")["t"]
+    assert sorted(slots) == ["momentum", "parameters", "velocity"]
+
+
 def test_a_keras_models_state_becomes_a_sparsecore_tables_own(tmp_path):
     model = keras_model(40, tf.keras.optimizers.Adam)
     model.train_on_batch(IDS, np.ones((8, 4, 4)))
     prefix = tf.train.Checkpoint(model=model).write(str(tmp_path / "a"))
-    table = {"t": reshard.formats.read(prefix).table_hints["id"]}
+    table = {"t": shown_tables(prefix)["id"]}
     report = reshard.convert(prefix, tmp_path / "b", table=table, to="v6e-3", batch_size=16)
     assert any("now belongs to embedding" in change for change in report.changes)
     embedding = Job(3, 2, {"t": (40, 4)}, "adam").embedding()

@@ -10,7 +10,8 @@ from tensorflow.python.saved_model.pywrap_saved_model import fingerprinting
 import reshard
 from reshard.errors import RefusedError
 from tests.support.files import contents
-from tests.support.recommender import BATCH, api, legacy, tfrs
+from tests.support.recipes import run_recipe
+from tests.support.recommender import BATCH, Run, Tower, api, legacy, tfrs
 
 TABLES = {"user": (150, 8), "item": (100, 8), "zip": (70, 8), "geo": (4, 8)}
 
@@ -89,6 +90,27 @@ def test_with_dense_it_predicts_as_the_trained_model(week, tmp_path):
     (left,) = (change for change in report.changes if change.startswith("Left behind"))
     assert "optimizer/iter" in left
     assert "kernel/.ATTRIBUTES" not in left
+
+
+def test_the_recipe_with_an_export_that_was_restored_from_sparsecore(tmp_path):
+    """Such an export has its tables under other keys, and no trace of the stacks."""
+    towers = {"query": Tower(TABLES, "tpu Adagrad")}
+    old, today = (Run(towers, (3, 4)).build().fill(week) for week in (1, 2))
+    today.model.top.weights[-1].assign([-5e6])
+    server = Run({"query": Tower(TABLES, "sgd")})
+    server.restore(old.save(tmp_path / "old"), built=False)
+    before = server.model(ids := server.ids(0))
+    server.model.save(tmp_path / "serving/1")
+    prefix = today.save(tmp_path / "run/ckpt-2")
+    run_recipe("Ship a SavedModel", tmp_path)
+    loaded, expected = tf.saved_model.load(tmp_path / "serving/2"), Run(towers)
+    with reshard.register():
+        expected.restore(prefix, built=True)
+    np.testing.assert_allclose(loaded(ids), expected.model(ids), rtol=1e-4)
+    assert not np.allclose(before, expected.model(ids), rtol=1e-2)
+    for name, table in today.tables()["query"].items():
+        served = loaded.towers["query"]._tpu_embedding._variables[name]["parameters"]
+        np.testing.assert_array_equal(served, table["parameters"])
 
 
 def test_without_it_only_the_tables_are_new(week, tmp_path):

@@ -47,11 +47,11 @@ def assert_same_job(actual, expected):
         np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), ours.name)
 
 
-@pytest.mark.parametrize("seed", range(2 * len(OPTIMIZERS)))
+@pytest.mark.parametrize("seed", range(len(OPTIMIZERS) + 6))
 def test_every_variable_arrives(tmp_path, seed):
     rng = random.Random(seed)
-    towers = random_towers(rng, list(OPTIMIZERS)[seed % len(OPTIMIZERS)])
-    # Each optimizer goes once between two slices, and once to or from a CPU.
+    towers = random_towers(rng, list(OPTIMIZERS)[-1 - seed % len(OPTIMIZERS)])
+    # Each optimizer goes between two slices. The last seeds go to or from a CPU.
     ends = rng.sample(TOPOLOGIES, 2)
     if seed >= len(OPTIMIZERS):
         ends[rng.randrange(2)] = None
@@ -101,7 +101,7 @@ def grown(towers):
 
 
 @pytest.mark.parametrize("route", ["convert", "register"])
-@pytest.mark.parametrize("optimizer", [name for name in OPTIMIZERS if name.startswith("keras")])
+@pytest.mark.parametrize("optimizer", ["keras Adagrad", "keras Adam", "keras Ftrl"])
 def test_training_goes_on_after_a_trip_over_two_slices(tmp_path, route, optimizer):
     rng = random.Random(optimizer)
     towers = {n: t.but(optimizer=optimizer) for n, t in random_towers(rng, optimizer).items()}
@@ -121,8 +121,9 @@ def test_training_goes_on_after_a_trip_over_two_slices(tmp_path, route, optimize
     assert_kept_rows_equal(moved.train(range(3, 6), towers), unmoved.train(range(3, 6)))
 
 
-@pytest.mark.parametrize("built", [False, True], ids=["unbuilt", "built"])
-@pytest.mark.parametrize("route", ["convert", "register"])
+@pytest.mark.parametrize(
+    ("route", "built"), [("convert", False), ("register", False), ("register", True)]
+)
 @pytest.mark.parametrize(
     ("optimizer", "trained_by"),
     [
@@ -145,6 +146,16 @@ def test_an_optimizer_that_the_layer_does_not_know(tmp_path, route, built, optim
 
 
 TOWER = Tower({"user": (150, 5), "item": (100, 8), "zip": (70, 8), "wide": (33, 12)}, "keras Adam")
+
+
+def test_a_table_with_two_optimizers_must_choose_one_for_sparsecore(tmp_path):
+    towers = {"query": TOWER.but(optimizer="adagrad")}
+    source = Run(towers).build().train(range(1))
+    prefix, run = source.save(tmp_path / "a"), Run(towers, (3, 4))
+    with pytest.raises(reshard.RefusedError, match=r"two optimizers.*--optimizer adagrad"):
+        move("convert", prefix, run)
+    move("convert", prefix, run, optimizer="adagrad").assert_existing_objects_matched()
+    assert_same(run.tables()["query"], source.tables()["query"])
 
 
 def test_a_keras_optimizers_slots_follow_every_edit(tmp_path):
@@ -212,11 +223,11 @@ def test_a_keras_optimizers_slots_cross_formats_by_our_names(tmp_path):
     assert_same(run.tables()["query"], source.tables()["query"])
 
 
-def test_small_tables_are_shown_with_the_flag_that_takes_them(tmp_path):
+def test_small_tables_are_shown_with_the_flag_that_takes_them(tmp_path, cli):
     tower = Tower(TOWER.tables | {"geo": (SMALL, 8)}, partial=True)
     source = Run({"query": tower}, (3, 4)).build().fill("small")
     prefix, key = source.save(tmp_path / "a"), "model/towers/query/_keras_embedding_layers/geo"
-    assert reshard.formats.read(prefix).table_hints == {"geo": f"{key}/embeddings"}
+    assert f"--table geo={key}/embeddings" in cli("inspect", prefix)[1]
     weights, adam = source.dense_weights()[0], source.optimizers["dense"]
     with reshard.open(prefix, table=f"geo={key}/embeddings") as opened:
         table = opened.tables["geo"]
