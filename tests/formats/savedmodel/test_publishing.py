@@ -45,6 +45,27 @@ def ship(folder, old, new, **flags):
     return reshard.convert(folder / "ckpt", new, **flags)
 
 
+@pytest.mark.parametrize(("tower", "seed"), [("query", 2), ("candidate", 3)])
+def test_one_of_two_towers_gets_its_own_dense_weights(week, tmp_path, tower, seed):
+    job = Job(3, 2, TABLES)
+    towers = tf.train.Checkpoint(query=model(job, 2)[0], candidate=model(job, 3)[0])
+    tf.train.Checkpoint(model=towers).write(f"{tmp_path}/ckpt")
+    ship(tmp_path, week[0] / "old", tmp_path / "2", embedding=f"model/{tower}/embedding")
+    assert tf.saved_model.load(tmp_path / "2").bias.numpy() == [seed]
+
+
+def test_another_format_brings_only_its_tables(week, tmp_path):
+    folder, values = week
+    reshard.convert(folder / "ckpt", source := tmp_path / "tables.safetensors")
+    flags = {"format": "savedmodel", "into": folder / "old", "verify": True}
+    with pytest.raises(ReshardError, match="Leave the flag out"):
+        reshard.convert(source, tmp_path / "2", with_dense=True, **flags)
+    assert reshard.convert(source, tmp_path / "2", **flags).verification.ok
+    loaded = tf.saved_model.load(tmp_path / "2")
+    np.testing.assert_array_equal(loaded.embedding.c, values["c"]["parameters"])
+    assert loaded.bias.numpy() == [1]
+
+
 def published(folder):
     """The draft of a small file may outlast a crash."""
     return {name: data for name, data in contents(folder).items() if not name.endswith(".draft")}

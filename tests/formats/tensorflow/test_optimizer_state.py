@@ -129,6 +129,23 @@ def test_state_with_a_number_per_row_is_refused_until_dropped(tmp_path):
     np.testing.assert_array_equal(new.table, old.table[:30])
 
 
+def test_tables_of_two_optimizers_do_not_share_a_stack(tmp_path):
+    job = Job(None, tables={"a": (20, 8), "b": (30, 8)}, optimizer=None)
+    (embedding, values), optimizers = job.filled(), []
+    for name, slots in embedding._variables.items():
+        values[name]["accumulators"] = sums = distinct(job.tables[name], name)
+        optimizers.append(v1.train.AdagradOptimizer(0.1))
+        optimizers[-1]._get_or_make_slot(slots["parameters"], tf.constant(sums), "accumulator", "")
+    prefix = tf.train.Checkpoint(embedding=embedding, optimizers=optimizers).write(f"{tmp_path}/a")
+    assert len(reshard.convert(prefix, tmp_path / "b", to="v6e-3", dry_run=True).stacks_after) == 2
+    with pytest.raises(RefusedError, match=r"different objects keep.*--no-stacking"):
+        reshard.convert(prefix, tmp_path / "b", to="v6e-3", stack="a,b")
+    reshard.convert(prefix, tmp_path / "b", to="v6e-3", no_stacking=True)
+    assert_same(read_values(tmp_path / "b"), values)
+    keys = [key for key, _ in tf.train.list_variables(str(tmp_path / "b"))]
+    assert "embedding/b/.OPTIMIZER_SLOT/optimizers/1/accumulator/.ATTRIBUTES/VARIABLE_VALUE" in keys
+
+
 def tf1_job(rows, strategy="div", save=None, restore=None):
     """Every id's row and accumulator, as the job looks them up after a step or a restore."""
     with tf.Graph().as_default(), v1.Session() as session:

@@ -73,3 +73,10 @@ def test_a_public_embedding_warm_starts_a_sparsecore_job(tmp_path, name):
     table = tf.train.load_variable(prefix, key)
     expected = {"words": {"parameters": table, "accumulators": np.full_like(table, 0.1)}}
     assert_same(tables_of(tmp_path / "b", Job(3, tables={"words": table.shape})), expected)
+
+
+@pytest.mark.parametrize("name", ["sparsecore_keras_optimizer", "cpu_keras_optimizer", "dlrm_4x4"])
+def test_tensorflow_recommenders_jobs(tmp_path, name):
+    source = sample(f"tfrs/{name}")
+    assert reshard.convert(source, tmp_path / "b", to="v6e-3", verify=True).verification.ok
+    assert_same(read_values(tmp_path / "b"), load_npz(source / "expected.npz"))
