@@ -21,6 +21,7 @@ BUFFER_ALIGNMENT = 8
 _IDS_AT_ONCE = 1 << 16
 _IDS_AT_ONCE_PER_FEATURE = 1 << 12
 _HOT_CANDIDATES = 512
+_LARGE_BLOCK_BYTES = 1 << 24
 _LARGEST_KEY = 1 << 62
 
 
@@ -103,6 +104,9 @@ def _stack_rows(layout: TableLayout, ids: Integers) -> Integers:
 
 def count(stacks: Mapping[Tally, Sequence[Feature]], parts: int, origin: str) -> None:
     """Adds the first `parts` parts of the sample to each stack's tally."""
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise each
+    # temporary array below would be paged in afresh, which takes a quarter of the time.
+    np.empty(_LARGE_BLOCK_BYTES, np.uint8)
     # One thread adds up while this one reads on. NumPy lets both run at once.
     with ThreadPoolExecutor(1) as adder:
         adding = adder.submit(lambda: None)

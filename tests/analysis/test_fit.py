@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import reshard
+from reshard import storage
 from reshard.analysis import counting
 from reshard.errors import DamagedError, RefusedError
 from reshard.layout.topology import parse_slice
@@ -152,6 +153,17 @@ def test_every_way_to_save_the_same_ids(saved, fit, ids, tmp_path):
         assert (of(name).targets, of(name).warnings) == (expected, [])
     pq.write_table(table.append_column("click", [[1] * 330]), tmp_path / "e.parquet")
     assert of("e.parquet").targets == expected and "'click'" in of("e.parquet").warnings[0]
+
+
+def test_ids_from_a_bucket_and_limits_to_one(saved, fit, ids, gcs_bucket, tmp_path):
+    expected = fit(ids).targets[0].stacks
+    pq.write_table(pa.table({name: as_lists(ids[name]) for name in ids}), tmp_path / "ids.parquet")
+    for name in ("ids.npz", "ids.parquet"):
+        url = f"gs://{gcs_bucket.name}/{name}"
+        storage.put(url, (tmp_path / name).read_bytes())
+        (target,) = reshard.fit(saved[0], "v5p-8", ids=url, write_limits=f"{url}.limits").targets
+        assert target.stacks == expected
+        assert all(map(storage.stat, target.files))
 
 
 def test_each_step_of_a_sequence_is_a_sample(fit, ids):
