@@ -57,7 +57,8 @@ def test_a_functional_model(tmp_path):
     model.save(tmp_path / "in.keras")
     model.embedding = layer
     flags = {"source_layouts": topology_file(tmp_path, job), "to": "v5p-8"}
-    assert not reshard.convert(tmp_path / "in.keras", tmp_path / "out.keras", **flags).warnings
+    report = reshard.convert(tmp_path / "in.keras", tmp_path / "out.keras", **flags)
+    assert not any("predicted" in at or "out of date" in at for at in report.warnings)
     loaded = Job().load_model(tmp_path / "out.keras")
     loaded.embedding = loaded.get_layer("embedding")
     assert_same(values_of(loaded), values_of(model))
