@@ -117,8 +117,7 @@ def large(steps, tmp_path_factory):
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_real_process_killed_at_random_moments(large, tmp_path, writer):
     (name, flags), rng = WRITERS[writer], random.Random(writer)
-    words = [f"--{flag}={value}".removesuffix("=True") for flag, value in flags.items()]
-    words = [word.replace("_", "-") for word in words]
+    words = [f"--{k.replace('_', '-')}={value}".removesuffix("=True") for k, value in flags.items()]
     duration = reshard.convert(large, tmp_path / "whole" / name, **flags).seconds
     source_before, whole = contents(large.parent), published(tmp_path / "whole" / name)
     for attempt, stop in enumerate([signal.SIGKILL, signal.SIGKILL, signal.SIGINT]):

@@ -6,6 +6,10 @@ from tests.support.values import read_values
 WRITERS = {
     "tf": ("ckpt", {"devices": 2, "cores_per_device": 2}),
     "orbax": ("manager", {"format": "orbax", "devices": 2, "cores_per_device": 2}),
+    "orbax-keras": (
+        "manager",
+        {"format": "orbax", "key": "pytree/trainable_variables/layer", "to": "v6e-2"},
+    ),
     "safetensors": ("tables.safetensors", {"format": "safetensors"}),
     "dcp": ("dcp", {"format": "dcp"}),
     "dcp-sparsecore": ("dcp", {"format": "dcp", "devices": 2, "cores_per_device": 2}),

@@ -16,6 +16,7 @@ from reshard.api.keywords import make_request
 from reshard.api.reports import Inspection
 from reshard.engine.journal import Journal
 from reshard.errors import ReshardError
+from reshard.formats.orbax.given_spec import layouts_from_spec
 from reshard.formats.tensorflow import bundle, encoding, graph, sstable
 from reshard.layout.file import format_layouts, parse_layouts
 from reshard.layout.topology import parse_slice
@@ -230,6 +231,14 @@ def _orbax(folder):
     described = {"source_layouts": orbax.layouts_file(folder)}
     yield _raw("zarr-metadata", plain / orbax.WIDE / "zarr.json", plain, **described)
     yield _raw("zarr-chunk", plain / orbax.WIDE / "c/1/0", plain, **described)
+    old = shutil.copytree(orbax.FIXTURE / "aggregated/5", folder / "aggregated/5")
+    yield _raw("orbax-aggregate", old / "default/checkpoint", old, table=orbax.AGGREGATED)
+    keras = shutil.copytree(orbax.FIXTURE / "keras/5", folder / "keras-orbax/5")
+    sliced = {"source_layouts": orbax.topology_file(folder)}
+    yield _raw("orbax-keras-tree", keras / "pytree/_METADATA", keras, **sliced)
+    yield _raw("orbax-keras-config", keras / "model_config/_strings.json", keras, **sliced)
+    spec = (step / "embedding_spec/proto.pbtxt").read_bytes()
+    yield "given-spec", spec, lambda data: layouts_from_spec(data, "file", [])
     ours = Path(reshard.convert(step, folder / "ours", to="v6e-2").destination)
     yield _raw("orbax-checksums", next(ours.rglob("_reshard_crc32c")), ours)
 
