@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import struct
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,40 @@ from reshard.formats.keras.tree import Attributes, Dataset, Tree, join
 from reshard.model.output import Copy
 from reshard.model.tensor import Chunk, Extent, Memory, Tensor
 from reshard.storage.window import Window
-from reshard.units import KIB, MIB
+from reshard.units import KIB, MIB, round_up
 
 h5py = import_extra("h5py", "keras", "A Keras file")
 
 _BUFFER_BYTES = 32 * KIB
 _HELD_BYTES = 32 * MIB
 """What may be decoded into memory, for the datasets that are not one run of bytes."""
+_HEAP, _HEAP_ENTRY = b"GCOL\x01", struct.Struct("<H6xQ")
 # h5py reports the library's failures as any of these.
 _HDF5_ERRORS = (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError)
+
+
+class _Guarded(io.BufferedReader):
+    """HDF5 loops for ever over a heap of strings that has a zeroed entry, so we look first."""
+
+    def readinto(self, buffer: Any) -> int:
+        start, count = self.tell(), super().readinto(buffer)
+        if bytes(memoryview(buffer)[: len(_HEAP)]) == _HEAP and count >= _HEAP_ENTRY.size:
+            self._check_heap(start)
+            self.seek(start + count)
+        return count
+
+    def _check_heap(self, start: int) -> None:
+        """Its header has the form of an entry. The entry numbered 0 is the free space."""
+        at, stop = start + _HEAP_ENTRY.size, start + self._entry(start)[1]
+        while at + _HEAP_ENTRY.size <= stop:
+            number, size = self._entry(at)
+            if not number and size < _HEAP_ENTRY.size:
+                raise ValueError(f"its heap of strings is broken at byte {at:,}")
+            at += _HEAP_ENTRY.size + round_up(size, 8) if number else size
+
+    def _entry(self, at: int) -> tuple[int, ...]:
+        self.seek(at)
+        return _HEAP_ENTRY.unpack(self.read(_HEAP_ENTRY.size).ljust(_HEAP_ENTRY.size, b"\0"))
 
 
 def read_hdf5(extent: Extent) -> tuple[Tree, dict[str, Tensor]]:
@@ -31,7 +57,7 @@ def read_hdf5(extent: Extent) -> tuple[Tree, dict[str, Tensor]]:
     with storage.store_for(path).reader() as reader:
         window = Window(reader, path, extent.offset, extent.size)
         try:
-            with h5py.File(io.BufferedReader(window, _BUFFER_BYTES), "r") as file:
+            with h5py.File(_Guarded(window, _BUFFER_BYTES), "r") as file:
                 walk = _Walk(extent)
                 walk.group(file, "")
         except _HDF5_ERRORS as error:

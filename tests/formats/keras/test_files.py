@@ -192,6 +192,16 @@ def test_links_are_refused(tmp_path, link):
         read_values(path)
 
 
+def test_a_zeroed_heap_does_not_hang(tmp_path):
+    data = bytearray((path := weights_file(tmp_path)).read_bytes())
+    start = data.index(b"GCOL") + 16
+    data[start : start + 128] = bytes(128)
+    path.write_bytes(data)
+    command = [sys.executable, "-m", "reshard", "inspect", path]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert "heap of strings is broken" in " ".join(result.stderr.split())
+
+
 def test_a_newer_note_is_refused(tmp_path, convert):
     with h5py.File(convert("out.weights.h5").destination, "a") as file:
         note = json.loads(file.attrs["_reshard_tables"])
