@@ -6,29 +6,30 @@ import subprocess
 from tools.benchmarks.harness import GIB, ROOT, Bench, measure
 
 PYTHON = [ROOT / ".venv-jax/bin/python", "-m"]
-CASE = "JAX restore, 1 GiB, 8 to 16 devices"
+PLAIN_CASE = "JAX restore, 1 GiB, 8 to 16 devices"
+# On 16 CPU devices the library's way needs over 30 times the tables' size in memory.
+LIBRARY_CASE = "JAX restore, 128 MiB, 8 to 16 devices"
 
 
 def run(bench: Bench) -> None:
-    if not bench.wants(CASE):
-        return
+    if bench.wants(PLAIN_CASE):
+        ratio, detail = _race(bench, GIB, "plain", min(bench.repeats, 3))
+        bench.report(PLAIN_CASE, ratio, "x a restore with no resharding", detail, at_most=1.5)
+    if bench.wants(LIBRARY_CASE):
+        ratio, detail = _race(bench, GIB // 8, "library", 1)
+        unit = "x faster than restore_cross_topology_checkpoint"
+        bench.report(LIBRARY_CASE, 1 / ratio, unit, detail, at_least=3)
+
+
+def _race(bench: Bench, size: int, rival: str, repeats: int) -> tuple[float, str]:
+    """Our time over the rival's, and the figures of both."""
     subprocess.run([ROOT / "tests/peers/jax/setup"], check=True)
-    source, size = bench.folder / "source", int(GIB * bench.scale)
-    measure([*PYTHON, "tools.benchmarks.jax_side", "write", source, size])
-    figures = {}
-    for way, repeats in (("plain", bench.repeats), ("ours", bench.repeats), ("library", 1)):
-        output = measure(
-            [*PYTHON, "tools.benchmarks.jax_restore_side", source, size, way, min(repeats, 3)]
-        ).output
-        figures[way] = json.loads(output.splitlines()[-1])
-    ours, plain, library = figures["ours"], figures["plain"], figures["library"]
-
-    def against(other: dict[str, float]) -> str:
-        return " against ".join(
-            f"{at['seconds']:.2f} s and {at['extra_mib']:.0f} MiB extra" for at in (ours, other)
-        )
-
-    ratio, speedup = ours["seconds"] / plain["seconds"], library["seconds"] / ours["seconds"]
-    bench.report(CASE, ratio, "x a restore with no resharding", against(plain), at_most=1.5)
-    unit = "x faster than restore_cross_topology_checkpoint"
-    bench.report(f"{CASE}, beside the library", speedup, unit, against(library), at_least=3)
+    job = [bench.folder / rival, int(size * bench.scale)]
+    measure([*PYTHON, "tools.benchmarks.jax_side", "write", *job])
+    restore = [*PYTHON, "tools.benchmarks.jax_restore_side", *job]
+    outputs = (measure([*restore, way, repeats]).output for way in ("ours", rival))
+    ours, theirs = (json.loads(output.splitlines()[-1]) for output in outputs)
+    figures = (
+        f"{at['seconds']:.2f} s and {at['extra_mib']:.0f} MiB extra" for at in (ours, theirs)
+    )
+    return ours["seconds"] / theirs["seconds"], " against ".join(figures)

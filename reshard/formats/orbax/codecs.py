@@ -16,6 +16,7 @@ from reshard.model.tensor import Blob, Extent, Packed
 from reshard.units import KIB, MIB, ceil_div
 
 _BLOCK_BYTES = 256 * KIB
+_LOCAL_READ_BYTES = MIB
 _REMOTE_READ_BYTES = 4 * MIB
 _PURPOSE = "Reading a compressed Orbax checkpoint"
 
@@ -45,7 +46,7 @@ class _Stream:
 
 
 def _read_bytes(stored: Extent) -> int:
-    return _REMOTE_READ_BYTES if storage.store_for(stored.file_name).distant else _BLOCK_BYTES
+    return _REMOTE_READ_BYTES if storage.store_for(stored.file_name).distant else _LOCAL_READ_BYTES
 
 
 @dataclass(frozen=True)

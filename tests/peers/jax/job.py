@@ -57,6 +57,8 @@ class Job:
     stacks: dict | None = None
     """Hand-made stacks by name. None stacks automatically."""
     rotation: int | None = None
+    deviation: float = 0
+    """Of new rows."""
     shared: tuple = ()
     """The tables that a second feature looks up."""
 
@@ -72,7 +74,9 @@ class Job:
                     name=name,
                     vocabulary_size=rows,
                     embedding_dim=width,
-                    initializer=jax.nn.initializers.zeros,
+                    initializer=jax.nn.initializers.normal(self.deviation)
+                    if self.deviation
+                    else jax.nn.initializers.zeros,
                     optimizer=OPTIMIZERS[self.optimizers.get(name, self.optimizer)](),
                     combiner="sum",
                 ),

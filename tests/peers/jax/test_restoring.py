@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -18,8 +19,12 @@ from jax_tpu_embedding.sparsecore.lib.flax.linen import embed_optimizer
 from jax_tpu_embedding.sparsecore.lib.flax.nnx import embed
 
 import reshard
-from reshard.adapter.jax import load_tables, restore_checkpoint, restore_state
+from reshard.adapter.jax import layouts_of, load_tables, restore_checkpoint, restore_state
+from reshard.adapter.layers import restore_request
 from reshard.errors import RefusedError
+from reshard.resolve.job import JobTable
+from reshard.resolve.sources import read_checkpoint
+from reshard.restore.restoration import Restoration
 from tests.peers.jax.checks import assert_restores, assert_trees_equal
 from tests.peers.jax.job import OPTIMIZERS, TABLES, Job, stacks_of
 from tests.support.files import contents
@@ -76,6 +81,14 @@ def test_a_changed_model(source):
         np.testing.assert_array_equal(values["article"][slot], old["item"][slot][rows])
     assert not values["zip"]["linears"].any()
     assert all(name in " ".join(report.warnings) for name in ("'new'", "'wide'", "'linears'"))
+
+
+def test_new_rows_come_from_the_jobs_initializer(source):
+    values, _ = restored(Job(3, 2, TABLES | {"zip": (570, 8)}, deviation=3), source.folder)
+    kept, new = np.split(values["zip"]["parameters"], [70])
+    np.testing.assert_array_equal(kept, source.values["zip"]["parameters"])
+    assert 2.8 < new.std() < 3.2
+    assert len(np.unique(new, axis=0)) == 500
 
 
 def test_a_warm_start_from_tensorflow_writes_no_file(tmp_path, monkeypatch):
@@ -153,6 +166,29 @@ def test_exported_layouts_are_exact(source, tmp_path):
     reshard.export_layouts(layer, tmp_path / "job.pbtxt")
     reshard.convert(source.folder, tmp_path / "out", layouts=tmp_path / "job.pbtxt")
     assert_restores(target, tmp_path / "out", source.values, source.state)
+
+
+def test_a_compressed_chunk_is_never_held_whole(save):
+    """One device saved it, so the table is one chunk of 16 MiB."""
+    rng = np.random.default_rng(0)
+    job = Job(1, 4, {"user": (1 << 17, 32)}, "sgd")
+    source, target = (
+        save(job, cells=lambda shape, _: rng.random(shape, np.float32)),
+        job.but(devices=16),
+    )
+    tables = list(map(JobTable, layouts_of(target.build()[0].embedding_layer)))
+    request = restore_request({"memory": "4MiB"})
+    restoration = Restoration(read_checkpoint(source.folder), tables, request)
+    tracemalloc.start()
+    try:
+        sums = [
+            rows.sum(dtype="f8")
+            for _, rows in restoration.shards(*restoration.variables, range(16))
+        ]
+        assert tracemalloc.get_traced_memory()[1] < 9 << 20
+    finally:
+        tracemalloc.stop()
+    assert sum(sums) == pytest.approx(source.values["user"]["parameters"].sum(dtype="f8"), 1e-12)
 
 
 def test_each_process_reads_only_what_its_devices_need(save, tmp_path):
