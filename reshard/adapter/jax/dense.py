@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -34,6 +35,14 @@ def check_leaves(source: StepCheckpoint, item: Item, wanted: Mapping[Path, Any])
             f"{source.path}/{item.name} lacks the job's {listing(lacking)}. To restore only the "
             "tables, use reshard.restore_tables or reshard.adapter.jax.load_tables."
         )
+    for path in filter(item.arrays.__contains__, wanted):
+        shape, stored_shape = np.shape(wanted[path]), item.arrays[path].tensor.shape
+        # A random key is stored with one more axis, for its words.
+        if stored_shape[: len(shape)] != shape:
+            raise RefusedError(
+                f"{item.label(array_name(path))!r} is stored with shape {stored_shape}, and the "
+                f"job's has {shape}. Only tables can change their shape in a restore."
+            )
     keys = (array.tensor.key for path, array in item.arrays.items() if path not in wanted)
     unread = [key for key in keys if key in source.others]
     return [f"The job has no {listing(unread)}, so that is left unread."] if unread else []

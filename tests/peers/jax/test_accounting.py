@@ -134,6 +134,22 @@ def test_nor_is_a_stack_in_a_flattened_tree(source, tmp_path, keys):
         reshard.open(tmp_path / "in", table={"wide": keys[0]})
 
 
+def test_an_array_beside_the_stacks_is_kept_on_request(source, tmp_path):
+    def state(job):
+        stacks = job.fill(stacks_of(job.build()[0]))
+        return {"sc_embedding_variables": {**stacks, "counts": jnp.arange(3)}}
+
+    ocp.PyTreeCheckpointer().save(tmp_path / "in", state(Job()))
+    options = {"source_layouts": Job().spec(), "to": "v6e-8"}
+    with pytest.raises(RefusedError, match="--keep"):
+        reshard.convert(tmp_path / "in", tmp_path / "out", **options)
+    keep = "sc_embedding_variables.counts"
+    reshard.convert(tmp_path / "in", tmp_path / "out", keep=keep, **options)
+    restored = restore(tmp_path / "out/0", state(Job(8, 2)))["sc_embedding_variables"]
+    assert_same(Job(8, 2).values_of(restored), source.values)
+    np.testing.assert_array_equal(restored["counts"], [0, 1, 2])
+
+
 def test_a_named_slot_of_a_stack_stays_at_its_key(source, tmp_path):
     def state(job):
         stacks = job.fill(stacks_of(job.build()[0]))

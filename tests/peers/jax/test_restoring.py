@@ -115,6 +115,23 @@ def test_a_job_with_other_dense_weights_is_left_as_it_was(source):
     assert_same(Job(8, 2).values_of(stacks_of(model)), source.values)
 
 
+def test_a_dense_weight_of_another_shape_is_not_cut_to_fit(source):
+    model, _ = Job(8, 2).build()
+    model.dense = nnx.Linear(8, 3, rngs=nnx.Rngs(0))
+    with pytest.raises(RefusedError, match=r"dense\.bias\.value.*\(4,\).*\(3,\)"):
+        restore_checkpoint(source.folder, model)
+
+
+def test_a_tree_is_chosen_by_its_item(source):
+    job = Job(8, 2)
+    blank = nnx.state(job.build()[0])
+    with pytest.raises(RefusedError, match="item=: 'model'"):
+        restore_state(source.folder, blank, job.features())
+    state = restore_state(source.folder, blank, job.features(), item="model")
+    stacks = state["embedding_layer"]["embedding_table"].get_value()
+    assert_same(job.values_of(stacks), source.values)
+
+
 def linen_state(job, scale):
     """Two layers with the same tables, a masked optimizer, and a key."""
     stacks = job.fill(stacks_of(job.build()[0]))
