@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from tools.benchmarks.harness import GIB, ROOT, Bench, measure
+from tools.benchmarks.harness import GIB, MIB, ROOT, Bench, measure
 
 PYTHON = [ROOT / ".venv-jax/bin/python", "-m"]
 PLAIN_CASE = "JAX restore, 1 GiB, 8 to 16 devices"
@@ -24,7 +24,8 @@ def run(bench: Bench) -> None:
 def _race(bench: Bench, size: int, rival: str, repeats: int) -> tuple[float, str]:
     """Our time over the rival's, and the figures of both."""
     subprocess.run([ROOT / "tests/peers/jax/setup"], check=True)
-    job = [bench.folder / rival, int(size * bench.scale)]
+    # The library fails unless a table's rows divide over the devices, as they do in whole MiB.
+    job = [bench.folder / rival, max(1, int(size * bench.scale) // MIB) * MIB]
     measure([*PYTHON, "tools.benchmarks.jax_side", "write", *job])
     restore = [*PYTHON, "tools.benchmarks.jax_restore_side", *job]
     outputs = (measure([*restore, way, repeats]).output for way in ("ours", rival))
