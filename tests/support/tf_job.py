@@ -37,6 +37,7 @@ class Job:
     stacking: bool = True
     learning_rates: dict = dataclasses.field(default_factory=dict)
     layouts: dict = dataclasses.field(default_factory=dict)
+    cores_per_replica: int = 1
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -68,7 +69,7 @@ class Job:
         from tensorflow.python.tpu.tpu_embedding_v3 import SparseCoreEmbeddingConfig
 
         config = SparseCoreEmbeddingConfig(disable_table_stacking=not self.stacking)
-        with cpu_tpu.tpu_strategy(self.devices, self.cores).scope():
+        with cpu_tpu.tpu_strategy(self.devices, self.cores, self.cores_per_replica).scope():
             return (cls or embedding_api.TPUEmbeddingV2)(
                 self.features(), None, sparse_core_embedding_config=config
             )

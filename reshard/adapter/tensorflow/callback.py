@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from reshard.adapter.tensorflow.internals import ReshardCallback, tf
+from reshard.adapter.tensorflow.delivery import Delivery
+from reshard.adapter.tensorflow.internals import ReshardCallback
 from reshard.adapter.tensorflow.job import variable_name
+from reshard.adapter.tensorflow.specs import slice_spec
 from reshard.adapter.tensorflow.stored import StoredCheckpoint
 from reshard.errors import RefusedError
 from reshard.formats.tensorflow.graph import VALUE_SUFFIX, escape
-from reshard.model.tensor import Array, Tensor
+from reshard.model.tensor import Tensor
 from reshard.restore.filling import Movers
 from reshard.restore.shards import Shards
 from reshard.restore.variables import Variable
@@ -26,6 +27,7 @@ class Callback(ReshardCallback):  # type: ignore[misc]
         movers: Movers,
         memory: int,
         checkpoint: StoredCheckpoint | None,
+        delivery: Delivery,
         stored_name: str = "",
     ) -> None:
         """With no `checkpoint`, the tensors go by their names within the embedding, and
@@ -33,7 +35,9 @@ class Callback(ReshardCallback):  # type: ignore[misc]
         self.variable, self.shards = variable, Shards(variable, movers, memory)
         self.delivered = False
         self._checkpoint, self._stored_name = checkpoint, stored_name
-        self._handed = [] if checkpoint and checkpoint.readable else variable.sources
+        self._delivery, self._on_workers = delivery, delivery.on_workers(variable)
+        reads_itself = self._on_workers or (checkpoint and checkpoint.readable)
+        self._handed = [] if reads_itself else variable.sources
 
     def object_name(self) -> str:
         return variable_name(self.variable.stack.name, self.variable.slot)
@@ -52,11 +56,16 @@ class Callback(ReshardCallback):  # type: ignore[misc]
 
     def reshard(self, checkpoint_values: Sequence[Any], shape_and_slice: str) -> Any:
         rows, columns = self._box(shape_and_slice)
-        if not (self._checkpoint and self.shards.holds(rows)):
-            self.shards.prepare(rows, self._wrap(checkpoint_values), bool(self._checkpoint))
-        cells = self.shards.take(rows)[:, columns.start : columns.stop]
+        shard = self._delivery.shard_at(self.variable, rows)
+        if self._on_workers:
+            value = self._on_workers.take(shard)
+        else:
+            if not (self._checkpoint and self.shards.holds(rows)):
+                self.shards.prepare(rows, self._wrap(checkpoint_values), bool(self._checkpoint))
+            cells = self.shards.take(rows)[:, columns.start : columns.stop]
+            value = self._delivery.send(cells, shard)
         self.delivered = self.delivered or rows.stop == self.shards.shape[0]
-        return tf.convert_to_tensor(_Uncopied(cells))
+        return value
 
     def _sibling(self, key: str, name: str) -> str:
         path = key.removesuffix(VALUE_SUFFIX)
@@ -92,22 +101,8 @@ class Callback(ReshardCallback):  # type: ignore[misc]
         return rows, columns
 
 
-def slice_spec(shape: Sequence[int], rows: range) -> str:
-    return f"{shape[0]} {shape[1]} {rows.start},{len(rows)}:0,{shape[1]}"
-
-
 def _span(axis: str, size: int) -> range:
     start, length = (0, size) if axis == "-" else map(int, axis.split(","))
     if not 0 <= start < start + length <= size:
         raise ValueError(axis)
     return range(start, start + length)
-
-
-@dataclass(frozen=True)
-class _Uncopied:
-    """TensorFlow copies a NumPy array, but adopts the one that another object gives it."""
-
-    cells: Array
-
-    def __array__(self, dtype: object = None, copy: object = None) -> Array:
-        return self.cells

@@ -98,6 +98,22 @@ def built_variables(embedding: Any) -> Mapping[str, Mapping[str, Any]] | None:
     return embedding._variables if embedding._built else None
 
 
+def strategy_of(embedding: Any) -> Any:
+    return embedding._strategy
+
+
+def shard_devices(embedding: Any) -> list[str]:
+    return [
+        str(device) for replica in embedding._strategy.extended._tpu_devices for device in replica
+    ]
+
+
+def embedding_in(layer: Any) -> Any:
+    """The embedding itself, or the one that a layer of tensorflow-recommenders holds."""
+    inner = getattr(layer, "tpu_embedding", layer)
+    return getattr(inner, "_tpu_embedding", inner)
+
+
 def is_restored(trackable: Any, position: Any) -> bool:
     """Whether it has its value from this restore, or from a later one."""
     trackable._maybe_initialize_trackable()

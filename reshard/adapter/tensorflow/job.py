@@ -28,6 +28,11 @@ def is_sharded(embedding: Any) -> bool:
     return bool(getattr(embedding, "embedding_layouts", None))
 
 
+def devices_of(embedding: Any) -> list[str]:
+    """That of each shard. A replica with several cores has a shard on each."""
+    return internals.shard_devices(embedding) if is_sharded(embedding) else []
+
+
 def from_messages(layouts: Iterable[Any]) -> list[TableLayout]:
     """Layouts from TensorFlow's own messages."""
     tables = [Layout.FromString(layout.SerializeToString()) for layout in layouts]

@@ -1,12 +1,65 @@
-"""TensorFlow's embeddings, and the layers that hold one."""
+"""`restore_tables` and `export_layouts` for TensorFlow's embeddings and their layers."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from reshard.adapter.tensorflow import job
+import numpy as np
+
+from reshard.adapter.tensorflow import internals, job
+from reshard.adapter.tensorflow.delivery import Delivery, assign
+from reshard.adapter.tensorflow.internals import tf
+from reshard.errors import RefusedError
 from reshard.layout.table import TableLayout
+from reshard.model.report import warn
+from reshard.resolve.request import Request
+from reshard.resolve.sources import read_checkpoint
+from reshard.restore.restoration import Restoration, Restored
+from reshard.restore.variables import Variable
 
 
 def layouts_of(layer: Any) -> list[TableLayout]:
-    return job.from_messages(layer.embedding_layouts.values()) if job.is_sharded(layer) else []
+    embedding = internals.embedding_in(layer)
+    sharded = job.is_sharded(embedding)
+    return job.from_messages(embedding.embedding_layouts.values()) if sharded else []
+
+
+def restore_tables(layer: Any, path: str, request: Request) -> Restored:
+    internals.require_support()
+    embedding = internals.embedding_in(layer)
+    if not isinstance(embedding, internals.EmbeddingBase) or not tf.executing_eagerly():
+        raise RefusedError(
+            "restore_tables() takes a TPUEmbeddingV2, a TPUEmbeddingForServing or a layer that "
+            f"holds one, in eager execution. This is a {type(embedding).__name__}."
+        )
+    source = read_checkpoint(path, request.reading)
+    if internals.built_variables(embedding) is None:
+        with internals.strategy_of(embedding).scope():
+            embedding.build()
+    built = internals.built_variables(embedding) or {}
+    restoration = Restoration(source, job.tables_of(embedding), request)
+    hindrance = "" if source.format == "tf" else f"workers cannot read the {source.format} format"
+    delivery = Delivery(job.devices_of(embedding), source.path, request.running.memory, hindrance)
+    warn(warnings := delivery.warnings(restoration.variables))
+    for variable in restoration.variables:
+        if variable.draws:
+            target = built[variable.stack.name][variable.slot]
+            assign(variable, target, _values(variable, restoration, delivery))
+    report = restoration.finish()
+    return replace(report, warnings=[*report.warnings, *warnings])
+
+
+def _values(
+    variable: Variable, restoration: Restoration, delivery: Delivery
+) -> Callable[[range], Any]:
+    if on_workers := delivery.on_workers(variable):
+        return lambda rows: on_workers.take(delivery.shard_at(variable, rows))
+    topology = variable.stack.topology
+    replicas = topology.devices if topology else 1
+    made = restoration.shards(variable, range(replicas))
+    # A replica with several cores has a shard on each.
+    per_replica = max(1, len(delivery.devices) // replicas)
+    shards = (part for _, cells in made for part in np.split(cells, per_replica))
+    return lambda rows: delivery.send(next(shards), delivery.shard_at(variable, rows))

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from reshard.adapter.tensorflow import internals, job
-from reshard.adapter.tensorflow.callback import Callback, slice_spec
+from reshard.adapter.tensorflow.callback import Callback
+from reshard.adapter.tensorflow.delivery import Delivery, assign
 from reshard.adapter.tensorflow.internals import tf
 from reshard.adapter.tensorflow.optimizers import OptimizerSlots, our_share
+from reshard.adapter.tensorflow.specs import slice_spec
 from reshard.adapter.tensorflow.status import Awaited, Status
 from reshard.adapter.tensorflow.stored import StoredCheckpoint, StoredEmbedding
 from reshard.errors import RefusedError
@@ -63,7 +63,10 @@ def take_over(position: Any, embedding: Any, request: Request) -> None:
     if job.is_sharded(embedding):
         status.accept(LAYOUTS)
     memory = request.running.memory
-    _Restoration(status, checkpoint, stored, moved, memory, outside).start(embedding)
+    hindrance = "experimental_io_device is set" if restore.options.experimental_io_device else ""
+    delivery = Delivery(job.devices_of(embedding), checkpoint.prefix, memory, hindrance)
+    warn(delivery.warnings(moved))
+    _Restoration(status, checkpoint, stored, moved, memory, outside, delivery).start(embedding)
 
 
 def _is_found(variable: Variable, custom: set[str], outside: OptimizerSlots) -> bool:
@@ -95,6 +98,7 @@ class _Restoration:
         variables: Sequence[Variable],
         memory: int,
         outside: OptimizerSlots,
+        delivery: Delivery,
     ) -> None:
         self._status, self._memory, self._hand_overs = status, memory, outside.hand_overs
         promised = [(tensor, table.name) for v in variables for tensor, table in v.draws]
@@ -102,7 +106,7 @@ class _Restoration:
         self._unused = Counter(tensor for table in stored.tables for tensor in table.all_tensors)
         self._awaited: dict[Callback, Awaited] = {}
         for variable in variables:
-            callback = Callback(variable, self._movers, memory, checkpoint)
+            callback = Callback(variable, self._movers, memory, checkpoint, delivery)
             arrive = functools.partial(self._arrive, callback)
             position = status.expect(callback.object_name(), arrive, checkpoint.small_key)
             position.update_resharding_callback(callback)
@@ -136,7 +140,12 @@ class _Restoration:
                 "checkpoint first, and restore it without reshard.register()."
             )
         if not (callback.delivered or internals.is_restored(variable, position)):
-            _assign(callback, position, variable)
+
+            def value_of(rows: range) -> Any:
+                spec = slice_spec(callback.shards.shape, rows)
+                return position.value_tensors({VALUE: spec})[VALUE]
+
+            assign(callback.variable, variable, value_of)
         internals.mark_restored(variable, position)
         for table, _ in callback.variable.stack.members:
             tensor = table.contents[callback.variable.slot].source
@@ -146,21 +155,3 @@ class _Restoration:
                 self._unused[tensor] -= 1
                 if not self._unused[tensor]:
                     self._status.used(tensor.key)
-
-
-def _assign(callback: Callback, position: Awaited, variable: Any) -> None:
-    stack, shards = callback.variable.stack, callback.shards
-    # A table that is not stored keeps its values, as it would in a variable of its own.
-    keeps = np.concatenate(
-        [
-            np.full((layout.rows_per_core, 1), not table.contents[callback.variable.slot].source)
-            for table, layout in stack.members
-        ]
-    )
-    for at, shard in enumerate(variable.values if stack.topology else [variable]):
-        spec = slice_spec(shards.shape, range(at * shards.depth, (at + 1) * shards.depth))
-        value = position.value_tensors({VALUE: spec})[VALUE]
-        with tf.device(shard.device if stack.topology else ""):
-            if keeps.any():
-                value = tf.where(np.tile(keeps, (shards.depth // len(keeps), 1)), shard, value)
-            shard.assign(value)

@@ -9,6 +9,7 @@ from typing_extensions import Self
 
 from reshard.adapter.tensorflow import internals, job
 from reshard.adapter.tensorflow.callback import Callback
+from reshard.adapter.tensorflow.delivery import Delivery
 from reshard.adapter.tensorflow.job import variable_name
 from reshard.adapter.tensorflow.stored import StoredCheckpoint
 from reshard.api.keywords import make_request
@@ -93,9 +94,9 @@ class TpuEmbeddingV3CheckpointAdapter(internals.AbstractAdapter):  # type: ignor
         where = f"Restoring from {self._checkpoint.prefix if self._checkpoint else 'a checkpoint'}"
         movers = Movers(stored)
         variables, warnings = find_variables(stored, tables, make_request({}), where)
-        self._job = tables
+        self._job, here = tables, Delivery([], "", DEFAULT_MEMORY)
         self._callbacks = {
-            name: Callback(variable, movers, DEFAULT_MEMORY, self._checkpoint, name)
+            name: Callback(variable, movers, DEFAULT_MEMORY, self._checkpoint, here, name)
             for name, variable in _carriers(variables, stored, children).items()
         }
         return warnings
