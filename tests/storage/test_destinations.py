@@ -198,7 +198,9 @@ def test_resume_says_that_the_latest_has_moved_on(steps, results, tmp_path, writ
 
 
 @every_writer
-def test_a_path_that_is_not_utf8(steps, results, tmp_path, writer):
+def test_a_path_that_is_not_utf8(steps, results, tmp_path, writer, caplog):
+    # pytest-xdist cannot carry a captured warning that names such a path.
+    caplog.set_level("ERROR", "reshard")
     (name, flags), odd = WRITERS[writer], os.fsdecode(b"caf\xe9")
     for folder, file in ((tmp_path / odd, name), (tmp_path / "plain", odd + name)):
         try:

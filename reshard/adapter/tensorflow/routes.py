@@ -16,9 +16,9 @@ from reshard.restore.variables import Variable
 
 
 class Route:
-    """From one stored tensor into one variable. Its methods run on the current device."""
+    """From one stored tensor into one variable of `shards` equal parts."""
 
-    def __init__(self, variable: Variable, tensor: Tensor) -> None:
+    def __init__(self, variable: Variable, tensor: Tensor, shards: int) -> None:
         self.tensor, self._target = tensor, variable.stack.layouts[0]
         members = [
             (table.source.layout, table, layout)
@@ -37,6 +37,14 @@ class Route:
             ],
             np.int64,
         ).T
+        self._shards = shards
+        # As one function, a block costs one request to its worker, and not one for each op.
+        inputs = [
+            tf.TensorSpec([None, tensor.shape[1]], tensor.dtype),
+            tf.TensorSpec([3], tf.int64),
+        ]
+        with tf.device(None):
+            self.split = tf.function(self._split, autograph=False).get_concrete_function(*inputs)
 
     def slices(self) -> list[range]:
         """The rows that are stored together. TensorFlow reads all of them to give any one."""
@@ -53,11 +61,26 @@ class Route:
         ids = first + old.cores * np.arange(8)
         return list((ids + new_rotation) % new.cores * new.stack_rows_per_core + offset)
 
-    def places(self, rows: range) -> tuple[Any, Any]:
+    def _split(self, stored: Any, span: Any) -> tuple[Any, list[Any], list[Any]]:
+        """For each shard: how many rows of a block it gets, their places in it, and their cells.
+
+        `span` has the first row of the slice `stored`, and where the block starts and stops in it.
+        """
+        first, start, stop = tf.unstack(span)
+        places, tables = self._places(tf.range(first + start, first + stop))
+        depth = self._target.stack_shape[0] // self._shards
+        # Rows that are not kept have the place -1, and so fall into part 0.
+        parts, count = tf.cast(places // depth + 1, tf.int32), self._shards + 1
+        return (
+            tf.math.bincount(parts, minlength=count, dtype=tf.int64)[1:],
+            tf.dynamic_partition(places % depth, parts, count)[1:],
+            tf.dynamic_partition(self._finish(stored[start:stop], tables), parts, count)[1:],
+        )
+
+    def _places(self, stored: Any) -> tuple[Any, Any]:
         """For each of these stored rows: its row in the variable or -1, and its table's number."""
         old, new = self._source, self._target
         offsets, rotations, kept_rows, new_offsets, new_rotations, _ = self._facts
-        stored = tf.range(rows.start, rows.stop, dtype=tf.int64)
         core = stored // old.stack_rows_per_core
         depth = stored - core * old.stack_rows_per_core
         table = tf.searchsorted(offsets, depth, side="right") - 1
@@ -69,7 +92,7 @@ class Route:
         )
         return tf.where(ids < tf.gather(kept_rows, table), places, np.int64(-1)), table
 
-    def finish(self, cells: Any, table: Any) -> Any:
+    def _finish(self, cells: Any, table: Any) -> Any:
         """Gives stored rows the variable's dtype, width and padding."""
         width, widths = self._target.stack_shape[1], self._facts[-1]
         cells = tf.cast(cells, tf.float32)

@@ -46,7 +46,7 @@ class WorkerShards:
         self._variable, self._prefix, self._memory = variable, prefix, memory
         self._hosts = list(map(host_of, devices))
         self._depth = variable.matrix.shape[0] // len(devices)
-        self._routes = [Route(variable, tensor) for tensor in variable.sources]
+        self._routes = [Route(variable, tensor, len(devices)) for tensor in variable.sources]
         # Every other worker may be sending to one at the same time.
         in_flight = _COPIES_OF_A_BLOCK + 2 * len(set(self._hosts))
         block = int(memory * (1 - _STAGED_SHARE)) // in_flight
@@ -120,7 +120,7 @@ class WorkerShards:
         return readings
 
     def _distribute(self, host: str, route: Route, rows: range, staged: dict[int, Any]) -> None:
-        tensor, count = route.tensor, len(self._hosts)
+        tensor = route.tensor
         with tf.device(host):
             (stored,) = tf.raw_ops.RestoreV2(
                 prefix=self._prefix,
@@ -129,15 +129,10 @@ class WorkerShards:
                 dtypes=[tf.as_dtype(tensor.dtype)],
             )
             for top in range(0, len(rows), self._block_rows):
-                block = rows[top : top + self._block_rows]
-                places, tables = route.places(block)
-                # Rows that are not kept have the place -1, and so fall into part 0.
-                parts = tf.cast(places // self._depth + 1, tf.int32)
-                members = tf.dynamic_partition(tf.range(len(block)), parts, count + 1)
-                for shard in staged.keys() & set(tf.unique(parts).y.numpy() - 1):
-                    chosen = members[shard + 1]
-                    cells = route.finish(tf.gather(stored, chosen + top), tf.gather(tables, chosen))
-                    self._put(staged, shard, tf.gather(places, chosen) % self._depth, cells)
+                span = np.array([rows.start, top, min(top + self._block_rows, len(rows))], np.int64)
+                counts, places, cells = route.split(stored, tf.constant(span))
+                for shard in staged.keys() & np.flatnonzero(counts).tolist():
+                    self._put(staged, shard, places[shard], cells[shard])
 
     def _put(self, staged: dict[int, Any], shard: int, rows: Any, cells: Any) -> None:
         with tf.device(self._hosts[shard]):
