@@ -70,4 +70,4 @@ def test_refused_under_a_memory_cap(tmp_path, case):
     result = subprocess.run([sys.executable, "-c", CAPPED, *words], capture_output=True, text=True)
     shutil.rmtree(tmp_path)
     assert result.returncode == 2, result.stderr
-    assert "over the limit" in result.stderr
+    assert "over the limit" in " ".join(result.stderr.split())

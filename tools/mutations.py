@@ -36,7 +36,7 @@ MUTATIONS = [
     ),
     (
         "skip a slot",
-        "formats/tensorflow/reader.py",
+        "formats/tensorflow/embeddings.py",
         "for slot, tensor in in_order if tensor}",
         'for slot, tensor in in_order if tensor and slot != "linears"}',
         "formats/tensorflow",
@@ -79,9 +79,16 @@ MUTATIONS = [
     (
         "compare nothing",
         "compare/differences.py",
-        "if unequal.any() else None",
-        "if False else None",
-        "api",
+        "if np.array_equal(ours.view(words), theirs.view(words)):",
+        "if True:",
+        "engine/test_mover.py",
+    ),
+    (
+        "leave the new columns of a wider table as they are",
+        "engine/row_transform.py",
+        "if move.kept_width < width:",
+        "if False:",
+        "engine/test_mover.py",
     ),
 ]
 

@@ -50,7 +50,9 @@ def run_task(task: Task) -> Outcome:
 def _attempt(task: Task) -> Outcome:
     # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it gives
     # NumPy's temporary arrays back to the system, and page faults take as long as the work.
-    np.empty(min(_LARGER_THAN_TEMPORARIES, task.step_bytes // 2), np.uint8)
+    # Uploads wait on the network anyway, and have no memory to spare.
+    if not task.uploads:
+        np.empty(min(_LARGER_THAN_TEMPORARIES, task.step_bytes // 2), np.uint8)
     results, budget = [], task.step_bytes
     reader = Reader(task.scratch_bytes, task.reads, task.window_bytes)
     with reader, Writer(task.uploads) as writer:
