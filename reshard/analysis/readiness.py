@@ -68,13 +68,19 @@ def _why_retune(target: Target, stacks: Sequence[Stack]) -> str:
     before: dict[tuple[str, str], set[object]] = {}
     for table in target.selected:
         before.setdefault((table.embedding, table.layout.stack), set()).add(table)
+    # A Keras file has no stack names, so those in --source-layouts need not be the job's.
+    names_are_labels = target.source.used_given_layouts and target.source.format == "keras"
     cores, changed = "", []
     for stack in stacks:
         sources = {table.source for table, _ in stack.members}
         olds = [old for old in sources if old and old.layout.topology]
         if olds and olds[0].layout.cores != stack.layouts[0].cores:
             cores = f"the cores go from {olds[0].layout.cores:,} to {stack.layouts[0].cores:,}"
-        if olds and not sources <= before.get((olds[0].embedding, stack.name), set()):
+        if not olds:
+            continue
+        renames = any(table.source and table.source.name != at.name for table, at in stack.members)
+        name = olds[0].layout.stack if names_are_labels and not renames else stack.name
+        if not sources <= before.get((olds[0].embedding, name), set()):
             changed.append(stack.name if len(stack.name) < 60 else f"{stack.name[:57]}...")
     renamed = changed and f"these stacks have a new name or more tables: {listing(changed, 3)}"
     return ", and ".join(filter(None, [cores, renamed or ""]))
