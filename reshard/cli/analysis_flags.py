@@ -15,8 +15,10 @@ def fit_flags(parser: argparse.ArgumentParser) -> None:
     target = parser.add_argument_group("targets", "By default, the smallest slice of each kind.")
     many(target, "--to", "SLICE", "v5p-128, v6e-4x4, tpu7x-8, ...")
     flag_groups.other_targets(target)
-    one(target, "--format", "NAME", "that of the job's framework (default: the source's)")
-    limits = limit_flags(parser, "compute them from this sample: .npz or Parquet")
+    one(target, "--layouts", "FILE", "exactly these layouts")
+    formats = "the job's: tf, orbax (JAX), keras or dcp (TorchRec); by default the source's"
+    one(target, "--format", "NAME", formats)
+    limits = limit_flags(parser, "real ids, as .npz or Parquet: an array or column for each table")
     one(limits, "--write-limits", "DIR", "write the files that FDO clients load")
     flag_groups.prediction(parser)
     flag_groups.tables(parser)

@@ -1,4 +1,4 @@
-"""The reports of `diff` and `inspect --stats` as text. What needs attention comes first."""
+"""The reports of `diff` and `inspect --stats` as text. The worst tables are listed first."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from reshard.cli import render
-from reshard.cli.sentences import shorten
+from reshard.cli.sentences import condense, count, shorten
 from reshard.cli.terminal import say
 from reshard.errors import listing
 
@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from reshard.api.health import Diff
     from reshard.api.reports import TableSummary
 
-_MOST_ROWS = 30
-_MOST_RESHAPED = 10
+_MOST_ROWS = 24
 
 
 def _number(value: float | None) -> str:
@@ -25,9 +24,12 @@ def _number(value: float | None) -> str:
 
 
 def _table(headings: Sequence[str], groups: Sequence[Sequence[Sequence[str]]]) -> None:
-    """Each group is the rows of one table and its slots."""
-    rows = [row for group in groups for row in group]
-    render.table(headings, rows, _MOST_ROWS, "--only picks some, and --json lists them all")
+    """Each group is the rows of one table and its slots, and is shown whole or not at all."""
+    shown = groups[: max(1, _MOST_ROWS // max(map(len, groups), default=1))]
+    rows = [row for group in shown for row in group]
+    render.table(headings, rows, len(rows))
+    if more := len(groups) - len(shown):
+        say(f"... and {count(more, 'more table')}; {render.PICK_SOME}.")
 
 
 def stats(tables: Sequence[TableSummary]) -> None:
@@ -48,25 +50,29 @@ def stats(tables: Sequence[TableSummary]) -> None:
 
 def _stats_cells(part: SlotStats) -> list[str]:
     counts = [(part.nan, part.nan_rows), (part.inf, part.inf_rows)]
-    found = [f"{count:,} (from row {rows[0]})" if count else "0" for count, rows in counts]
+    found = [f"{cells:,} (from row {rows[0]})" if cells else "0" for cells, rows in counts]
     return [*found, *map(_number, (part.rms, part.min, part.max))]
 
 
 def diff(report: Diff) -> None:
     say(f"{report.paths[0]} -> {report.paths[1]}")
     tables = sorted(report.tables, key=_urgency, reverse=True)
-    headings = "Table", "Rows changed", "Largest change", "Relative", "Rows that moved most"
+    headings = "Table", "Rows changed", "Largest change", "Relative", "Rows moved most"
     _table(headings, [*map(_change_rows, tables)])
     say()
-    for table in [t for t in tables if t.shapes[0] != t.shapes[1]][:_MOST_RESHAPED]:
-        before, after = (f"{rows:,} x {width}" for rows, width in table.shapes)
-        say(f"Table {table.name!r} went from {before} to {after}. What both have is compared.")
+    for sentence in condense(_reshaped(t) for t in tables if t.shapes[0] != t.shapes[1]):
+        say(sentence)
     for path, names in zip(report.paths, (report.only_in_a, report.only_in_b), strict=True):
         if names:
             say(f"Only in {path}: {listing(names)}.")
     changed = sum(not table.is_equal for table in tables)
     verdict = "Equal" if report.equal else "Different"
     say(f"{verdict}: {changed:,} of {len(tables):,} compared tables changed, counting their slots.")
+
+
+def _reshaped(table: TableChange) -> str:
+    before, after = (f"{rows:,} x {width}" for rows, width in table.shapes)
+    return f"Table {table.name!r} went from {before} to {after}. What both have is compared."
 
 
 def _urgency(table: TableChange) -> tuple[bool, bool, float]:
@@ -83,7 +89,7 @@ def _change_rows(table: TableChange) -> list[list[str]]:
             _number(part.max_abs_change)
             + f", and {part.not_finite_changes:,} not finite" * bool(part.not_finite_changes),
             _number(part.relative_change),
-            ", ".join(f"{moved.row} ({moved.distance:.3g})" for moved in part.moved_most[:3]),
+            ", ".join(str(moved.row) for moved in part.moved_most[:3]),
         ]
         for label, part in ((shorten(table.name), table), *slots.items())
     ]

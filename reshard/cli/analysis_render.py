@@ -6,49 +6,45 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from reshard.cli.sentences import condense, shorten
-from reshard.cli.terminal import printable, say, say_table, write
+from reshard.cli import render
+from reshard.cli.sentences import shorten
+from reshard.cli.terminal import printable, say, write
 from reshard.units import ceil_div, format_size
 
 if TYPE_CHECKING:
     from reshard.analysis.limits import StackFit
     from reshard.api.fitting import Fit, TargetFit
 
-_MOST_STACKS = 12
-"""For all targets together, as are the next two."""
-_MOST_PICTURES = 4
-_MOST_CONFIG_LINES = 70
-_NAME_LENGTH = 24
+_MOST_STACKS = 8
+"""For all targets together, as is the next."""
+_MOST_CONFIG_LINES = 30
 _PICTURE_COLUMNS = 64
-_LINE_WIDTH = 100
+_LINE_WIDTH = 80
+_FRAMEWORKS = {"tf": "tensorflow", "orbax": "jax", "keras": "keras", "dcp": "torchrec"}
 
 
 def fit(report: Fit) -> None:
     say(report.source)
-    say()
     _side_by_side(report.targets)
     say()
     smallest = [name or f"no {kind} slice" for kind, name in report.smallest_slices.items()]
     say(f"The smallest slices that the tables allow: {', '.join(smallest)}.")
-    say("This can prove that tables do not fit, never that a job does: it needs memory too.")
+    say("This can prove that tables do not fit, but never that a job does.")
     measured = [target for target in report.targets if target.batches]
     for target in measured:
         _limits(target, len(measured))
+    render.remarks({"Assumed:": report.assumptions})
     if measured:
         _config(measured, report.headroom)
     else:
-        say("With --ids FILE, a sample of the job's ids, this also computes its id limits.")
-    if report.assumptions:
         say()
-        say("Assumed:")
-    for sentence in condense(report.assumptions):
-        say(f"  - {sentence}", indent=4)
+        say("With --ids FILE, a sample of the job's ids, this also computes its id limits.")
 
 
 def _side_by_side(targets: Sequence[TargetFit]) -> None:
     columns = [_column(target) for target in targets]
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    say_table(["", *(target.slice for target in targets)], rows)
+    render.table(["", *(target.slice for target in targets)], rows, len(rows))
 
 
 def _column(target: TargetFit) -> dict[str, str]:
@@ -75,14 +71,11 @@ def _column(target: TargetFit) -> dict[str, str]:
 def _limits(target: TargetFit, targets: int) -> None:
     stacks = [stack for stack in target.stacks if stack.suggested]
     stacks.sort(key=lambda stack: -max(stack.load_per_core))
-    shown = stacks[: max(3, _MOST_STACKS // targets)]
     say()
     say(f"{target.slice}: limits per partition, observed -> suggested, busiest stacks first")
     headings = "Stack", "Ids", "Unique ids", "Buffer per core", "Imbalance"
-    say_table(headings, map(_limits_row, shown))
-    if more := len(stacks) - len(shown):
-        say(f"... and {more:,} more stacks; --json lists them all.")
-    for stack in shown[: max(1, _MOST_PICTURES // targets)]:
+    render.table(headings, [*map(_limits_row, stacks)], max(3, _MOST_STACKS // targets))
+    for stack in stacks[: 2 if targets == 1 else 1]:
         _picture(stack)
 
 
@@ -90,7 +83,7 @@ def _limits_row(stack: StackFit) -> list[str]:
     new = stack.suggested
     assert new
     return [
-        shorten(stack.name, _NAME_LENGTH) + " (ids missing)" * bool(stack.missing),
+        shorten(stack.name, render.STACK_NAME) + " (ids missing)" * bool(stack.missing),
         f"{stack.max_ids_per_partition:,} -> {new.max_ids_per_partition:,}",
         f"{stack.max_unique_ids_per_partition:,} -> {new.max_unique_ids_per_partition:,}",
         f"{stack.buffer_size_per_core:,} -> {new.buffer_size_per_core:,}",
@@ -110,7 +103,7 @@ def _picture(stack: StackFit) -> None:
     bars = "".join(levels[ceil_div(8 * peak, most)] * max(1, 32 // len(peaks)) for peak in peaks)
     say()
     grouping = f" (each bar is the busiest of {span:,})" * (span > 1)
-    say(f"Load per core of {shorten(stack.name, _NAME_LENGTH)}{grouping}")
+    say(f"Load per core of {shorten(stack.name, render.STACK_NAME)}{grouping}")
     say(f"  core 0 |{bars}| {len(load) - 1:,}")
     say(f"  Core {stack.busiest_core:,} gets {most:,} ids, {stack.imbalance:.2f} times the mean.")
     hot = [hot for hot in stack.hot_ids if hot.core == stack.busiest_core][:3]
@@ -120,25 +113,22 @@ def _picture(stack: StackFit) -> None:
 
 def _config(targets: Sequence[TargetFit], headroom: float) -> None:
     """Every framework's lines if there is room, or else those of the target's own framework."""
-    own = {"tf": "tensorflow", "orbax": "jax", "keras": "keras", "dcp": "torchrec"}
-    everything = {target.slice: list(target.config.values()) for target in targets}
-    fewer = {t.slice: [t.config[own.get(t.format, "tensorflow")]] for t in targets}
-    shown = next((c for c in (everything, fewer) if _height(c) <= _MOST_CONFIG_LINES), {})
-    for name, snippets in shown.items():
+    everything = {target.slice: "\n".join(target.config.values()) for target in targets}
+    own = {t.slice: t.config[_FRAMEWORKS.get(t.format, "tensorflow")] for t in targets}
+    shown = next((c for c in (everything, own) if _height(c) <= _MOST_CONFIG_LINES), {})
+    for name, code in shown.items():
         say()
         say(f"To paste for {name}, with {headroom - 1:.0%} headroom, if the job has these stacks:")
-        for line in "\n".join(snippets).splitlines():
-            # Code is never wrapped, since it is to be pasted.
-            write(sys.stdout, printable(line) + "\n")
+        # Code is never wrapped, since it is to be pasted.
+        write(sys.stdout, "".join(f"{printable(line)}\n" for line in code.splitlines()))
     if shown is not everything:
         say()
-        say("The lines for every framework are too long to show: see --write-limits or --json.")
+        say("--write-limits and --json give the lines to paste for every framework.")
     for target in targets:
         if target.files:
-            say()
             say(f"Wrote the limits for {target.slice} to {target.files[0].rpartition('/')[0]}.")
 
 
-def _height(snippets: dict[str, list[str]]) -> int:
-    lines = [line for texts in snippets.values() for line in "\n".join(texts).splitlines()]
+def _height(snippets: dict[str, str]) -> int:
+    lines = [line for code in snippets.values() for line in code.splitlines()]
     return sum(len(line) // _LINE_WIDTH + 1 for line in lines)

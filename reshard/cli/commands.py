@@ -43,7 +43,7 @@ def inspect(src: str, json: bool, layouts: bool, rows: list[str] | None, **optio
     elif json:
         terminal.say_json(report.to_dict())
     else:
-        render.inspection(report)
+        render.inspection(report, brief=bool(options.get("stats")))
         if options.get("stats"):
             analysis_health.stats(report.tables)
     return DONE

@@ -10,8 +10,11 @@ from reshard import storage, text
 from reshard.errors import RefusedError
 
 _FLAG_FILE = re.compile(r"--?flagfile(?:=(.*))?", re.DOTALL)
-_FLAG_AND_VALUE = re.compile(r"""(--?[\w-]+)(?:\s*=\s*|\s+)(["']?)(.*)\2""")
-_COMMENT = re.compile(r"^\s*(#|//).*|\s+#\s.*")
+_FLAG_AND_VALUE = re.compile(r"(--?[\w-]+)(?:\s*=\s*|\s+)(.*)")
+_QUOTED = re.compile(r"""(?<![^\s=,])(["'])(.*?)\1(?![^\s=,])""")
+# A last backslash is what remains of a command that was pasted from a shell script.
+_IGNORED = re.compile(rf"{_QUOTED.pattern}|^\s*(?:#|//).*|\s+#(?:\s.*)?$|\s+\\\s*$")
+_SECOND_ITEM = re.compile(r"\s(?:--\w|#|//)")
 
 
 def expand(words: Iterable[str], inside: tuple[str, ...] = ()) -> Iterator[str]:
@@ -36,6 +39,14 @@ def _read(path: str) -> Iterator[str]:
             lines = text.decode(file.read(), path).rstrip("\x1a").splitlines()
     except OSError as error:
         raise RefusedError(f"--flagfile: cannot read {path}: {error.strerror}.") from error
-    for line in filter(None, (_COMMENT.sub("", line).strip() for line in lines)):
-        match = _FLAG_AND_VALUE.fullmatch(line)
-        yield f"{match[1]}={match[3]}" if match else line
+    for number, typed in enumerate(lines, start=1):
+        line = _IGNORED.sub(lambda match: match[0] if match[1] else "", typed).strip()
+        if _SECOND_ITEM.search(_QUOTED.sub("", line)):
+            raise RefusedError(
+                f"--flagfile: line {number} of {path} has more than a flag and its value: "
+                f"{line!r}. Give each flag or comment a line of its own, or quote the value."
+            )
+        if match := _FLAG_AND_VALUE.fullmatch(line):
+            yield f"{match[1]}={_QUOTED.sub(lambda quoted: quoted[2], match[2])}"
+        elif line:
+            yield line

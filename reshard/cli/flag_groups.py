@@ -29,19 +29,18 @@ def source(group: Any) -> None:
 def other_targets(target: Any) -> None:
     one(target, "--devices", "N", "any topology, with --cores-per-device")
     one(target, "--cores-per-device", "K", "4 on v5p, 2 on v6e and tpu7x")
-    one(target, "--layouts", "FILE", "exactly these layouts; with --into, those of its CKPT")
     one(target, "--like", "CKPT", "exactly the layouts of this checkpoint")
 
 
 def prediction(parser: argparse.ArgumentParser) -> None:
     guess = parser.add_argument_group(
-        "prediction", "With --to or --devices the job's layouts are predicted. These correct that."
+        "prediction", "These correct the layouts that --to or --devices predicts."
     )
     one(guess, "--batch-size", "N", "the first feature's samples per device")
     one(guess, "--first-table", "T", "the table that the first feature looks up")
-    many(guess, "--stack", "A,B,C", "these tables share an optimizer, and so a stack")
+    many(guess, "--stack", "A,B,C", "these tables share an optimizer and stack")
     switch(guess, "--no-stacking", "give every table a stack of its own")
-    one(guess, "--tf-version", "X.Y", "the job's TensorFlow")
+    one(guess, "--tf-version", "X.Y", "the job's version of TensorFlow")
 
 
 def tables(parser: argparse.ArgumentParser) -> Any:
@@ -57,8 +56,13 @@ def edits(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("edits", "They apply in this order, to the source's names.")
     many(group, "--drop", "T", "leave a table out")
     many(group, "--row-map", "T=FILE.npy", "new row i is old row map[i]; -1 is a fresh row")
-    many(group, "--vocab", "T=OLD,NEW", "rows follow their tokens from one file to the other")
-    many(group, "--reserved", "T=N", "N rows, such as mask and OOV, precede the first token")
+    many(
+        group,
+        "--vocab",
+        "T=OLD,NEW",
+        "rows follow their tokens; both files have a token on each line",
+    )
+    many(group, "--reserved", "T=N", "N rows (mask, OOV) precede the first token")
     many(group, "--resize", "T=ROWS", "grow a table, or cut its last rows")
     many(group, "--widen", "T=WIDTH", "add columns, filled by --init")
     many(group, "--rename", "OLD=NEW", "rename a table")

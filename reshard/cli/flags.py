@@ -19,10 +19,13 @@ examples:
   reshard-checkpoint inspect runs/model
   reshard-checkpoint fit runs/model --to v5p-128 --to v6e-64 --ids sample.npz
   reshard-checkpoint convert runs/model/ckpt-1000 runs/bigger/ --to v5p-128
-  reshard-checkpoint convert runs/model export.safetensors --format safetensors --drop-slots
+  reshard-checkpoint convert runs/model tables.safetensors --drop-slots
   reshard-checkpoint verify runs/model runs/bigger
 
-exit status: 0 done or equal, 1 different, 2 bad usage or refused, 3 damaged input or failed I/O
+exit status:
+  0 done or equal, 1 different, 2 bad usage or refused, 3 damage or failed I/O
+
+COMMAND --help lists a command's flags.
 --flagfile FILE reads flags from a file, one per line. --verbosity 1 logs more.
 """
 
@@ -33,7 +36,8 @@ class _Parser(argparse_flags.ArgumentParser):  # type: ignore[misc]
         parsed, unknown = super().parse_known_args(args, namespace)
         for word in unknown:
             if word.startswith("-"):
-                flag, known = word.partition("=")[0], re.findall(r"--[a-z-]+", self.format_usage())
+                flag = word.partition("=")[0]
+                known = re.findall(r"^  (?:-h, )?(--[a-z-]+)", self.format_help(), re.MULTILINE)
                 self.error(f"There is no flag {flag}. {suggestion(flag, known)}")
         return parsed, unknown
 
@@ -55,14 +59,18 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, operands: str, summary: str) -> argparse.ArgumentParser:
         description = summary[0].upper() + summary[1:] + "."
         added: argparse.ArgumentParser = commands.add_parser(
-            name, help=summary, description=description, allow_abbrev=False
+            name,
+            help=summary,
+            usage=f"%(prog)s {operands}",
+            description=description,
+            allow_abbrev=False,
         )
         return added
 
-    inspect = command("inspect", "show a checkpoint's tables, slots and stacks")
+    inspect = command("inspect", "SRC [flags]", "show a checkpoint's tables, slots and stacks")
     inspect.add_argument("src", metavar="SRC", help=SOURCE)
     switch(inspect, "--json", "print JSON")
     switch(inspect, "--layouts", "print its layouts, as convert --layouts reads them")
@@ -72,11 +80,18 @@ def build_parser() -> argparse.ArgumentParser:
     flag_groups.source(inspect.add_argument_group("source"))
     flag_groups.running(inspect)
 
-    fit_flags(command("fit", "say whether the tables fit a slice, and which id limits they need"))
+    summary = "say whether the tables fit a slice, and which id limits they need"
+    fit_flags(command("fit", "SRC [SLICE ...] [flags]", summary))
 
-    convert = command("convert", "write a checkpoint in another layout or format")
+    convert = command(
+        "convert", "SRC DST [flags]", "write a checkpoint in another layout or format"
+    )
     convert.add_argument("src", metavar="SRC", help=SOURCE)
-    convert.add_argument("dst", metavar="DST", help="a new prefix, file or folder/")
+    convert.add_argument(
+        "dst",
+        metavar="DST",
+        help="a new prefix, file or folder/; an extension such as .npy sets the format",
+    )
     _target_flags(convert)
     _shared_flags(convert)
     result = convert.add_argument_group("result")
@@ -86,15 +101,19 @@ def build_parser() -> argparse.ArgumentParser:
     switch(result, "--resume", "finish an interrupted run with the same flags")
     switch(result, "--set-latest", "make TensorFlow's `checkpoint` file name DST")
 
-    verify = command("verify", "check checksums, and compare two checkpoints in any layouts")
+    verify = command(
+        "verify", "A [B] [flags]", "check checksums, and compare two checkpoints in any layouts"
+    )
     verify.add_argument("a", metavar="A", help=SOURCE)
     verify.add_argument("b", metavar="B", nargs="?", help="must hold what A does, after the edits")
     one(verify, "--layouts", "FILE", "describe a B that stores no layouts")
     _shared_flags(verify)
 
-    diff_flags(command("diff", "measure how far the tables moved between two checkpoints"))
+    diff_flags(
+        command("diff", "A B [flags]", "measure how far the tables moved between two checkpoints")
+    )
 
-    demo = command("demo", "inspect, convert and verify a small real checkpoint")
+    demo = command("demo", "[DIR]", "inspect, convert and verify a small real checkpoint")
     demo.add_argument("folder", metavar="DIR", nargs="?", help="keep the files here")
     return parser
 
@@ -103,9 +122,11 @@ def _target_flags(parser: argparse.ArgumentParser) -> None:
     target = parser.add_argument_group("target")
     one(target, "--to", "SLICE", "v5p-128, v6e-16, tpu7x-8, ..., or unsharded")
     flag_groups.other_targets(target)
-    formats = "tf, savedmodel, orbax, keras, dcp, torchsnapshot, torch, safetensors or npy"
+    one(target, "--layouts", "FILE", "exactly these layouts; with --into, those of its CKPT")
+    formats = "tf, savedmodel, orbax (JAX), keras, dcp (TorchRec), torchsnapshot, torch, "
+    formats += "safetensors or npy"
     one(target, "--format", "NAME", formats)
-    one(target, "--step", "N", "the step to write into a run's folder (default: the source's)")
+    one(target, "--step", "N", "the result's step number (default: the source's)")
     flag_groups.prediction(parser)
     limit_flags(parser, "store limits computed from this sample: .npz or Parquet")
 

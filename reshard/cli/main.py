@@ -38,8 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from reshard.cli import analysis_commands, commands, demo, terminal
     from reshard.cli.flag_files import expand
+    from reshard.cli.sentences import condense_error
 
-    command = None
+    command, arguments = None, {}
     try:
         parser = build_parser()
         arguments = vars(parser.parse_args(list(expand(sys.argv[1:] if argv is None else argv))))
@@ -53,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             status: int = getattr(homes.get(command, commands), command)(**arguments)
             return status
     except ReshardError as error:
-        terminal.complain("error", str(error))
+        whole = arguments.get("json")
+        terminal.complain("error", str(error) if whole else condense_error(str(error)))
         return REFUSED if isinstance(error, RefusedError) else FAILED
     except (OSError, MemoryError) as error:
         terminal.complain("error", str(error) or "Out of memory. Try a smaller --memory.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from reshard.api.reports import Conversion, Inspection, StackSummary, TableSummary
 from reshard.cli.sentences import condense, count, shorten
@@ -12,12 +12,14 @@ from reshard.units import format_size
 
 _MOST_TABLES = 30
 _MOST_STACKS = 5
+_FEW = 5
 _MOST_TENSORS = 10
 _MOST_SENTENCES = 10
-_STACK_NAME = 20
+STACK_NAME = 24
 _PICTURED_CORES = 16
 _PICTURED_TABLES = 8
 _THE_REST = "--json lists them all"
+PICK_SOME = f"--only GLOB picks some, and {_THE_REST}"
 
 
 def _shape(shape: Sequence[int]) -> str:
@@ -44,12 +46,21 @@ def _list(heading: str, sentences: Sequence[str]) -> None:
         say(f"  ... and {len(sentences) - _MOST_SENTENCES:,} more; {_THE_REST}.")
 
 
+def remarks(sentences: Mapping[str, Sequence[str]]) -> None:
+    """Lists of sentences, each under its heading."""
+    condensed = {heading: condense(whole) for heading, whole in sentences.items()}
+    for heading, shown in condensed.items():
+        _list(heading, shown)
+    if any(shown != list(sentences[heading]) for heading, shown in condensed.items()):
+        say("Repeats are shortened here; --json has every sentence whole.")
+
+
 def _stacks(heading: str, stacks: Sequence[StackSummary], with_limits: bool = False) -> None:
     stacks = sorted(stacks, key=lambda stack: -stack.bytes)
     several = len({stack.embedding for stack in stacks}) > 1
     rows = [
         (
-            f"{stack.embedding}:" * several + shorten(stack.name, _STACK_NAME),
+            f"{stack.embedding}:" * several + shorten(stack.name, STACK_NAME),
             len(stack.tables),
             _shape(stack.shape),
             f"{stack.devices} x {stack.cores_per_device}" if stack.devices else "unsharded",
@@ -68,7 +79,8 @@ def _stacks(heading: str, stacks: Sequence[StackSummary], with_limits: bool = Fa
     table(headings, limits if with_limits else [], _MOST_STACKS)
 
 
-def inspection(report: Inspection) -> None:
+def inspection(report: Inspection, brief: bool = False) -> None:
+    """`brief` leaves room for what follows it."""
     say(report.path)
     say(
         f"{report.format} format, {format_size(report.bytes)}: "
@@ -83,17 +95,17 @@ def inspection(report: Inspection) -> None:
         for t in report.tables
     ]
     headings = ("Table", "Shape", "Dtype", "Slots", "Embedding")[:columns]
-    table(headings, rows, _MOST_TABLES, f"--only GLOB picks some, and {_THE_REST}")
+    table(headings, rows, _FEW if brief else _MOST_TABLES, PICK_SOME)
     sharded = [stack for stack in report.stacks if stack.devices]
     _stacks("Stack", sharded, with_limits=True)
-    for stack in sharded if len(report.tables) <= _PICTURED_TABLES else ():
+    for stack in sharded if len(report.tables) <= _PICTURED_TABLES and not brief else ():
         home = stack.embedding, stack.name
         _picture(stack, [t for t in report.tables if (t.embedding, t.stack) == home])
     tensors = sorted(report.tensors, key=lambda tensor: len(tensor.shape) != 2)
     others = [(tensor.key, _shape(tensor.shape), tensor.dtype) for tensor in tensors]
     # With no tables to show, the user has come to look for a key.
     most = _MOST_TENSORS if report.tables else _MOST_TABLES
-    table(("Other tensor", "Shape", "Dtype"), others, most)
+    table(("Other tensor", "Shape", "Dtype"), others, _FEW if brief else most)
     _list("These flags take the plain tables among them:", report.table_flags)
 
 
@@ -108,7 +120,7 @@ def _picture(stack: StackSummary, tables: Sequence[TableSummary]) -> None:
         rows[label] = [(core - at.rotation) % cores for core in range(shown)]
     width, label_width = len(str(cores - 1)), max(map(len, rows))
     say()
-    name = shorten(stack.name, _STACK_NAME)
+    name = shorten(stack.name, STACK_NAME)
     say(f"Stack {name}: first row id on each core; the next is {cores} later")
     for label, cells in rows.items():
         devices = [cells[start : start + per_device] for start in range(0, shown, per_device)]
@@ -120,11 +132,7 @@ def conversion(report: Conversion) -> None:
     say(f"{report.source} -> {report.destination} ({report.format})")
     _stacks("Before", report.stacks_before)
     _stacks("After", report.stacks_after)
-    changes, assumptions = condense(report.changes), condense(report.assumptions)
-    _list("Changes:", changes)
-    _list("Assumed:", assumptions)
-    if (changes, assumptions) != (report.changes, report.assumptions):
-        say("Repeats are shortened here; --json has every sentence whole.")
+    remarks({"Changes:": report.changes, "Assumed:": report.assumptions})
     say()
     size = format_size(report.bytes_to_move)
     if report.dry_run:
@@ -153,4 +161,4 @@ def verification(report: Verification) -> None:
         say(f"Equal: {tables}{others * bool(report.tensors_compared)}. {checked}")
     else:
         say(f"Different: {report.paths[0]} and {report.paths[1]}")
-        _list("Differences:", condense(difference.message for difference in report.differences))
+        remarks({"Differences:": [difference.message for difference in report.differences]})

@@ -19,6 +19,7 @@ from reshard.cli.sentences import condense
 _COLORS = {"error": 31, "warning": 33}
 _UNLIMITED = 10_000
 _HELD_SECONDS = 3
+_COLUMN_GAP = 2
 
 
 def printable(text: str) -> str:
@@ -71,22 +72,46 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     from rich.table import Table
     from rich.text import Text
 
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    console = Console(width=_width(sys.stdout))
+    for heading, width in zip(headings, _column_widths([headings, *cells]), strict=True):
+        table.add_column(heading, max_width=width)
+    for row in cells:
+        table.add_row(*map(Text, row))
+    console = Console(width=_UNLIMITED)
     with console.capture() as captured:
         console.print(table)
     write(sys.stdout, re.sub(" +\n", "\n", captured.get()))
 
 
+def _column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    """The last columns wrap first, and only at spaces: a name that is cut cannot be copied."""
+    from rich.cells import cell_len
+
+    columns = list(zip(*rows, strict=True))
+    widths = [max(1, *map(cell_len, column)) for column in columns]
+    excess = sum(widths) + _COLUMN_GAP * (len(widths) - 1) - _width(sys.stdout)
+    narrowed = widths.copy()
+    for at in range(len(widths) - 1, 0, -1):
+        longest_word = max(map(cell_len, " ".join(columns[at]).split()), default=1)
+        narrowed[at] = max(longest_word, widths[at] - max(0, excess))
+        excess -= widths[at] - narrowed[at]
+    # Where wrapping cannot make the rows fit, it would only add lines.
+    return widths if excess > 0 else narrowed
+
+
+def _with_flags_below(line: str) -> str:
+    """An indented line has flags or a file to copy, so it breaks only before a flag."""
+    fits = len(line) <= _width(sys.stderr)
+    return line if fits else re.sub(r"(:|, or) (?=--\w)", r"\1\n    ", line)
+
+
 def complain(level: str, message: str) -> None:
     first, *rest = map(printable, f"{level}: {message}".split("\n"))
-    # Indented lines are flags or files to copy, and stay whole.
-    lines = [at if at.startswith(" ") else _wrapped(at, sys.stderr, 0) for at in (first, *rest)]
-    text = "\n".join(lines)
+    text = "\n".join(
+        _with_flags_below(line) if line.startswith(" ") else _wrapped(line, sys.stderr, 0)
+        for line in (first, *rest)
+    )
     if sys.stderr.isatty():
         text = f"\x1b[{_COLORS.get(level, 0)}m{level}:\x1b[0m{text[len(level) + 1 :]}"
     with contextlib.suppress(OSError):
