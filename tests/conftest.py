@@ -5,6 +5,8 @@ import pytest
 # Nothing here may look for a cloud's metadata server or for an accelerator.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", JAX_PLATFORMS="cpu", NO_GCE_CHECK="true")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# The command wraps its messages at this width, which pytest-xdist passes to its workers.
+os.environ.pop("COLUMNS", None)
 
 pytest_plugins = ["tests.support.stores", "tests.support.proxy"]
 

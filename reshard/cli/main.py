@@ -12,6 +12,10 @@ from reshard.cli.flags import build_parser
 from reshard.errors import RefusedError, ReshardError
 
 REFUSED, FAILED, INTERRUPTED = 2, 3, 130
+_OUT_OF_MEMORY = (
+    "Out of memory. Try a smaller --memory. That flag does not bound the plan, which grows with "
+    "the cores and with the tables in one stack (see --no-stacking)."
+)
 
 
 def run() -> None:
@@ -22,7 +26,10 @@ def run() -> None:
     # A pre-empted machine sends SIGTERM. Like Ctrl-C, it lets the journal catch up first.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _open_closed_streams()
-    sys.exit(main())
+    status = main()
+    # The interpreter would otherwise walk over every object once more as it ends.
+    gc.freeze()
+    sys.exit(status)
 
 
 def _open_closed_streams() -> None:
@@ -58,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         terminal.complain("error", str(error) if whole else condense_error(str(error)))
         return REFUSED if isinstance(error, RefusedError) else FAILED
     except (OSError, MemoryError) as error:
-        terminal.complain("error", str(error) or "Out of memory. Try a smaller --memory.")
+        terminal.complain("error", _OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error))
         return FAILED
     except KeyboardInterrupt:
         hint = " Run it again with --resume to finish." if command == "convert" else ""

@@ -38,8 +38,12 @@ def _of_rows(table: EditedTable, old: Table, label: str, remarks: Remarks) -> It
             f"Mapped the {rows:,} rows of {subject} to {table.shape[0]:,}: {counts.kept:,} kept, "
             f"{counts.new:,} new and {counts.dropped:,} dropped."
         )
-        if not counts.kept:
-            remarks.warnings.append(f"No row of {subject} is kept. Check its map or vocabulary.")
+        # Vocabularies with no token in common still keep the reserved rows.
+        if counts.kept * 10 < min(rows, table.shape[0]):
+            remarks.warnings.append(
+                f"{counts.kept:,} of the {rows:,} rows of {subject} are kept. Check its map or "
+                "vocabularies."
+            )
     elif more := table.shape[0] - rows:
         verb = "Added" if more > 0 else "Dropped the last"
         yield f"{verb} {abs(more):,} rows of {subject}: {rows:,} to {table.shape[0]:,}."

@@ -23,16 +23,17 @@ _STATE_KEY = re.compile(r"optim|opt_state|state[./]\d|slot|exp_avg|moment|veloci
 _GENERIC_WORDS = {"", "attributes", "variable_value", "value", "table"}
 
 
-def kept_tensors(source: Checkpoint, keys: Iterable[str]) -> set[Tensor]:
-    """Those that `--keep` names."""
-    kept = set()
+def kept_tensors(checkpoints: Sequence[Checkpoint], keys: Iterable[str]) -> set[Tensor]:
+    """Those that `--keep` names, in any of the checkpoints."""
+    kept: set[Tensor] = set()
     for key in sorted(keys):
-        if (tensor := find_tensor(key, source.others)) is None:
+        found = [tensor for each in checkpoints if (tensor := find_tensor(key, each.others))]
+        if not found:
             raise RefusedError(
                 f"--keep: there is no tensor {key!r} outside the tables. "
-                + suggestion(key, source.others)
+                + suggestion(key, [other for each in checkpoints for other in each.others])
             )
-        kept.add(tensor)
+        kept.update(found)
     return kept
 
 

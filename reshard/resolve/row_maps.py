@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import io
 import os
-import tokenize
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
 
 from reshard import storage
 from reshard.engine.reader import Reader
-from reshard.errors import RefusedError
+from reshard.errors import DamagedError, RefusedError
+from reshard.formats.npy.header import read_header
 from reshard.model.checkpoint import Table
 from reshard.model.target import EditedTable, RowCounts
 from reshard.model.tensor import Array, Chunk, Extent, Tensor
 from reshard.storage.base import truncated
 
-_HEADER_BYTES = 10_000
 _SCAN_ROWS = 1 << 19
 _WINDOW_ROWS = 1 << 25
 
@@ -67,19 +64,12 @@ def _open_npy(path: str) -> Tensor:
     info = storage.stat(path)
     if info is None:
         raise RefusedError(f"--row-map: there is no file at {path}.")
-    header = io.BytesIO(storage.read_range(path, 0, min(info.size, _HEADER_BYTES)))
-    npy = np.lib.format
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            old = npy.read_magic(header) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-                header
-            )
-    except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
+        shape, _, dtype, start = read_header(path, info.size)
+    except DamagedError as error:
         raise RefusedError(f"--row-map: {path} is not an array saved by numpy.save.") from error
     _require_ids(shape, dtype, f"--row-map: {path}")
-    extent = Extent(path, header.tell(), shape[0] * dtype.itemsize)
+    extent = Extent(path, start, shape[0] * dtype.itemsize)
     if extent.offset + extent.size > info.size:
         raise truncated(path, extent.offset + extent.size)
     return Tensor.of(path, dtype.name, dtype.itemsize, shape, [Chunk((0,), shape, extent)])

@@ -88,7 +88,7 @@ def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = No
     written = [table for table, _ in placed if table.source in ours]
     _require_known_slots(request.edits, written)
     stacks = make_stacks(placed)
-    _account_for_others(request, source, _as_in(result, placed), base is source, remarks)
+    _account_for_others(request, source, base, _as_in(result, placed), remarks)
     note_changes(selected, written, request.edits, remarks)
     if host and request.with_dense:
         pairs = zip((table.source for table, _ in placed), replaced, strict=True)
@@ -189,10 +189,15 @@ def _as_in(result: Checkpoint | None, placed: list[Placed]) -> list[Placed]:
 
 
 def _account_for_others(
-    request: Request, source: Checkpoint, placed: list[Placed], copied: bool, remarks: Remarks
+    request: Request,
+    source: Checkpoint,
+    base: Checkpoint | None,
+    placed: list[Placed],
+    remarks: Remarks,
 ) -> None:
-    kept = kept_tensors(source, request.reading.keep)
-    if copied or not (request.edits.drop_slots or request.edits.optimizer or request.with_dense):
+    kept = kept_tensors([source, base or source], request.reading.keep)
+    leaves_state = request.edits.drop_slots or request.edits.optimizer or request.with_dense
+    if base is source or not leaves_state:
         account_for_look_alikes(source, placed, kept, remarks)
     warn_of_state_as_tables([table for table, _ in placed], remarks)
 

@@ -53,7 +53,7 @@ class Restoration:
         self._members = list(dict.fromkeys(m for v in self.variables for m in v.stack.members))
         # Unclaimed state matters only where it could be a slot that the job now lacks.
         lacking = [m for m in self._members if not all(c.source for c in m[0].contents.values())]
-        kept = kept_tensors(source, request.reading.keep)
+        kept = kept_tensors([source], request.reading.keep)
         if not request.edits.drop_slots:
             account_for_look_alikes(source, lacking, kept, remarks)
         self._warnings = remarks.warnings

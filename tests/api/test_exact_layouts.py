@@ -47,7 +47,9 @@ def test_a_layouts_file_that_tensorflow_wrote(saved, tmp_path, encode):
     job, message = pinned_job()
     (tmp_path / "job").write_bytes(encode(message))
     report = reshard.convert(saved[0], tmp_path / "b", layouts=tmp_path / "job")
-    assert (report.assumptions, report.warnings) == ([], [])
+    [warning] = report.warnings
+    assert "id limits" in warning
+    assert not report.assumptions
     assert_same(job.restore(tmp_path / "b"), saved[1])
 
 

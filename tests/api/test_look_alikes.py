@@ -71,3 +71,13 @@ def test_a_wrong_key_is_refused(tmp_path, flags, cause):
     save(tmp_path)
     with pytest.raises(reshard.RefusedError, match=cause):
         convert(tmp_path, **flags)
+
+
+def test_keep_may_name_a_tensor_that_only_the_host_has(tmp_path):
+    tensors = save(tmp_path)
+    host = {key: distinct((10, 4), key) for key in ("emb.weight", "shadow.emb.weight")}
+    safetensors.numpy.save_file(host, tmp_path / "host.safetensors")
+    flags = {"into": tmp_path / "host.safetensors", "key": "emb.weight", "row_map": None}
+    _, stored = convert(tmp_path, keep="shadow.emb.weight", **flags)
+    np.testing.assert_array_equal(stored["emb.weight"], tensors["model.emb.weight"])
+    np.testing.assert_array_equal(stored["shadow.emb.weight"], host["shadow.emb.weight"])

@@ -112,3 +112,11 @@ def test_a_vocabulary_longer_than_its_table_is_refused(saved, tmp_path):
     files = write(tmp_path, *vocabularies(0, 150))
     with pytest.raises(reshard.RefusedError, match="150 tokens after 1 reserved"):
         reshard.convert(saved[0], tmp_path / "b", to="unsharded", vocab=files, reserved="user=1")
+
+
+def test_vocabularies_with_no_token_in_common_warn(saved, tmp_path):
+    old = vocabularies(0, 148)[0]
+    files = write(tmp_path, old, [f"{token}\t{count}" for count, token in enumerate(old)])
+    edits = {"vocab": files, "reserved": "user=2"}
+    report = reshard.convert(saved[0], tmp_path / "b", to="unsharded", dry_run=True, **edits)
+    assert any("2 of the 150 rows" in warning for warning in report.warnings)

@@ -136,11 +136,20 @@ def test_a_crash_while_filling_is_resumed(steps, results, tmp_path, monkeypatch,
 @every_writer
 def test_a_destination_inside_the_source_is_refused(results, writer):
     name, flags = WRITERS[writer]
-    for source in filter(Path.is_dir, (results[writer], results["orbax"])):
+    step = results[writer if writer.startswith("orbax") else "orbax"]
+    for source in filter(Path.is_dir, (results[writer], step)):
         before = contents(source)
         with pytest.raises(RefusedError, match="is inside the checkpoint"):
             reshard.convert(source, source / "export" / name, **{"format": writer} | flags)
         assert contents(source) == before
+
+
+def test_a_jax_step_is_not_turned_into_a_keras_one(results, tmp_path):
+    with pytest.raises(RefusedError, match=r"--key leaves no table.*give --into"):
+        convert(results["orbax"], tmp_path, "orbax-keras")
+    host = results["orbax-keras"]
+    report = reshard.convert(results["orbax"], tmp_path / "new", into=host)
+    np.testing.assert_equal(published(report.destination), published(host))
 
 
 @every_writer
@@ -164,7 +173,7 @@ def test_an_export_that_becomes_the_latest_says_so(steps, tmp_path, writer):
 
 @every_writer
 def test_a_dry_run_shows_the_plan_for_an_existing_destination(steps, results, writer):
-    (name, flags), folder = WRITERS[writer], results[writer].parents[writer == "orbax"]
+    (name, flags), folder = WRITERS[writer], results[writer].parents[writer.startswith("orbax")]
     before = contents(folder)
     report = reshard.convert(steps[0], folder / name, dry_run=True, **flags)
     assert report.bytes_to_move

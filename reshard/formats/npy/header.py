@@ -20,8 +20,8 @@ _HEADER_BYTES = 10_012
 """NumPy's own limit, with the bytes before the header."""
 
 
-def read_array(path: str, size: int, key: str) -> tuple[Tensor, str | None]:
-    """The array, and what keeps its bytes from being read as numbers, if anything does."""
+def read_header(path: str, size: int) -> tuple[tuple[int, ...], bool, np.dtype[np.generic], int]:
+    """The shape, whether the order is by column, the dtype, and where the values start."""
     file, npy = io.BytesIO(storage.read_range(path, 0, min(size, _HEADER_BYTES))), np.lib.format
     with parsing(path, "what numpy.save writes"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -30,8 +30,13 @@ def read_array(path: str, size: int, key: str) -> tuple[Tensor, str | None]:
             header = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
         except (SyntaxError, tokenize.TokenError) as error:
             raise ValueError("its header cannot be parsed") from error
-        shape, by_column, dtype = counts(header[0]), header[1], header[2]
-    extent = Extent(path, file.tell(), size - file.tell(), owner=key)
+        return counts(header[0]), header[1], header[2], file.tell()
+
+
+def read_array(path: str, size: int, key: str) -> tuple[Tensor, str | None]:
+    """The array, and what keeps its bytes from being read as numbers, if anything does."""
+    shape, by_column, dtype, start = read_header(path, size)
+    extent = Extent(path, start, size - start, owner=key)
     needed = math.prod(shape) * dtype.itemsize
     if extent.size < needed and not dtype.hasobject:
         raise truncated(path, extent.offset + needed)

@@ -53,7 +53,13 @@ def spec_files(
     texts = {}
     for file, by_name in files.items():
         if not by_name:
-            raise RefusedError(f"--drop leaves no table for {file} to describe.")
+            for_keras = any(is_for_keras(embedding, base) for embedding in placement.stacks)
+            raise RefusedError(
+                f"--key leaves no table for JAX's {file} to describe. To move these tables to "
+                "keras-rs, give --into with a checkpoint of that job."
+                if for_keras
+                else f"--drop leaves no table for {file} to describe."
+            )
         message = EmbeddingSpec(stacked_table_specs=by_name.values())
         texts[file] = text_format.MessageToString(message).encode()
     return texts, described
