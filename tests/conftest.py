@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -7,6 +8,9 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", JAX_PLATFORMS="cpu", NO_GCE_
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # The command wraps its messages at this width, which pytest-xdist passes to its workers.
 os.environ.pop("COLUMNS", None)
+# Without cached bytecode, each of the many child processes would compile its framework again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 pytest_plugins = ["tests.support.stores", "tests.support.proxy"]
 

@@ -114,6 +114,7 @@ def large(steps, tmp_path_factory):
     return prefix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_real_process_killed_at_random_moments(large, tmp_path, writer):
     (name, flags), rng = WRITERS[writer], random.Random(writer)
