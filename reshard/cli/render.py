@@ -156,7 +156,8 @@ def verification(report: Verification) -> None:
     if len(report.paths) == 1:
         say(f"OK: {report.paths[0]} is complete. {checked}")
     elif report.ok:
-        tables = f"{count(report.tables_compared, 'table')} with their slots, row by row"
+        their = "its" if report.tables_compared == 1 else "their"
+        tables = f"{count(report.tables_compared, 'table')} with {their} slots, row by row"
         others = f", and {count(report.tensors_compared, 'other tensor')}, only as bytes"
         say(f"Equal: {tables}{others * bool(report.tensors_compared)}. {checked}")
     else:
