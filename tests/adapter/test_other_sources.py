@@ -2,6 +2,7 @@
 """Object stores, and the checkpoints of other TensorFlow versions. For the main suite only."""
 
 import pytest
+import tensorflow as tf
 
 import reshard
 from reshard.adapter import TpuEmbeddingV3CheckpointAdapter as Adapter
@@ -49,3 +50,11 @@ def test_samples(version, registered):
 def test_the_sample_without_layouts_is_refused(registered):
     with pytest.raises(reshard.RefusedError, match="--source-layouts"):
         Job().restore(sample("tf_sparsecore/tf2.16") / "ckpt-1000")
+
+
+def test_a_stack_saved_without_its_embedding_is_not_a_plain_table(registered, tmp_path):
+    job = Job(tables={"t": (128, 8)})
+    bare = tf.train.Checkpoint(t=job.filled()[0]._variables["t"]["parameters"])
+    prefix = tf.train.Checkpoint(embedding=bare).write(f"{tmp_path}/a")
+    with pytest.raises(reshard.RefusedError, match="is the SparseCore stack 't'"):
+        job.but(devices=2).restore(prefix)

@@ -13,7 +13,7 @@ from reshard import storage
 from reshard.adapter.tensorflow.internals import tf
 from reshard.errors import RefusedError, StorageError
 from reshard.formats.tensorflow import graph as graphs
-from reshard.formats.tensorflow import reader
+from reshard.formats.tensorflow import plain, reader
 from reshard.formats.tensorflow.bundle import Bundle, read_bundle
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import ReadOptions, Table
@@ -89,6 +89,9 @@ class StoredCheckpoint:
         tensors = {name: self._checkpoint.bundle.tensors[key] for name, key in keys.items() if key}
         tables = []
         for name in sorted(tensors.keys() & wanted):
+            full_name = self.graph.full_name(children[name])
+            if why := plain.why_out_of_order(tensors[name], full_name, self._checkpoint.others):
+                raise RefusedError(f"{self.prefix}: {why}")
             slots = {
                 child.removeprefix(f"{name}/"): tensor
                 for child, tensor in tensors.items()

@@ -33,7 +33,7 @@ def find_tables(
     for name, tensor in found.items():
         tables.append(Table.from_tensor(name, tensor))
         full_name = graph.full_name(nodes[tensor.key]) if tensor.key in nodes else ""
-        if reason := _why_out_of_order(tensor, full_name, tensors):
+        if reason := why_out_of_order(tensor, full_name, tensors):
             raise RefusedError(f"--table {name}: {reason}")
         if tensor.key not in nodes:
             notes += _doubts(name, tensor, graph)
@@ -55,7 +55,7 @@ def _key_at(path: str, graph: Graph, is_target: bool, notes: list[str]) -> str |
     return None if node is None else graph.value_key(node)
 
 
-def _why_out_of_order(tensor: Tensor, full_name: str, tensors: Mapping[str, Tensor]) -> str | None:
+def why_out_of_order(tensor: Tensor, full_name: str, tensors: Mapping[str, Tensor]) -> str | None:
     if tensor.key.endswith("-values") and f"{tensor.key.removesuffix('values')}keys" in tensors:
         return (
             f"{tensor.key!r} holds the values of a hash table, which lie in no order of ids. "
