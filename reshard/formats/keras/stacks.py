@@ -80,7 +80,7 @@ def described_tables(
     """Raises Undescribed, with the file to fill in, unless the user's file says enough."""
     layouts = finding.described_layouts(layer.path, config, options)
     if not layouts:
-        raise Undescribed(_request(layer, config, origin))
+        raise Undescribed(_request(layer, config, options, origin))
     stacks = in_variable_order(layouts)
     runs = [list(run) for _, run in itertools.groupby(stacks, lambda at: at[0].stack_shape)]
     known = {table.name: table.optimizer for table in config.tables} if config else {}
@@ -138,14 +138,16 @@ def _tables(layer: StackedLayer, stacks: Sequence[NotedStack]) -> list[Table]:
     return tables
 
 
-def _request(layer: StackedLayer, config: LayerConfig | None, origin: str) -> str:
+def _request(
+    layer: StackedLayer, config: LayerConfig | None, options: ReadOptions, origin: str
+) -> str:
     shapes = {f"stack{number}": shape for number, (shape, _) in enumerate(layer.runs)}
     more = []
     if not config and any(size > 1 for _, size in layer.runs):
         more.append("# Where several stacks have one shape, give each a name of its own.")
     if not config and any(size > 2 for _, size in layer.runs):
         more.append(_OPTIMIZER_LINE)
-    request = finding.request_for_layouts(layer.path, shapes, config, None, origin, more)
+    request = finding.request_for_layouts(layer.path, shapes, config, options, None, origin, more)
     if config:
         return request
     return (

@@ -36,7 +36,7 @@ def find_layouts(
     """For a container that stores the name of each stack, and perhaps the number of devices."""
     described = described_layouts(embedding, config, options)
     if not described:
-        raise Undescribed(request_for_layouts(embedding, shapes, config, devices, origin))
+        raise Undescribed(request_for_layouts(embedding, shapes, config, options, devices, origin))
     layouts = [layout for layout in described if layout.stack in shapes]
     topology = described[0].topology
     other_devices = devices is not None and (not topology or topology.devices != devices)
@@ -83,6 +83,7 @@ def request_for_layouts(
     embedding: str,
     shapes: Mapping[str, tuple[int, ...]],
     config: LayerConfig | None,
+    options: ReadOptions,
     devices: int | None,
     origin: str,
     more: Sequence[str] = (),
@@ -92,6 +93,10 @@ def request_for_layouts(
     lines = ['topology: "SLICE"  # The slice that saved it, such as v5p-8 or v6e-16.']
     if devices:
         lines = [f"devices: {devices}", "cores_per_device: CORES  # 4 on v5p, 2 on v6e and tpu7x"]
+    ask = "Fill in this file, and pass it with --source-layouts:"
+    if given := options.topology:
+        lines = [f"devices: {given.devices}", f"cores_per_device: {given.cores_per_device}"]
+        ask = f"--source-layouts lists none of its tables, and no config does either. {ask}"
     for stack, shape in () if config else shapes.items():
         lines += [
             f"# A line for each table in this stack of shape {list(shape)}, in feature order:",
@@ -101,7 +106,7 @@ def request_for_layouts(
     return "\n  ".join(
         [
             f"{origin}: {embedding!r} holds SparseCore stacks of keras-rs, which does not store "
-            f"{lacks}.\nFill in this file, and pass it with --source-layouts:",
+            f"{lacks}.\n{ask}",
             *lines,
             *more,
         ]

@@ -54,6 +54,12 @@ def test_the_topology_is_asked_for_and_is_enough(tmp_path):
         read_values(ARCHIVE, source_layouts=topology_file(tmp_path, "v5p-8"))
 
 
+def test_a_topology_without_a_config_is_said_to_lack_the_tables(tmp_path):
+    with pytest.raises(RefusedError, match="lists none of its tables") as refusal:
+        read_values(weights_file(tmp_path), source_layouts=topology_file(tmp_path))
+    assert "tables {" in str(refusal.value) and "SLICE" not in str(refusal.value)
+
+
 def test_typed_layouts_may_not_contradict_the_config(tmp_path):
     text = topology_file(tmp_path).read_text()
     for name in ("zip", "user", "item", "wide"):
