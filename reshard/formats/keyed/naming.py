@@ -85,6 +85,9 @@ class Naming:
             peers = (peer for peer in source.tables if peer.embedding == table.embedding)
             for old in [table.source] if table.source else peers:
                 key = self._carried(old.tensors[PARAMETERS].key)
+                stack = f"{self._escaped(old.layout.stack)}.weight"
+                if old.layout.topology and key.endswith(stack):
+                    return f"{key.removesuffix(stack)}{name}.weight"
                 match = TABLE_KEY.fullmatch(key)
                 if match and match["name"] in map(self._escaped, (old.name, old.layout.stack)):
                     return f"{match['head']}{match['kind']}.{name}.weight"

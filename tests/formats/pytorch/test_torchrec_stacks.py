@@ -48,3 +48,11 @@ def test_stacks_stream_to_and_from_an_object_store(saved, s3_bucket):
     reshard.convert(saved[0], first, format="dcp", to="v6e-2")
     assert reshard.convert(first, second, to="v5p-8", verify=True).verification.ok
     assert_same(read_values(second), saved[1])
+
+
+@pytest.mark.parametrize("format", ["safetensors", "torch", "torchsnapshot", "dcp"])
+def test_a_stack_with_a_slash_in_its_name_gives_each_table_a_key(saved, tmp_path, format):
+    (prefix, values), paths = saved, (tmp_path / "stacked", tmp_path / "out")
+    reshard.convert(prefix, paths[0], format="dcp", to="v6e-2", rename="user=a/b")
+    assert reshard.convert(*paths, format=format, to="unsharded", verify=True).verification.ok
+    assert_same(read_values(paths[1]), {t.replace("user", "a/b"): v for t, v in values.items()})
