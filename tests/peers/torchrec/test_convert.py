@@ -288,3 +288,21 @@ def test_a_damaged_slot_is_noticed(saved, tmp_path):
     with pytest.raises(reshard.DamagedError):
         reshard.convert(copy, tmp_path / "out", to="v6e-2")
     assert not (tmp_path / "out").exists()
+
+
+def test_saved_param_groups_are_said_to_name_the_old_stacks(tmp_path):
+    old, new = TpuJob(SHAPES).fill(values := make_values()), TpuJob(SHAPES, auto_stack=False)
+    (optimizer := old.collection.fused_optimizer).save_param_groups(True)
+    old.save(tmp_path / "in", state=old.state() | {"optim": optimizer.state_dict()})
+    same = convert(tmp_path / "in", tmp_path / "same", to="v6e-2")
+    assert "param_groups" not in "".join(same.warnings)
+    report = convert(tmp_path / "in", tmp_path / "out", no_stacking=True)
+    assert "save_param_groups(False)" in "".join(report.warnings)
+    (optimizer := new.collection.fused_optimizer).save_param_groups(True)
+    dcp.load(state := {"optim": optimizer.state_dict()}, checkpoint_id=tmp_path / "out")
+    with pytest.raises(ValueError, match="not found"):
+        optimizer.load_state_dict(state["optim"])
+    optimizer.save_param_groups(False)
+    dcp.load(state := new.state(), checkpoint_id=tmp_path / "out")
+    optimizer.load_state_dict(state["optim"])
+    assert_same(new.values(), values)

@@ -99,9 +99,21 @@ class StackKeys:
         for path, stacks in by_path.items():
             self._add(self._collection(path, stacks), stacks, several=len(by_path) > 1)
         self._staying = [path for path in old if path not in replaced]
+        names = {name for path in replaced for name in old[path].stacks}
+        if base and replaced and names != {stack.name for stack in request.stacks}:
+            self._warn_of_param_groups(base)
         if base and replaced and not self.members:
             request.remarks.changes.append(
                 "Dropped the SparseCore collection's learning rates. A plain one has none."
+            )
+
+    def _warn_of_param_groups(self, base: DcpCheckpoint) -> None:
+        groups = ".".join(map(str, (*optimizer_root(base), "param_groups")))
+        if any(f"{key}.".startswith(f"{groups}.") for key in base.metadata.described):
+            self._request.remarks.warnings.append(
+                f"{groups!r} is copied as it is, and still names the old stacks, so the "
+                "optimizer's load_state_dict would fail. Load it with save_param_groups(False), "
+                "and set its learning rate again."
             )
 
     def marker(self) -> tuple[Marker, dict[str, list[TableLayout]]] | None:
