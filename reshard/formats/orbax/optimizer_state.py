@@ -85,7 +85,7 @@ def require_mirrors_alike(
                 )
             state = (table for stack in stacks.get(other, ()) for table, _ in stack.members)
             if any(map(_draws_new_rows, state)):
-                raise RefusedError(f"{subject}, so its new rows must not be random: --init zeros")
+                raise RefusedError(f"{subject}, so its new cells must not be random: --init zeros")
 
 
 def _rows(stacks: Sequence[Stack]) -> set[object]:
@@ -103,4 +103,5 @@ def _row_map(table: EditedTable) -> bytes:
 
 
 def _draws_new_rows(table: EditedTable) -> bool:
-    return table.may_have_new_rows and "normal" in table.contents[PARAMETERS].new_rows.kind
+    grows = table.may_have_new_rows or table.is_widened
+    return grows and "normal" in table.contents[PARAMETERS].new_rows.kind

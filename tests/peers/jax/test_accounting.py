@@ -98,6 +98,8 @@ def test_a_mirror_of_the_stacks_moves_with_them(cli, source, tmp_path):
         status, _, errors = cli(*command, *one_sided)
         assert status == 2
         assert "the same edits" in errors
+    wider = ["--widen", "params/layer:user=8", "--widen", "opt_state/ema/layer:user=8"]
+    assert "--init zeros" in cli(*command, *wider)[2]
     command += ["--resize", "params/layer:zip=75", "--resize", "opt_state/ema/layer:zip=75"]
     assert "--init zeros" in cli(*command)[2]
     assert cli(*command, "--init", "zeros")[0] == 0
