@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from google.protobuf.message import DecodeError, Message
 
@@ -58,6 +59,8 @@ class Bundle:
     extents: Mapping[bytes, Extent]
     """The bytes of each entry that has any."""
     files: Mapping[str, FileInfo]
+    parts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """The variable of each tensor that holds a slot for only some of its partitions."""
 
     def read_string(self, key: str) -> bytes:
         """A scalar string, checked."""
@@ -91,7 +94,7 @@ class Bundle:
                 entries[new] = donor.entries[old]
                 if old in donor.extents:
                     extents[new] = donor.extents[old]
-        return Bundle(tensors, entries, extents, self.files)
+        return Bundle(tensors, entries, extents, self.files, parts=self.parts)
 
 
 def has_unknown_fields(message: Message) -> bool:
@@ -159,7 +162,7 @@ def read_bundle(prefix: str) -> Bundle:
         extents[key] = Extent(file, entry.offset, entry.size, checksum, name)
         return Chunk(start, shape, extents[key])
 
-    tensors = {}
+    tensors, parts = {}, {}
     for key, entry in entries.items():
         if key.startswith(b"\0"):
             continue
@@ -174,10 +177,34 @@ def read_bundle(prefix: str) -> Bundle:
             )
             chunks.append(chunk(encoding.slice_key(key, bounds), name, start, sizes))
         dtype, itemsize = DTYPES.get(entry.dtype, (f"dtype {entry.dtype}", 0))
+        if variable := _partly_covered(name, entry, entries):
+            parts[name] = variable
+            shape, chunks = _end_to_end(chunks)
         tensors[name] = Tensor.of(name, dtype, itemsize, shape, chunks)
     _require_disjoint(extents, path)
     files = {file: info for file, info in {path: index_info, **found}.items() if info}
-    return Bundle(tensors, entries, extents, files)
+    return Bundle(tensors, entries, extents, files, parts=parts)
+
+
+def _partly_covered(name: str, entry: BundleEntry, entries: Mapping[bytes, BundleEntry]) -> str:
+    """Under a variable scope, TensorFlow 1 gives each partition's slot a name of its own, such as
+    `VARIABLE/art_0/Adagrad`, and yet the shape of the whole. Gives that variable, if any."""
+    if not (entry.slices and entry.shape.dim and re.search(r"\d/[^/]+$", name)):
+        return ""
+    words, ours = name.rsplit("/", limits.NESTING), {tuple(_bounds(s)) for s in entry.slices}
+    for variable in ("/".join(words[:cut]) for cut in range(1, len(words) - 1)):
+        whole = entries.get(index_key(variable), BundleEntry())
+        if whole.shape == entry.shape and ours < {tuple(_bounds(s)) for s in whole.slices}:
+            return variable
+    return ""
+
+
+def _end_to_end(chunks: list[Chunk]) -> tuple[tuple[int, ...], list[Chunk]]:
+    rows, placed = 0, []
+    for chunk in chunks:
+        placed.append(replace(chunk, start=(rows, *(0 for _ in chunk.start[1:]))))
+        rows += chunk.shape[0]
+    return (rows, *chunks[0].shape[1:]), placed
 
 
 def _require_bytes(path: str, info: FileInfo | None, needed: int) -> None:

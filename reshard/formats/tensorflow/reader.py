@@ -65,7 +65,7 @@ def describe(
     flagged |= {key + graphs.VALUE_SUFFIX for key in flagged}
     flagged |= {tensor.key for table in named for tensor in table.all_tensors}
     free = {key: tensor for key, tensor in unclaimed.items() if key not in flagged}
-    state = OptimizerState(graph, bundle.tensors, free)
+    state = OptimizerState(graph, bundle, free)
     tables = [state.attach(table) for table in (*scan.tables, *named)]
     in_tables = {tensor for table in tables for tensor in table.all_tensors}
     _require_known_encoding(prefix, bundle, in_tables)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from reshard import limits
 from reshard.formats.tensorflow import graph as graphs
+from reshard.formats.tensorflow.bundle import Bundle
 from reshard.formats.tensorflow.graph import Graph
 from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 from reshard.model.checkpoint import Table
@@ -56,10 +57,8 @@ def plain_name(slot: str) -> str:
 
 
 class OptimizerState:
-    def __init__(
-        self, graph: Graph, keys: Collection[str], candidates: Mapping[str, Tensor]
-    ) -> None:
-        """`keys` are all that are stored, and `candidates` the tensors that may become slots."""
+    def __init__(self, graph: Graph, bundle: Bundle, candidates: Mapping[str, Tensor]) -> None:
+        """`candidates` are the tensors that may become slots."""
         self.in_graph: dict[str, OptimizerSlot] = {}
         self.in_lists: dict[str, str] = {}
         """The path of the optimizer that lists each key."""
@@ -68,7 +67,9 @@ class OptimizerState:
         self._rmsprops: set[str] = set()
         self._read_slot_variables(graph)
         self._read_lists(graph)
-        self._read_names(keys)
+        self._read_names(bundle.tensors)
+        for key, variable in bundle.parts.items():
+            self._by_variable.setdefault(variable, []).append(_Found(key, key, ""))
 
     def attach(self, table: Table) -> Table:
         """The table with all such state. What is not a number per cell becomes foreign state."""
