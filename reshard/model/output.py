@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass
 from functools import cached_property
 
+from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.target import Matrix, Remarks, Stack
 from reshard.model.tensor import Algorithm, Extent
@@ -109,6 +110,21 @@ class WriteRequest:
     def into(self) -> bool:
         """If so, each table has the embedding, name and layout of one in `replaced`."""
         return self.base is not None and self.base is not self.source
+
+    @cached_property
+    def _plain_keys(self) -> dict[str, str]:
+        return {t.name: t.tensors[PARAMETERS].key for t in self.replaced if t.plain}
+
+    def warn_if_displaced(self, stack: Stack) -> None:
+        """For a stack that is written as an embedding's, though no flag asked for a new place."""
+        table = stack.members[0][0]
+        key = self._plain_keys.get((table.source or table).name)
+        if key and not (stack.topology or self.into or self.key is not None):
+            self.remarks.warnings.append(
+                f"Table {table.name!r} is no longer at {key!r}, but in embedding "
+                f"{stack.embedding!r}, so the model that saved it will not find it. To keep it in "
+                "that model, use --into with a checkpoint of the new job."
+            )
 
 
 class Output(ABC):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from reshard.errors import RefusedError, listing, suggestion
@@ -19,7 +20,9 @@ from reshard.model.tensor import Tensor
 from reshard.resolve.named_slots import find_tensor
 
 _MOST_NAMED = 8
-_STATE_KEY = re.compile(r"optim|opt_state|state[./]\d|slot|exp_avg|moment|velocit|accumul", re.I)
+_STATE_KEY = re.compile(
+    r"optim|opt_state|state[./]\d|(^|/)_variables/\d|slot|exp_avg|moment|velocit|accumul", re.I
+)
 _GENERIC_WORDS = {"", "attributes", "variable_value", "value", "table"}
 
 
@@ -44,27 +47,110 @@ def account_for_look_alikes(
     remarks: Remarks,
 ) -> None:
     """Refuses a tensor that is surely a table's, and warns of one that may be."""
-    by_rows: dict[int, list[Tensor]] = {}
-    for tensor in source.others.values():
-        if tensor.shape and tensor not in kept:
-            by_rows.setdefault(tensor.shape[0], []).append(tensor)
-    moved = {
-        t.source.tensors[PARAMETERS]: t.source for t, at in placed if t.source and _moves(t, at)
-    }
+    free = _FreeTensors(source, kept)
+    moved = [(table, table.source) for table, at in placed if table.source and _moves(table, at)]
     claimed: dict[Tensor, Table] = {}
-    for weights, table in moved.items():
-        alike = by_rows.get(weights.shape[0], [])
-        if table.layout.topology:
+    for weights, old in {old.tensors[PARAMETERS]: old for _, old in moved}.items():
+        alike = free.with_rows(weights.shape[0])
+        if old.layout.topology:
             alike = [tensor for tensor in alike if tensor.shape == weights.shape]
-        claimed |= {tensor: table for tensor in alike if _belongs_to(tensor, table)}
+        claimed |= {tensor: old for tensor in alike if _belongs_to(tensor, old)}
         if doubtful := [tensor.key for tensor in alike if tensor not in claimed]:
             remarks.warnings.append(
-                f"The rows of table {table.name!r} move, but not those of {listing(doubtful)}, "
+                f"The rows of table {old.name!r} move, but not those of {listing(doubtful)}, "
                 "with as many rows. If that is its optimizer state, name it with "
-                f"--slot {shlex.quote(table.name)}:SLOT=KEY. If not, --keep KEY says so."
+                f"--slot {shlex.quote(old.name)}:SLOT=KEY. If not, --keep KEY says so."
+            )
+        if parts := free.like_parts_of(old):
+            remarks.warnings.append(
+                f"The rows of table {old.name!r} move, but not those of {listing(parts)}, which "
+                "are shaped like its partitions. If an optimizer keeps them, restore without that "
+                "optimizer. If not, --keep KEY says so."
             )
     if claimed:
         raise RefusedError(_refusal(claimed, Names(source.tables)))
+    for table, old in moved:
+        if table.row_map and (by_id := free.indexed_by_ids(old)):
+            remarks.warnings.append(
+                f"The ids of table {old.name!r} change, but {listing(by_id)}, with a row or a "
+                "column for each, stays in the old order. If it goes by those ids, as a bias or "
+                "an output layer does, map it too. If not, --keep KEY says so."
+            )
+
+
+class _FreeTensors:
+    """Those of a checkpoint that are no table's, and that `--keep` does not name."""
+
+    def __init__(self, checkpoint: Checkpoint, kept: set[Tensor]) -> None:
+        self._by_rows: dict[int, list[Tensor]] = {}
+        for tensor in checkpoint.others.values():
+            if tensor.shape and tensor not in kept:
+                self._by_rows.setdefault(tensor.shape[0], []).append(tensor)
+
+    def with_rows(self, rows: int) -> list[Tensor]:
+        return self._by_rows.get(rows, [])
+
+    def _shaped(self, shape: tuple[int, ...]) -> list[Tensor]:
+        return [tensor for tensor in self.with_rows(shape[0]) if tensor.shape == shape]
+
+    def like_parts_of(self, table: Table) -> list[str]:
+        """Keras keeps state for each shard of a ShardedVariable, and the shard itself again."""
+        parts = Counter(chunk.shape for chunk in table.tensors[PARAMETERS].chunks)
+        found = {shape: self._shaped(shape) for shape in parts}
+        if not table.plain or parts.total() < 2 or any(len(found[s]) < parts[s] for s in parts):
+            return []
+        return [tensor.key for tensors in found.values() for tensor in tensors]
+
+    def indexed_by_ids(self, table: Table) -> list[str]:
+        """Leaves out those with as many rows as a plain table, which may be its slots."""
+        (rows, width), weights = table.shape, table.tensors[PARAMETERS]
+        found = self.with_rows(rows) if table.layout.topology else []
+        found = found + (self._shaped((width, rows)) if width != rows else [])
+        return [tensor.key for tensor in found if tensor.shape != weights.shape]
+
+    def possible_state(self, table: Table) -> list[str]:
+        """State that a reader has given to a table is all that its optimizer keeps for it."""
+        weights, is_known = table.tensors[PARAMETERS], table.slots or table.foreign_state
+        rows = weights.shape[0]
+        return [
+            tensor.key
+            for tensor in self.with_rows(rows)
+            if tensor.shape in (weights.shape, (rows, 1))
+            and (_is_named_after(tensor, table) or (not is_known and _STATE_KEY.search(tensor.key)))
+        ]
+
+
+def warn_of_stale_state(
+    base: Checkpoint, fates: Mapping[Table, str], kept: set[Tensor], remarks: Remarks
+) -> None:
+    """For tables of `base` whose own state would not come through. `fates` says why of each."""
+    free = _FreeTensors(base, kept)
+    for table in {table.tensors[PARAMETERS]: table for table in fates}.values():
+        if state := free.possible_state(table):
+            remarks.warnings.append(
+                f"Table {table.name!r} {fates[table]}, but {listing(state)} is copied as it is, "
+                "since the file does not show whose optimizer state that is. If it is this "
+                "table's, start a new optimizer. If not, --keep KEY says so."
+            )
+
+
+def warn_of_lost_state(
+    source: Checkpoint, tables: Iterable[Table], kept: set[Tensor], remarks: Remarks
+) -> None:
+    """For tables that leave the rest of their checkpoint behind."""
+    free = _FreeTensors(source, kept)
+    for table in tables:
+        if not (table.slots or table.layout.topology) and (state := free.possible_state(table)):
+            remarks.warnings.append(
+                f"Table {table.name!r} has no slots, and {listing(state)} is left behind. If that "
+                f"is its optimizer state, name it with --slot {shlex.quote(table.name)}:SLOT=KEY, "
+                "or do without it with --drop-slots."
+            )
+
+
+def unmoved(placed: Sequence[tuple[EditedTable, TableLayout]]) -> list[Table]:
+    """The sources of the tables that `account_for_look_alikes` says nothing about."""
+    return [table.source for table, at in placed if table.source and not _moves(table, at)]
 
 
 def _moves(table: EditedTable, layout: TableLayout) -> bool:
@@ -82,9 +168,14 @@ def _belongs_to(tensor: Tensor, table: Table) -> bool:
     if tensor.shape != weights.shape:
         return False
     cuts = [[chunk.start for chunk in each.chunks] for each in (tensor, weights)]
-    name = _words(table.layout.stack) if table.layout.topology else _words(weights.key)[-2:]
-    named = len(name) > 0 and f"/{'/'.join(name)}/" in f"/{'/'.join(_words(tensor.key))}/"
-    return named or (cuts[0] == cuts[1] and len(cuts[0]) > 1)
+    return _is_named_after(tensor, table) or (cuts[0] == cuts[1] and len(cuts[0]) > 1)
+
+
+def _is_named_after(tensor: Tensor, table: Table) -> bool:
+    # In a Keras file, the first variable of every layer has this ending.
+    key = table.tensors[PARAMETERS].key.removesuffix("/vars/0")
+    name = _words(table.layout.stack) if table.layout.topology else _words(key)[-2:]
+    return len(name) > 0 and f"/{'/'.join(name)}/" in f"/{'/'.join(_words(tensor.key))}/"
 
 
 def _words(key: str) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from reshard import formats
 from reshard.errors import RefusedError, listing, suggestion
 from reshard.formats.base import Format
-from reshard.layout.optimizers import ROWWISE_ADAGRAD
+from reshard.layout.optimizers import ROWWISE_ADAGRAD, identify
 from reshard.layout.table import pad_width
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import pair_up
@@ -26,6 +26,9 @@ from reshard.resolve.edits import apply_edits
 from reshard.resolve.look_alikes import (
     account_for_look_alikes,
     kept_tensors,
+    unmoved,
+    warn_of_lost_state,
+    warn_of_stale_state,
     warn_of_state_as_tables,
 )
 from reshard.resolve.matching import Placed, fit_into, make_stacks
@@ -87,13 +90,15 @@ def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = No
     ours = {None, *selected}
     written = [table for table, _ in placed if table.source in ours]
     _require_known_slots(request.edits, written)
+    if base is None and sharded and format.prefers_stacks:
+        _warn_of_strange_slots(written, remarks)
     stacks = make_stacks(placed)
-    _account_for_others(request, source, base, _as_in(result, placed), remarks)
     note_changes(selected, written, request.edits, remarks)
     if host and request.with_dense:
         pairs = zip((table.source for table, _ in placed), replaced, strict=True)
         moved = [(old, theirs) for old, theirs in pairs if old and old in ours]
         base = format.with_dense(host, source, moved, remarks)
+    _account_for_others(request, format, source, base, replaced, _as_in(result, placed), remarks)
     if base is not source:
         _note_left_behind(source, selected, base, remarks)
     steps = request.step, (host or source).step, source.step
@@ -180,6 +185,15 @@ def _require_known_slots(edits: Edits, tables: Sequence[EditedTable]) -> None:
         raise RefusedError(f"--slot-init: there is no slot {slot!r}. {suggestion(slot, known)}")
 
 
+def _warn_of_strange_slots(tables: Sequence[EditedTable], remarks: Remarks) -> None:
+    for table in (table for table in tables if not identify(table.slots)):
+        remarks.warnings.append(
+            f"Table {table.name!r} has the slots {listing(table.slots)}, which are those of no "
+            "SparseCore optimizer, so the job may leave them unread. --optimizer NAME gives it "
+            "the job's."
+        )
+
+
 def _as_in(result: Checkpoint | None, placed: list[Placed]) -> list[Placed]:
     """With the layouts that the tables turn out to have, where there is a result."""
     if result is None:
@@ -190,15 +204,37 @@ def _as_in(result: Checkpoint | None, placed: list[Placed]) -> list[Placed]:
 
 def _account_for_others(
     request: Request,
+    format: Format,
     source: Checkpoint,
     base: Checkpoint | None,
+    replaced: Sequence[Table],
     placed: list[Placed],
     remarks: Remarks,
 ) -> None:
     kept = kept_tensors([source, base or source], request.reading.keep)
-    leaves_state = request.edits.drop_slots or request.edits.optimizer or request.with_dense
-    if base is source or not leaves_state:
+    resets = request.edits.drop_slots or request.edits.optimizer
+    taken = {table.source for table, _ in placed}
+    if base is source:
         account_for_look_alikes(source, placed, kept, remarks)
+        fates = {table: "is dropped" for table in replaced if table not in taken}
+        if resets:
+            fates |= {table: "gets other slots" for table in unmoved(placed) if not table.slots}
+        warn_of_stale_state(source, fates, kept, remarks)
+    elif base and request.with_dense:
+        # What it brings along is copied as it is, just as within one checkpoint.
+        brought = {t.chunks for t in base.others.values()}
+        brought &= {t.chunks for t in source.others.values()}
+        stays = {t for t in source.others.values() if t.chunks not in brought}
+        account_for_look_alikes(source, placed, kept | stays, remarks)
+        kept |= {t for t in base.others.values() if t.chunks in brought}
+    elif not resets:
+        account_for_look_alikes(source, placed, kept, remarks)
+        if not format.serves:
+            ours = set(source.tables).intersection(unmoved(placed))
+            warn_of_lost_state(source, (t for t in source.tables if t in ours), kept, remarks)
+    if base and base is not source and not format.serves:
+        fates = {table: "gets new rows" for table in replaced if table not in taken}
+        warn_of_stale_state(base, fates, kept, remarks)
     warn_of_state_as_tables([table for table, _ in placed], remarks)
 
 

@@ -81,3 +81,28 @@ def test_keep_may_name_a_tensor_that_only_the_host_has(tmp_path):
     _, stored = convert(tmp_path, keep="shadow.emb.weight", **flags)
     np.testing.assert_array_equal(stored["emb.weight"], tensors["model.emb.weight"])
     np.testing.assert_array_equal(stored["shadow.emb.weight"], host["shadow.emb.weight"])
+
+
+STATE = "optimizer.state.0.sum", "optimizer.state.1.sum"
+
+
+@pytest.mark.parametrize("flags", [{"drop_slots": True}, {"drop": "w", "add": "v=10x4"}])
+def test_state_that_outlives_its_table_or_slots_is_named(tmp_path, flags):
+    tensors = save(tmp_path, *STATE)
+    report, stored = convert(tmp_path, row_map=None, **flags)
+    (warning,) = report.warnings
+    assert STATE[0] in warning and "copied as it is" in warning
+    np.testing.assert_array_equal(stored[STATE[0]], tensors[STATE[0]])
+    assert not convert(tmp_path, row_map=None, keep=STATE, overwrite=True, **flags)[0].warnings
+
+
+def test_state_that_does_not_cross_is_named(tmp_path):
+    tensors = save(tmp_path, *STATE)
+    paths = tmp_path / "a.safetensors", tmp_path / "b"
+    flags = {"table": "w=model.emb.weight", "format": "npy"}
+    (warning,) = reshard.convert(*paths, dry_run=True, **flags).warnings
+    assert STATE[1] in warning and "--slot w:" in warning
+    assert not reshard.convert(*paths, dry_run=True, drop_slots=True, **flags).warnings
+    assert not reshard.convert(*paths, slot=f"w:accumulators={STATE[1]}", **flags).warnings
+    stored = np.load(tmp_path / "b/slots/w.accumulators.npy")
+    np.testing.assert_array_equal(stored, tensors[STATE[1]])

@@ -37,8 +37,6 @@ def check(
         by_entry.setdefault(_parent(key), []).append(key)
         for chunk in tensor.chunks[:1]:
             by_storage.setdefault(chunk.extent.address, []).append(tensor)
-    numbered = [t for k, t in staying.items() if torch_optim.NUMBERED.fullmatch(k)]
-    numbered = [tensor for tensor in numbered if tensor.key not in base.kept]
     for old in request.replaced:
         new, weights = successors.get(old), old.tensors[PARAMETERS]
         copies = base.copies.get(weights.key, ())
@@ -67,12 +65,22 @@ def check(
                 f"{listing(views)} is a view of {weights.key!r}, and keeps the old values in a "
                 "storage of its own."
             )
-        unproven = [t.key for t in numbered if t.shape in (old.shape, (old.shape[0], 1))]
-        if request.into and unproven and not state:
-            warnings.append(
-                f"Table {old.name!r} gets new rows, but {listing(unproven)} is copied as it "
-                "is, since the file does not show whose optimizer state that is. If it is this "
-                "table's, start a new optimizer."
+
+
+def warn_of_swapped_keys(
+    request: WriteRequest, base: KeyedCheckpoint, new_keys: Mapping[Table, str]
+) -> None:
+    """Numbered state stays at its number, and so does not follow a table to another's key."""
+    old_keys = {table.tensors[PARAMETERS].key for table in request.replaced}
+    numbered = [t for key, t in base.tensors.items() if torch_optim.NUMBERED.fullmatch(key)]
+    shapes = {tensor.shape for tensor in numbered if tensor.key not in base.kept}
+    for old, key in new_keys.items():
+        old_key, has_state = old.tensors[PARAMETERS].key, {old.shape, (old.shape[0], 1)} & shapes
+        if key != old_key and key in old_keys and has_state:
+            request.remarks.warnings.append(
+                f"Table {old.name!r} moves to {key!r}, but its optimizer finds state by position. "
+                f"The job must give it that parameter where it gave {old_key!r}, or the table "
+                "gets another's state. Otherwise start a new optimizer."
             )
 
 

@@ -61,6 +61,8 @@ class Placement:
             self._keep_tables_tied(base)
             tables = {old: stack.members[0][0] for old, (stack, _) in self._successors.items()}
             leftovers.check(request, base, tables, self.removed, set(self.keys.values()))
+            new_keys = {old: key for old, (_, key) in self._successors.items()}
+            leftovers.warn_of_swapped_keys(request, base, new_keys)
 
     def as_stored(self, stacks: Sequence[Stack]) -> list[Stack]:
         """What the files hold: rows in their stored order, and each tied copy that has bytes."""

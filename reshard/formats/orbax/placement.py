@@ -57,6 +57,7 @@ class Placement:
         for stack in request.stacks:
             if not self._stays_in_place(stack):
                 self.stacks.setdefault(stack.embedding, []).append(stack)
+                request.warn_if_displaced(stack)
         for embedding, stacks in self.stacks.items():
             self._add(embedding, stacks)
         if base and not request.into:

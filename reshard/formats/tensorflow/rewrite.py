@@ -72,6 +72,7 @@ class Rewrite:
                 self._keep_plain(stack, home.tensors[PARAMETERS].key, slots)
             else:
                 by_embedding.setdefault(stack.embedding, {})[stack] = slots
+                request.warn_if_displaced(stack)
         for path, stacks in by_embedding.items():
             self._add_embedding(path, stacks)
         if by_embedding or (base and base.graph is not None):
@@ -105,7 +106,10 @@ class Rewrite:
     def _keep_plain(self, stack: Stack, key: str, owners: Mapping[str, Owner]) -> None:
         """A plain tensor that is still a plain tensor keeps its key and its object."""
         parameters, *slots = stack.matrices
-        self.table_keys[stack.members[0][0].name] = key
+        table = stack.members[0][0]
+        self.table_keys[table.name] = key
+        if table.source and table.source.name != table.name and not self._request.into:
+            self._request.remarks.changes.append(f"Table {table.name!r} stays at its key, {key!r}.")
         self._keep_key(parameters, key)
         for matrix in slots:
             self._give_away(matrix, owners[matrix.slot], self._nodes.get(key, 0))

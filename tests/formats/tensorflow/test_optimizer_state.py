@@ -146,9 +146,9 @@ def test_tables_of_two_optimizers_do_not_share_a_stack(tmp_path):
     assert "embedding/b/.OPTIMIZER_SLOT/optimizers/1/accumulator/.ATTRIBUTES/VARIABLE_VALUE" in keys
 
 
-def tf1_job(rows, strategy="div", save=None, restore=None):
+def tf1_job(rows, strategy="div", save=None, restore=None, scope=""):
     """Every id's row and accumulator, as the job looks them up after a step or a restore."""
-    with tf.Graph().as_default(), v1.Session() as session:
+    with tf.Graph().as_default(), v1.Session() as session, v1.variable_scope(scope):
         table = v1.get_variable("w", (rows, 4), partitioner=v1.fixed_size_partitioner(4))
         looked_up = v1.nn.embedding_lookup(table, tf.range(rows), strategy)
         optimizer = v1.train.AdagradOptimizer(0.1)
@@ -170,6 +170,61 @@ def test_a_name_based_optimizers_state_grows_with_its_table(tmp_path):
     new = tf1_job(50, restore=tmp_path / "b")
     assert_same({"t": {name: cells[:42] for name, cells in new.items()}}, {"t": old})
     assert (new["accumulators"][42:] == np.float32(0.1)).all()
+
+
+@pytest.mark.parametrize("scope", ["m", "model", "a_scope_with_a_long_name"])
+def test_slots_with_a_name_for_each_partition_are_no_damage(tmp_path, scope):
+    old = tf1_job(42, save=tmp_path / "a", scope=scope)
+    flags = {"table": f"t={scope}/w", "verify": True}
+    with pytest.raises(RefusedError, match=r"0/Adagrad.*--drop-slots"):
+        reshard.convert(tmp_path / "a", tmp_path / "b", resize="t=50", **flags)
+    reshard.convert(tmp_path / "a", tmp_path / "t.npy", drop_slots=True, **flags)
+    np.testing.assert_array_equal(np.load(tmp_path / "t.npy"), old["parameters"])
+    flags = {"add": "u=8x4", "to": "unsharded", "verify": True}
+    assert reshard.convert(tmp_path / "a", tmp_path / "b", **flags).verification.ok
+    assert_same({"t": tf1_job(42, restore=tmp_path / "b", scope=scope)}, {"t": old})
+
+
+def test_state_for_each_shard_of_a_variable_is_named(tmp_path):
+    from tensorflow.python.distribute.sharded_variable import ShardedVariable
+
+    table = ShardedVariable([tf.Variable(part) for part in np.split(CELLS, 2)])
+    (optimizer := tf.keras.optimizers.Adagrad()).build(table.variables)
+    prefix = tf.train.Checkpoint(table=table, optimizer=optimizer).write(f"{tmp_path}/a")
+    flags = {"table": "t=table", "row_map": {"t": np.arange(40)[::-1]}}
+    (warning,) = reshard.convert(prefix, tmp_path / "b", **flags).warnings
+    assert "optimizer/_variables/3" in warning and "without that optimizer" in warning
+    tf.train.Checkpoint(table=table).read(f"{tmp_path}/b").expect_partial()
+    np.testing.assert_array_equal(np.concatenate(table.variables), CELLS[::-1])
+
+
+def test_the_report_says_where_a_plain_table_ends_up(tmp_path):
+    old = keras_model(40, tf.keras.optimizers.Adagrad)
+    prefix = tf.train.Checkpoint(model=old).write(f"{tmp_path}/a")
+    table = {"id": shown_tables(prefix)["id"]}
+    renamed = reshard.convert(prefix, tmp_path / "b", table=table, rename="id=t", dry_run=True)
+    assert any("'t' stays at its key" in change for change in renamed.changes)
+    flags = {"table": table, "optimizer": "adam"}
+    (warning,) = reshard.convert(prefix, tmp_path / "b", dry_run=True, **flags).warnings
+    assert "will not find it" in warning and "--into" in warning
+    new = keras_model(40, tf.keras.optimizers.Adam)
+    host = tf.train.Checkpoint(model=new).write(f"{tmp_path}/host")
+    assert not reshard.convert(prefix, tmp_path / "b", into=host, **flags).warnings
+    tf.train.Checkpoint(model=new).read(f"{tmp_path}/b").assert_consumed()
+    np.testing.assert_array_equal(new.weights[0], old.weights[0])
+
+
+def test_slots_of_no_sparsecore_optimizer_are_pointed_out(tmp_path):
+    table, optimizer = tf.keras.Variable(CELLS), tf.keras.optimizers.RMSprop()
+    optimizer.build([table])
+    prefix = tf.train.Checkpoint(table=table, optimizer=optimizer).write(f"{tmp_path}/a")
+    reshard.convert(prefix, tmp_path / "t.safetensors", table="t=table")
+    paths, flags = (tmp_path / "t.safetensors", tmp_path / "b"), {"format": "tf", "to": "v6e-2"}
+    assert "slots 'velocity'" in "".join(reshard.convert(*paths, dry_run=True, **flags).warnings)
+    report = reshard.convert(*paths, optimizer="adagrad", batch_size=16, **flags)
+    assert "velocity" not in "".join(report.warnings)
+    restored = Job(2, 2, {"t": (40, 4)}).restore(tmp_path / "b")
+    np.testing.assert_array_equal(restored["t"]["parameters"], CELLS)
 
 
 def test_a_name_based_optimizer_under_a_scope(tmp_path):
@@ -222,3 +277,30 @@ def test_such_a_slot_cannot_be_split(tmp_path):
     reshard.convert(prefix, tmp_path / "b", drop_slots=True, **flags)
     restored = STACKED.but(devices=4, cores=2, stacking=False).restore(tmp_path / "b")
     assert_same(restored, STACKED.filled(1)[1])
+
+
+def test_with_dense_does_not_bring_a_second_stack_in_its_old_layout(tmp_path):
+    old, _, values = with_average(STACKED)
+    new, other, _ = with_average(STACKED.but(devices=6, cores=2))
+    paths = old.write(f"{tmp_path}/a"), tmp_path / "b"
+    flags = {"into": new.write(f"{tmp_path}/host"), "with_dense": True, "verify": True}
+    flags["row_map"] = {"zip": np.arange(70)[::-1]}
+    with pytest.raises(RefusedError, match=r"--slot \w+:SLOT=average"):
+        reshard.convert(*paths, **flags)
+    assert reshard.convert(*paths, slot="zip:average=average", **flags).verification.ok
+    new.read(f"{tmp_path}/b").assert_consumed()
+    values["zip"]["parameters"] = values["zip"]["parameters"][::-1]
+    assert_same(values_of(other), values)
+
+
+@pytest.mark.parametrize("shape", [(70,), (70, 1), (8, 70)])
+def test_a_tensor_that_goes_by_the_ids_of_a_stacked_table_is_pointed_out(tmp_path, shape):
+    STACKED.save(tmp_path / "a", head=tf.Variable(tf.ones(shape)))
+
+    def warned(**flags):
+        report = reshard.convert(tmp_path / "a", tmp_path / "b", to="v6e-2", dry_run=True, **flags)
+        return "'head/" in "".join(report.warnings)
+
+    row_map = {"zip": np.arange(70)[::-1]}
+    assert warned(row_map=row_map)
+    assert not warned() and not warned(row_map=row_map, keep="head")

@@ -149,3 +149,35 @@ def test_a_keras_2_file_keeps_its_form(tmp_path):
     np.testing.assert_equal(
         loaded.get_weights(), [model.get_weights()[0][:20], *model.get_weights()[1:]]
     )
+
+
+def twins(seed):
+    """Two tables of one shape, so that the file does not show whose state is whose."""
+    keras.utils.set_random_seed(seed)
+    ids = keras.Input((3,), dtype="int32")
+    first, second = (keras.layers.Embedding(50, 1, name=name)(ids) for name in ("words", "other"))
+    (model := keras.Model(ids, keras.ops.sum(first * second, axis=1))).compile("adagrad", "mse")
+    train(model)
+    return model
+
+
+def test_another_layer_is_not_said_to_be_named_after_the_table(tmp_path):
+    (model := twins(0)).save_weights(path := tmp_path / "in.weights.h5")
+    flags = {"table": "words=words", "row_map": {"words": np.arange(50)[::-1]}}
+    flags["slot"] = "words:accumulators=optimizer/vars/2"
+    reshard.convert(path, out := tmp_path / "out.weights.h5", **flags)
+    (moved := twins(1)).load_weights(out)
+    np.testing.assert_array_equal(moved.weights[0], model.weights[0].numpy()[::-1])
+    np.testing.assert_array_equal(moved.weights[1], model.weights[1])
+
+
+def test_into_names_the_hosts_state_that_stays(tmp_path):
+    (model := twins(0)).save_weights(path := tmp_path / "in.weights.h5")
+    (host := twins(1)).save_weights(into := tmp_path / "host.weights.h5")
+    out, flags = tmp_path / "out.weights.h5", {"table": "words=words", "into": into}
+    warnings = reshard.convert(path, out, dry_run=True, **flags).warnings
+    assert any("'optimizer/vars/2'" in text and "copied as it is" in text for text in warnings)
+    report = reshard.convert(path, out, slot="words:accumulators=optimizer/vars/2", **flags)
+    assert not report.warnings
+    host.load_weights(out)
+    np.testing.assert_array_equal(host.optimizer.variables[2], model.optimizer.variables[2])

@@ -294,3 +294,14 @@ def test_slot_does_not_overrule_what_the_host_proves(tmp_path):
     assert reshard.convert(source, out, **flags).verification.ok
     for name in shapes:
         assert torch.equal(host.load(out).values(name)["sum"], ours.values(name)["sum"])
+
+
+def test_tables_that_swap_keys_keep_their_numbers_and_say_so(tmp_path):
+    shapes = {"user": (20, 4), "item": (20, 4)}
+    job, out = trained(shapes, "adam"), tmp_path / "out.pt"
+    flags = {"table": table_flags(shapes), "key": "model.{table}.weight"}
+    flags["rename"] = {"user": "item", "item": "user"}
+    warnings = reshard.convert(job.save(tmp_path / "in.pt"), out, **flags).warnings
+    assert "where it gave 'model.user.weight'" in "".join(warnings)
+    moved = Job(shapes, "adam", order=["item", "user"]).load(out)
+    torch.testing.assert_close(moved.values("item"), job.values("user"), rtol=0, atol=0)
