@@ -5,6 +5,7 @@ Such a tensor would be copied as it is, and its rows would then belong to other 
 
 from __future__ import annotations
 
+import functools
 import re
 import shlex
 from collections import Counter
@@ -112,12 +113,12 @@ class _FreeTensors:
         """State that a reader has given to a table is all that its optimizer keeps for it."""
         weights, is_known = table.tensors[PARAMETERS], table.slots or table.foreign_state
         rows = weights.shape[0]
-        return [
-            tensor.key
-            for tensor in self.with_rows(rows)
-            if tensor.shape in (weights.shape, (rows, 1))
-            and (_is_named_after(tensor, table) or (not is_known and _STATE_KEY.search(tensor.key)))
-        ]
+        alike = [t for t in self.with_rows(rows) if t.shape in (weights.shape, (rows, 1))]
+        named = [tensor.key for tensor in alike if _is_named_after(tensor, table)]
+        # An optimizer that names this table's state names that of the others too.
+        if is_known or any(map(_STATE_KEY.search, named)):
+            return named
+        return named + [tensor.key for tensor in alike if _STATE_KEY.search(tensor.key)]
 
 
 def warn_of_stale_state(
@@ -148,6 +149,26 @@ def warn_of_lost_state(
             )
 
 
+def warn_of_lookups(
+    source: Checkpoint, tables: Iterable[EditedTable], kept: set[Tensor], remarks: Remarks
+) -> None:
+    """A restore fills the job's hash tables too, and so brings the old vocabulary back."""
+    mapped = [table.name for table in tables if table.row_map]
+    lookups = [
+        key
+        for key, tensor in source.others.items()
+        if key.endswith("-values") and tensor.dtype.startswith("int") and tensor not in kept
+        # Keras counts tokens there for `adapt`.
+        if "/token_counts/" not in key and f"{key.removesuffix('values')}keys" in source.others
+    ]
+    if mapped and lookups:
+        remarks.warnings.append(
+            f"The ids of {listing(mapped)} change, but the hash table {listing(lookups)} is "
+            "copied as it is. If it holds those ids, fill it anew after restoring. If not, "
+            "--keep KEY says so."
+        )
+
+
 def unmoved(placed: Sequence[tuple[EditedTable, TableLayout]]) -> list[Table]:
     """The sources of the tables that `account_for_look_alikes` says nothing about."""
     return [table.source for table, at in placed if table.source and not _moves(table, at)]
@@ -174,13 +195,15 @@ def _belongs_to(tensor: Tensor, table: Table) -> bool:
 def _is_named_after(tensor: Tensor, table: Table) -> bool:
     # In a Keras file, the first variable of every layer has this ending.
     key = table.tensors[PARAMETERS].key.removesuffix("/vars/0")
-    name = _words(table.layout.stack) if table.layout.topology else _words(key)[-2:]
-    return len(name) > 0 and f"/{'/'.join(name)}/" in f"/{'/'.join(_words(tensor.key))}/"
+    name = _words(table.layout.stack) if table.layout.topology else _words(key, last=2)
+    return name != "//" and name in _words(tensor.key)
 
 
-def _words(key: str) -> list[str]:
-    words = re.split(r"\.S|[./:]", key)
-    return [word for word in words if word.lower() not in _GENERIC_WORDS]
+@functools.lru_cache(maxsize=1 << 16)
+def _words(key: str, last: int = 0) -> str:
+    """Between slashes. Cached, since each table is held against every tensor of its shape."""
+    words = [word for word in re.split(r"\.S|[./:]", key) if word.lower() not in _GENERIC_WORDS]
+    return f"/{'/'.join(words[-last:])}/"
 
 
 def _refusal(claimed: Mapping[Tensor, Table], names: Names[Table]) -> str:

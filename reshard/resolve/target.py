@@ -27,11 +27,13 @@ from reshard.resolve.look_alikes import (
     account_for_look_alikes,
     kept_tensors,
     unmoved,
+    warn_of_lookups,
     warn_of_lost_state,
     warn_of_stale_state,
     warn_of_state_as_tables,
 )
 from reshard.resolve.matching import Placed, fit_into, make_stacks
+from reshard.resolve.named_slots import find_tensor
 from reshard.resolve.request import Edits, Request
 from reshard.resolve.sources import in_embedding, read_counterpart, select
 
@@ -213,9 +215,11 @@ def _account_for_others(
 ) -> None:
     kept = kept_tensors([source, base or source], request.reading.keep)
     resets = request.edits.drop_slots or request.edits.optimizer
-    taken = {table.source for table, _ in placed}
+    tables = [table for table, _ in placed]
+    taken = {table.source for table in tables}
     if base is source:
         account_for_look_alikes(source, placed, kept, remarks)
+        warn_of_lookups(source, tables, kept, remarks)
         fates = {table: "is dropped" for table in replaced if table not in taken}
         if resets:
             fates |= {table: "gets other slots" for table in unmoved(placed) if not table.slots}
@@ -226,6 +230,7 @@ def _account_for_others(
         brought &= {t.chunks for t in source.others.values()}
         stays = {t for t in source.others.values() if t.chunks not in brought}
         account_for_look_alikes(source, placed, kept | stays, remarks)
+        warn_of_lookups(source, tables, kept | stays, remarks)
         kept |= {t for t in base.others.values() if t.chunks in brought}
     elif not resets:
         account_for_look_alikes(source, placed, kept, remarks)
@@ -235,7 +240,20 @@ def _account_for_others(
     if base and base is not source and not format.serves:
         fates = {table: "gets new rows" for table in replaced if table not in taken}
         warn_of_stale_state(base, fates, kept, remarks)
-    warn_of_state_as_tables([table for table, _ in placed], remarks)
+        _note_named_slots(request, base, replaced, remarks)
+    warn_of_state_as_tables(tables, remarks)
+
+
+def _note_named_slots(
+    request: Request, host: Checkpoint, replaced: Sequence[Table], remarks: Remarks
+) -> None:
+    """A number means the same state only in an optimizer that lists the same parameters."""
+    stored = {t.tensors[slot].key: t.tensors[slot] for t in replaced for slot in t.slots}
+    if keys := [key for key in request.reading.slots.values() if find_tensor(key, stored)]:
+        remarks.assumptions.append(
+            f"In {host.path} too, {listing(keys)} is the state that --slot says, as it is if both "
+            "optimizers list their parameters alike (--into)."
+        )
 
 
 def _note_left_behind(

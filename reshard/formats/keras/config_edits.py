@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 
+from reshard.errors import listing
 from reshard.formats.keras.placement import Placement
 from reshard.formats.keras.reader import KerasCheckpoint
 from reshard.formats.keras.tree import OFF_SPARSECORE, VARS
@@ -11,6 +12,8 @@ from reshard.formats.keras_rs.config import edited_config, objects
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.output import WriteRequest
 from reshard.model.target import EditedTable
+
+_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 
 
 def edited_model_config(
@@ -32,6 +35,15 @@ def edited_model_config(
         remarks.warnings.append(
             f"The model's config does not list {', '.join(map(repr, unlisted))}. If it gives "
             "their sizes in a way of its own, build the model in code and call load_weights."
+        )
+    has_vocabulary = any(at.get("class_name") in _LOOKUPS for at in objects(model)) or any(
+        name.endswith("vocabulary.txt") for name in base.stored.companions
+    )
+    if has_vocabulary and (mapped := [table.name for table in tables if table.row_map]):
+        remarks.warnings.append(
+            f"The ids of {listing(mapped)} change, but the model's lookup layers keep their old "
+            "vocabularies, so load_model may give tokens the wrong rows. Build the model in code "
+            "with the new vocabulary, and call load_weights."
         )
     if model == json.loads(config):
         return config

@@ -49,6 +49,11 @@ class SavedModelOutput(FolderOutput):
             f"The model still turns its inputs into ids as {self._old} does, with the same "
             "vocabulary files (--into)."
         )
+        if mapped := [t.name for stack in request.stacks for t, _ in stack.members if t.row_map]:
+            request.remarks.warnings.append(
+                f"The ids of {listing(mapped)} change, but not the vocabularies of {self._old}. "
+                "Unless it already has the new ones, export the model again with them."
+            )
 
     def owns(self, name: str) -> bool:
         return name in self._copied or name.partition("/")[0] in _ENTRIES

@@ -169,3 +169,36 @@ def test_only_newer_versions_store_the_batch(tmp_path, cli, version, batch):
     reshard.convert(tmp_path / "a", tmp_path / "b", to="v6e-3", tf_version=version)
     text = cli("inspect", tmp_path / "b", "--layouts")[1]
     assert (text.partition("per_sparse_core_batch_size: ")[2][:1] or "0") == batch
+
+
+def with_vocabulary(tokens):
+    lookup, table = tf.keras.layers.StringLookup, tf.keras.layers.Embedding(4, 2, name="w")
+    return tf.keras.Sequential(
+        [tf.keras.Input((), dtype="string"), lookup(vocabulary=tokens), table]
+    )
+
+
+def test_a_keras_models_own_vocabulary_is_said_to_stay_old(tmp_path):
+    (old := with_vocabulary(list("abc"))).save(source := tmp_path / "a.keras")
+    flags = {"table": "w=w", "row_map": {"w": [0, 3, 2, 1]}}
+    (warning,) = reshard.convert(source, tmp_path / "b.keras", **flags).warnings
+    assert "old vocabularies" in warning and "load_weights" in warning
+    (new := with_vocabulary(list("cba"))).load_weights(tmp_path / "b.keras")
+    np.testing.assert_array_equal(new(tokens := tf.constant(list("abc"))), old(tokens))
+
+
+def test_a_stored_or_exported_vocabulary_is_said_to_stay_old(tmp_path):
+    model = tf.Module()
+    model.ids = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 0)
+    model.ids.insert(["a", "b"], tf.constant([0, 1], tf.int64))
+    model.w = tf.Variable(tf.eye(2, 3))
+    prefix = tf.train.Checkpoint(model=model).write(f"{tmp_path}/a")
+    tf.saved_model.save(model, tmp_path / "old")
+
+    def warnings(**flags):
+        flags |= {"table": "w=model/w", "row_map": {"w": [1, 0]}, "dry_run": True}
+        return "".join(reshard.convert(prefix, tmp_path / "b", **flags).warnings)
+
+    assert "hash table 'model/ids/" in warnings()
+    assert "hash table" not in warnings(keep="model/ids/.ATTRIBUTES/table-values")
+    assert "not the vocabularies" in warnings(format="savedmodel", into=tmp_path / "old")

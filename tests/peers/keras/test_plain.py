@@ -178,6 +178,6 @@ def test_into_names_the_hosts_state_that_stays(tmp_path):
     warnings = reshard.convert(path, out, dry_run=True, **flags).warnings
     assert any("'optimizer/vars/2'" in text and "copied as it is" in text for text in warnings)
     report = reshard.convert(path, out, slot="words:accumulators=optimizer/vars/2", **flags)
-    assert not report.warnings
+    assert not report.warnings and "parameters alike" in "".join(report.assumptions)
     host.load_weights(out)
     np.testing.assert_array_equal(host.optimizer.variables[2], model.optimizer.variables[2])
