@@ -88,8 +88,8 @@ def _reshard(bench: Bench, runs: Runs, local: Path, case: str) -> None:
     bench.report(f"{case}, requests", runs.requests * GIB / size, "per GiB", at_most=500)
     slowdown, detail = delayed.seconds / ours.seconds, f"{delayed.seconds:.2f} s"
     bench.report(f"{case}, 30 ms per request", slowdown, "x without", detail, at_most=1.3)
-    _report_memory(bench, case, ours, runs.interpreter_mib(source))
     converting = runs.requests
+    _report_memory(bench, case, ours, runs.interpreter_mib(source))
     runs.measure([RESHARD, "verify", source, runs.url(runs.out)])
     ratio, detail = runs.requests / converting, f"{runs.requests} against {converting}"
     bench.report(f"{case}, verify's requests", ratio, "x convert's", detail, at_most=2)
