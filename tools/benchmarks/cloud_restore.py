@@ -1,7 +1,6 @@
-"""Prints TensorFlow's median time to restore each prefix. Usage: SIZE DEVICES REPEATS PREFIX..."""
+"""Prints TensorFlow's shortest time to restore each prefix. Usage: SIZE DEVICES REPEATS PREFIX..."""
 
 import json
-import statistics
 import sys
 import time
 
@@ -24,7 +23,7 @@ def main() -> None:
         return time.perf_counter() - started
 
     rounds = [[restore(prefix) for prefix in sys.argv[4:]] for _ in range(repeats + 1)]
-    print(json.dumps([statistics.median(times) for times in zip(*rounds[1:], strict=True)]))
+    print(json.dumps([min(times) for times in zip(*rounds[1:], strict=True)]))
 
 
 main()

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -86,19 +85,18 @@ class Bench:
         self.clear()
         return command() if callable(command) else measure(command)
 
-    def race(
-        self, *commands: Command | Callable[[], Sample], repeats: int = 0, warm_up: bool = True
-    ) -> list[Sample]:
-        """Repeats each command after a warm-up. For each: the median time, the most memory.
+    def race(self, *commands: Command | Callable[[], Sample], repeats: int = 0) -> list[Sample]:
+        """Repeats each command. For each: the shortest time, and the most memory.
 
-        They do not take turns: in a virtual machine, `cp` is far slower unless the run before it
-        has just freed a page cache. The last command's files are left in `out`, to be checked.
+        In a virtual machine, `cp` is up to five times as slow unless the run before it has just
+        freed its pages. So a median would flatter us, and the commands do not take turns.
+        The last command's files are left in `out`, to be checked.
         """
-        runs = range((repeats or self.repeats) + warm_up)
-        series = [[self.once(command) for _ in runs][warm_up:] for command in commands]
+        runs = range(repeats or self.repeats)
+        series = [[self.once(command) for _ in runs] for command in commands]
         return [
             Sample(
-                statistics.median(sample.seconds for sample in samples),
+                min(sample.seconds for sample in samples),
                 max(sample.peak_mib for sample in samples),
                 max(sample.bytes_read for sample in samples),
                 samples[-1].output,

@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -18,7 +17,7 @@ def _job(devices: int, size: int) -> Any:
 
 
 def restore(source: str, size: str, way: str, repeats: str) -> None:
-    """Prints the median time, and how far the first restore's peak rose above the built job."""
+    """Prints the shortest time, and how far the first restore's peak rose above the built job."""
     import jax
     from jax_tpu_embedding.sparsecore.lib.flax.nnx import checkpoint_utils
 
@@ -49,7 +48,7 @@ def restore(source: str, size: str, way: str, repeats: str) -> None:
         peaks.append(_memory_mib("VmHWM"))
     last_row = job.values_of(stacks_of(model))["t3"]["accumulators"][-1]
     assert (last_row > 0.1).any(), "The restore left the last row as it was."
-    print(json.dumps({"seconds": statistics.median(seconds), "extra_mib": peaks[0] - before}))
+    print(json.dumps({"seconds": min(seconds), "extra_mib": peaks[0] - before}))
 
 
 def _memory_mib(field: str) -> float:

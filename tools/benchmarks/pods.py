@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -96,14 +95,14 @@ def main(fitting: str, source: str, size: str, devices: str, slots: str, repeats
         names = "seconds", "by_coordinator", "by_workers", "extra_mib", "digest"
         return dict(zip(names, (*spent, extra, digest), strict=True))
 
-    def typical(prefix: str) -> dict:
+    def fastest(prefix: str) -> dict:
         _, *runs = [restore(prefix) for _ in range(int(repeats) + 1)]
-        seconds = statistics.median(run["seconds"] for run in runs)
+        seconds = min(run["seconds"] for run in runs)
         return runs[-1] | {"seconds": seconds, "extra_mib": max(run["extra_mib"] for run in runs)}
 
-    plain = typical(fitting)
+    plain = fastest(fitting)
     reshard.register(memory=MEMORY)
-    ours = typical(source)
+    ours = fastest(source)
     if ours["digest"] != plain["digest"]:
         raise SystemExit("The adapter restored other values than TensorFlow's plain path.")
     print(json.dumps([plain, ours]))

@@ -42,8 +42,7 @@ def _convert(source: Path, result: Path, devices: int, *flags: str) -> Command:
 
 
 def _time(bench: Bench, command: Command, repeats: int = 0) -> Sample:
-    """There is no warm-up, to save time. The median sets a slow first run aside."""
-    return bench.race(command, repeats=repeats, warm_up=False)[0]
+    return bench.race(command, repeats=repeats)[0]
 
 
 def _report(bench: Bench, case: str, ours: Sample, copy: Sample, at_most: float | None) -> None:
@@ -106,7 +105,7 @@ def _serial_share(bench: Bench, case: str, command: Command) -> None:
         stacks = [line.rpartition(" ") for line in log.read_text().splitlines()]
         log.unlink()
         main = sum(int(count) for stack, _, count in stacks if "Thread._bootstrap" not in stack)
-        return main, sum(int(count) for stack, _, count in stacks if "run_task" in stack)
+        return main, sum(int(count) for stack, _, count in stacks if ";run_task (" in stack)
 
     (total, in_tasks), (_, with_gil) = profile("--idle"), profile("--gil")
     outside, holding = 100 * (total - in_tasks) / total, 100 * with_gil / total

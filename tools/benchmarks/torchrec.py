@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -73,7 +72,7 @@ def in_torch(folder: Path, size: int, repeats: int) -> None:
             dist.barrier()
             seconds.append(time.perf_counter() - started)
             extra = max(extra, _mib("VmHWM") - before)
-        return {"seconds": statistics.median(seconds), "extra_mib": extra}
+        return {"seconds": min(seconds), "extra_mib": extra}
 
     def restore() -> dict[str, dict[str, float]]:
         job = TpuJob(shapes)
