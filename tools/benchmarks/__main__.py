@@ -20,9 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)
     parser.add_argument("subjects", nargs="*", help=f"of {', '.join(SUBJECTS)} (default: all)")
     parser.add_argument("--folder", help="where the files go (default: the temporary folder)")
-    parser.add_argument(
-        "--repeats", type=int, default=5, help="runs per figure; the fastest counts"
-    )
+    parser.add_argument("--repeats", type=int, default=5, help="runs per figure; the best counts")
     parser.add_argument("--scale", type=float, default=1, help="shrinks the sizes, for a trial")
     parser.add_argument("--only", default="", help="only the cases whose name has this text")
     parser.add_argument("--json", type=Path, help="also write the figures here")

@@ -1,4 +1,4 @@
-"""Prints TensorFlow's shortest time to restore each prefix. Usage: SIZE DEVICES REPEATS PREFIX..."""
+"""Prints TensorFlow's best time to restore each prefix. Usage: SIZE DEVICES REPEATS PREFIX..."""
 
 import json
 import sys

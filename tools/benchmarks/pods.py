@@ -7,10 +7,12 @@ import time
 from pathlib import Path
 
 from tools.benchmarks import tf_side
-from tools.benchmarks.harness import GIB, MIB, RESHARD, ROOT, Bench, measure, size_of
+from tools.benchmarks.harness import GIB, MIB, RESHARD, ROOT, Bench, Command, measure, size_of
 
-MEMORY = 256 * MIB
+DEFAULT_MEMORY, TIGHT_MEMORY = 4 * GIB, 256 * MIB
 LARGE_SHARD = 2.1 * GIB
+# An allocator that kept what an earlier restore freed would hide what the next one needs.
+_FREE_AT_ONCE = {"MALLOC_MMAP_THRESHOLD_": "131072", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
 def run(bench: Bench) -> None:
@@ -18,35 +20,40 @@ def run(bench: Bench) -> None:
         if bench.wants(case := f"pod, 1 GiB, {old} to {new} devices"):
             _compare(bench, case, int(GIB * bench.scale), old, new)
     if bench.wants(case := "pod, one shard of 2.1 GiB"):
-        size = int(LARGE_SHARD * bench.scale)
-        _, ours = _race(bench, size, old=2, new=1, slots=0, repeats=1)
+        coordinator = _coordinator(bench, int(LARGE_SHARD * bench.scale), old=2, new=1, slots=0)
+        _, ours = _race([*coordinator, 1, DEFAULT_MEMORY])
         bench.report(case, ours["seconds"], "s")
 
 
 def _compare(bench: Bench, case: str, size: int, old: int, new: int) -> None:
-    plain, ours = _race(bench, size, old, new, slots=1, repeats=bench.repeats)
+    coordinator = _coordinator(bench, size, old, new, slots=1)
+    plain, ours = _race([*coordinator, bench.repeats, DEFAULT_MEMORY])
+    _, tight = _race([*coordinator, 1, TIGHT_MEMORY], _FREE_AT_ONCE)
     stored = size_of(bench.folder / "source")
     detail = f"{ours['seconds']:.2f} s against {plain['seconds']:.2f} s"
     bench.report(case, ours["seconds"] / plain["seconds"], "x a plain restore", detail, at_most=2)
-    share = 100 * ours["by_coordinator"] / stored
+    share = 100 * max(ours["by_coordinator"], tight["by_coordinator"]) / stored
     bench.report(f"{case}, on the coordinator", share, "% of the bytes", at_most=5)
-    bench.report(f"{case}, workers read", ours["by_workers"] / stored, "x the source", at_most=2)
-    allowed = (MEMORY + stored / (2 * old)) / MIB
-    bench.report(f"{case}, extra memory", ours["extra_mib"], "MiB on a worker", at_most=allowed)
+    read = max(ours["by_workers"], tight["by_workers"]) / stored
+    bench.report(f"{case}, workers read", read, "x the source", at_most=2)
+    allowed = (TIGHT_MEMORY + stored / (2 * old)) / MIB
+    bench.report(f"{case}, extra memory", tight["extra_mib"], "MiB on a worker", at_most=allowed)
 
 
-def _race(bench: Bench, size: int, old: int, new: int, slots: int, repeats: int) -> list[dict]:
-    tables = _tables(new)
+def _coordinator(bench: Bench, size: int, old: int, new: int, slots: int) -> Command:
+    """Writes the inputs, and gives the command without its last two arguments."""
     source = tf_side.write_checkpoint(
-        bench.folder / "source", size, old, slots=slots, tables=tables
+        bench.folder / "source", size, old, slots=slots, tables=_tables(new)
     )
     bench.clear()
     fitting = bench.out / "ckpt"
-    target = ["--devices", new, "--cores-per-device", 4]
-    measure([RESHARD, "convert", source, fitting, *target])
-    coordinator = [ROOT / "tools/on-loopback", sys.executable, "-m", __name__]
-    output = measure([*coordinator, fitting, source, size, new, slots, repeats]).output
-    return json.loads(output.splitlines()[-1])
+    measure([RESHARD, "convert", source, fitting, "--devices", new, "--cores-per-device", 4])
+    program = [ROOT / "tools/on-loopback", sys.executable, "-m", __name__]
+    return [*program, fitting, source, size, new, slots]
+
+
+def _race(coordinator: Command, environment: dict[str, str] | None = None) -> list[dict]:
+    return json.loads(measure(coordinator, environment).output.splitlines()[-1])
 
 
 def _tables(devices: int) -> int:
@@ -58,7 +65,9 @@ def _status_mib(pid: int, field: str) -> float:
     return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
-def main(fitting: str, source: str, size: str, devices: str, slots: str, repeats: str) -> None:
+def main(
+    fitting: str, source: str, size: str, devices: str, slots: str, repeats: str, memory: str
+) -> None:
     import tensorflow as tf
 
     import reshard
@@ -101,7 +110,7 @@ def main(fitting: str, source: str, size: str, devices: str, slots: str, repeats
         return runs[-1] | {"seconds": seconds, "extra_mib": max(run["extra_mib"] for run in runs)}
 
     plain = fastest(fitting)
-    reshard.register(memory=MEMORY)
+    reshard.register(memory=int(memory))
     ours = fastest(source)
     if ours["digest"] != plain["digest"]:
         raise SystemExit("The adapter restored other values than TensorFlow's plain path.")
