@@ -11,7 +11,7 @@ from tools.benchmarks.harness import GIB, RESHARD, ROOT, Bench, measure
 _PYTHON = ROOT / ".venv-torch/bin/python"
 _ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 _OLD_RANKS, _NEW_RANKS, _TABLES, _WIDTH = 2, 4, 4, 64
-_CONVERTING = "1 GiB, TorchRec on SparseCore, 2 to 4 ranks, converted"
+_CONVERTING = "2 GiB, TorchRec on SparseCore, 2 to 4 ranks, converted"
 _RESTORING = "1 GiB, TorchRec on SparseCore, 2 to 4 ranks, restored"
 
 
@@ -28,17 +28,25 @@ def run(bench: Bench) -> None:
         return f"{way['seconds']:.2f} s and {way['extra_mib']:.0f} MiB more on each rank"
 
     if bench.wants(_CONVERTING):
-        source, result = bench.folder / "old", bench.out / "result"
+        source, result = _doubled(bench), bench.out / "result"
         convert = [RESHARD, "convert", source, result, f"--to=v6e-{_NEW_RANKS}"]
         sample = bench.against_copy(_CONVERTING, source, convert, at_most=1.5)
         measure([RESHARD, "verify", source, result])
-        detail = f"SparseCoreLoadPlanner takes {told(stock)}"
+        detail = f"for 1 GiB, SparseCoreLoadPlanner takes {told(stock)}"
         bench.report(f"{_CONVERTING}, peak memory", sample.peak_mib, "MiB", detail, at_most=256)
     if bench.wants(_RESTORING):
         ratio, detail = ours["seconds"] / plain["seconds"], f"{told(ours)}, against {told(plain)}"
         bench.report(_RESTORING, ratio, "x dcp.load with no resharding", detail, at_most=1.5)
         ratio, detail = stock["seconds"] / ours["seconds"], f"against {told(stock)}"
         bench.report(_RESTORING, ratio, "x faster than SparseCoreLoadPlanner", detail, at_least=3)
+
+
+def _doubled(bench: Bench) -> Path:
+    """The size at which every format is converted, and which the rival has no memory for."""
+    rows, source = int(GIB * bench.scale) // (_TABLES * _WIDTH * 4), bench.folder / "doubled"
+    growth = [f"--resize=t{index}={rows}" for index in range(_TABLES)]
+    measure([RESHARD, "convert", bench.folder / "old", source, f"--to=v6e-{_OLD_RANKS}", *growth])
+    return source
 
 
 def _mib(field: str) -> float:
