@@ -35,7 +35,7 @@ def _at_full_size(bench: Bench) -> None:
 
 
 def _beside_keras(bench: Bench) -> None:
-    subprocess.run([ROOT / "tools/setup", "tf2.20"], check=True)
+    subprocess.run([ROOT / "tests/peers/tf2.20/setup"], check=True)
     by_vocabulary = _prepare(bench, TOKENS // RIVAL_SHARE)
     theirs = bench.once([ROOT / ".venv-tf2.20/bin/python", *SIDE, "warmstart", bench.folder])
     reading, by_map, ours = bench.race(
