@@ -2,8 +2,9 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
-from tools.benchmarks.harness import RESHARD, ROOT, Bench, measure
+from tools.benchmarks.harness import RESHARD, ROOT, Bench, Sample, measure
 
 SIDE = ["-m", "tools.benchmarks.vocabulary_side"]
 TOKENS = 50_000_000
@@ -28,6 +29,11 @@ def _prepare(bench: Bench, tokens: int) -> list[object]:
     return _convert(bench, "--vocab", f"t={bench.folder}/old.txt,{bench.folder}/new.txt")
 
 
+def _reading(bench: Bench) -> Sample:
+    sample = measure([sys.executable, *SIDE, "read", bench.folder])
+    return replace(sample, seconds=float(sample.output))
+
+
 def _at_full_size(bench: Bench) -> None:
     ours = bench.once(_prepare(bench, TOKENS))
     detail = f"in {ours.seconds:.1f} s"
@@ -39,7 +45,7 @@ def _beside_keras(bench: Bench) -> None:
     by_vocabulary = _prepare(bench, TOKENS // RIVAL_SHARE)
     theirs = bench.once([ROOT / ".venv-tf2.20/bin/python", *SIDE, "warmstart", bench.folder])
     reading, by_map, ours = bench.race(
-        [sys.executable, *SIDE, "read", bench.folder],
+        lambda: _reading(bench),
         _convert(bench, "--row-map", f"t={bench.folder}/map.npy"),
         by_vocabulary,
     )
@@ -49,8 +55,9 @@ def _beside_keras(bench: Bench) -> None:
         f"{theirs.seconds:.1f} s and {theirs.peak_mib:.0f} MiB"
     )
     bench.report("5M tokens", theirs.seconds / ours.seconds, "x faster than Keras", detail)
-    moving = (ours.seconds - float(reading.output)) / by_map.seconds
-    bench.report("5M tokens, without reading them", moving, "x the same with --row-map", at_most=1)
+    moving = (ours.seconds - reading.seconds) / by_map.seconds
+    detail = f"{ours.seconds:.2f} s less {reading.seconds:.2f} s, against {by_map.seconds:.2f} s"
+    bench.report("5M tokens, without reading them", moving, "x --row-map", detail, at_most=1)
     rows = int(TOKENS // RIVAL_SHARE * bench.scale)
     longer, wider = bench.race(
         _convert(bench, "--resize", f"t={2 * rows}"), _convert(bench, "--widen", "t=16")
