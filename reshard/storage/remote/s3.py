@@ -22,7 +22,7 @@ from reshard.errors import StorageError
 from reshard.storage import retry
 from reshard.storage.base import FileInfo, Upload
 from reshard.storage.remote.client import CONNECTIONS, Client, Listing, RequestError, split
-from reshard.units import KIB, MIB
+from reshard.units import MIB
 
 # One request copies at most 5 GiB.
 COPY_PART_BYTES = 1024 * MIB
@@ -97,7 +97,7 @@ class S3Client(Client):
 
     def get(self, url: str, offset: int, size: int, file: Any) -> None:
         body = self._s3.get_object(**_at(url), Range=f"bytes={offset}-{offset + size - 1}")["Body"]
-        shutil.copyfileobj(body, file, 256 * KIB)
+        shutil.copyfileobj(body, file)
 
     def put(self, url: str, data: bytes) -> None:
         self._s3.put_object(**_at(url), Body=data)
