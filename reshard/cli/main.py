@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
 import signal
@@ -12,6 +13,7 @@ from reshard.cli.flags import build_parser
 from reshard.errors import RefusedError, ReshardError
 
 REFUSED, FAILED, INTERRUPTED = 2, 3, 130
+_M_ARENA_MAX = -8
 _OUT_OF_MEMORY = (
     "Out of memory. Try a smaller --memory. That flag does not bound the plan, which grows with "
     "the cores and with the tables in one stack (see --no-stacking)."
@@ -23,6 +25,7 @@ def run() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Plans are many small objects with few cycles, which frequent collections only walk over.
     gc.set_threshold(200_000)
+    _share_one_heap()
     # A pre-empted machine sends SIGTERM. Like Ctrl-C, it lets the journal catch up first.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _open_closed_streams()
@@ -30,6 +33,12 @@ def run() -> None:
     # The interpreter would otherwise walk over every object once more as it ends.
     gc.freeze()
     sys.exit(status)
+
+
+def _share_one_heap() -> None:
+    """glibc keeps freed memory for each thread, and uploads use hundreds: far beyond --memory."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _open_closed_streams() -> None:
