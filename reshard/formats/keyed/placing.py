@@ -85,17 +85,11 @@ class Placement:
                 )
 
     def _keys_leaving(self, table: Table) -> list[str]:
-        remarks, into = self._request.remarks, self._request.into
-        if into and table.foreign_state:
-            remarks.warnings.append(
-                f"Table {table.name!r} gets new rows, but its {' and '.join(table.foreign_state)} "
-                "is kept as the checkpoint of --into has it."
-            )
-        if table.row_index and not into:
-            remarks.changes.append(
+        if table.row_index and not self._request.into:
+            self._request.remarks.changes.append(
                 f"Put table {table.name!r} in id order, and dropped {table.row_index.key!r}."
             )
-        return [tensor.key for tensor in (table.tensors.values() if into else table.all_tensors)]
+        return self._request.keys_leaving(table)
 
     def _keys_in_host(self, stack: Stack, home: Table) -> dict[str, str]:
         if home.plain:

@@ -304,3 +304,22 @@ def test_a_tensor_that_goes_by_the_ids_of_a_stacked_table_is_pointed_out(tmp_pat
     row_map = {"zip": np.arange(70)[::-1]}
     assert warned(row_map=row_map)
     assert not warned() and not warned(row_map=row_map, keep="head")
+
+
+def test_into_keeps_the_hosts_state_that_no_slot_can_hold(tmp_path):
+    def job(cells, row_state):
+        table, optimizer = tf.Variable(cells), v1.train.AdagradOptimizer(0.1)
+        state = optimizer._get_or_make_slot(table, row_state, "rowwise", "Adagrad")
+        return tf.train.Checkpoint(table=table, optimizer=optimizer), state
+
+    row_state = np.arange(40, dtype="float32")
+    prefix = tf.train.Checkpoint(table=tf.Variable(CELLS)).write(f"{tmp_path}/a")
+    host = job(-CELLS, tf.constant(row_state))[0].write(f"{tmp_path}/host")
+    report = reshard.convert(prefix, tmp_path / "b", table="t=table", into=host, verify=True)
+    assert "is kept as the checkpoint of --into has it" in "".join(report.warnings)
+    assert report.verification.ok
+    assert reshard.verify(prefix, tmp_path / "b", table="t=table", into=host).ok
+    resumed, state = job(0 * CELLS, tf.zeros(40))
+    resumed.read(f"{tmp_path}/b").assert_consumed()
+    np.testing.assert_array_equal(resumed.table, CELLS)
+    np.testing.assert_array_equal(state, row_state)
