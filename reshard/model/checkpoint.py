@@ -150,6 +150,11 @@ class Checkpoint:
         return any(table.layout.topology for table in self.tables)
 
     @property
+    def optimizer_is_closed(self) -> bool:
+        """Whether the slots belong to an optimizer that has no place for those of a new table."""
+        return False
+
+    @property
     def step(self) -> int | None:
         """The training step that its name gives, if any."""
         return step_of(self.path)

@@ -78,8 +78,12 @@ def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = No
         sharded = host.sharded if host else placement.is_sharded(where)
     selected, rules = select(source, request), _rules(source, format, sharded, request.edits)
     edited = apply_edits(selected, request.edits)
-    tables = [_filled(table, selected, request.edits, rules, remarks) for table in edited]
     base = host or (source if source.format == format.container else None)
+    peers = selected
+    if base is source and not sharded and source.optimizer_is_closed:
+        peers = []
+        _warn_of_unlisted(edited, remarks)
+    tables = [_filled(table, peers, request.edits, rules, remarks) for table in edited]
     if host:
         drops_slots = format.serves or result is not None
         placed, replaced = _into(host, tables, request, rules, drops_slots, remarks)
@@ -146,6 +150,14 @@ def _filled(
     return with_contents(
         table, *chosen_slots(stored_slots(model, edits) if model else [], edits), edits, rules
     )
+
+
+def _warn_of_unlisted(tables: Sequence[EditedTable], remarks: Remarks) -> None:
+    if new := [table.name for table in tables if table.source is None]:
+        remarks.warnings.append(
+            f"The stored optimizer does not list {listing(new)}, so its state will not load into "
+            "one that does. Load the model, and start a new optimizer."
+        )
 
 
 def _require_expanded(table: Table, edits: Edits) -> None:

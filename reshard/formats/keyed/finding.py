@@ -33,6 +33,12 @@ class KeyedCheckpoint(Checkpoint):
     """The keys of `--keep`."""
 
     @property
+    def optimizer_is_closed(self) -> bool:
+        """torch.optim lists its parameters, while TorchRec's fused state goes by their names."""
+        is_fused = self.sharded or any(map(torchrec.state_head, self.tables))
+        return not is_fused and any(table.external_slots for table in self.tables)
+
+    @property
     def all_tensors(self) -> list[Tensor]:
         tied = [self.tensors[key] for keys in self.copies.values() for key in keys]
         return [*super().all_tensors, *tied]

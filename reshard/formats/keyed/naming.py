@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from reshard.errors import RefusedError, listing
 from reshard.formats.keyed import torch_optim
 from reshard.formats.keyed.finding import KeyedCheckpoint
-from reshard.formats.keyed.torchrec import FUSED_STATE, TABLE_KEY
+from reshard.formats.keyed.torchrec import FUSED_STATE, TABLE_KEY, state_head
 from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
@@ -36,7 +36,7 @@ class Naming:
         self._request, self._style = request, style
         self._uses = Counter(stack.name for stack in request.stacks)
         tables = request.base.tables if request.base else ()
-        self._state_heads = dict(filter(None, map(_state_head, tables)))
+        self._state_heads = dict(filter(None, map(state_head, tables)))
 
     def keys_of(self, table: EditedTable) -> dict[str, str]:
         """By slot, PARAMETERS included."""
@@ -56,7 +56,7 @@ class Naming:
 
     def _owned_keys(self, table: EditedTable, old: Table, key: str) -> dict[str, str]:
         """The keys of the slots that torch.optim, or an owner that `--slot` knows, will load."""
-        old_key, fused = old.tensors[PARAMETERS].key, _state_head(old) is not None
+        old_key, fused = old.tensors[PARAMETERS].key, state_head(old) is not None
         keys = {} if fused else {slot: old.tensors[slot].key for slot in sorted(old.external_slots)}
         if key != old_key and any(_named_after(stored, old_key) for stored in keys.values()):
             # The optimizer has the old name in its step count and its groups as well.
@@ -129,17 +129,6 @@ class Naming:
             )
         owner = f"{parameter}{style.separator}{self._escaped(table.name)}"
         return {slot: f"{owner}.{name}" for slot, name in names.items()}
-
-
-def _state_head(table: Table) -> tuple[str, str] | None:
-    """What precedes `embedding_bags` in a table's key, and in those of its optimizer state."""
-    match = TABLE_KEY.fullmatch(table.tensors[PARAMETERS].key)
-    for tensor in table.all_tensors if match else ():
-        assert match
-        head, found, rest = tensor.key.partition(match[0].removeprefix(match["head"]))
-        if found and rest[1:].startswith(f"{match['name']}."):
-            return match["head"], head
-    return None
 
 
 def _named_after(slot_key: str, table_key: str) -> bool:

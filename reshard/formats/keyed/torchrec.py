@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 
 from reshard.errors import DamagedError
 from reshard.formats.keyed import torch_optim
-from reshard.layout.optimizers import ACCUMULATORS
+from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
+from reshard.model.checkpoint import Table
 from reshard.model.tensor import FLOAT_DTYPES, Tensor
 
 TABLE_KEY = re.compile(
@@ -144,3 +145,14 @@ def _fits(state: Tensor, table: Tensor) -> bool:
 
 def _is_moment(tensor: Tensor) -> bool:
     return tensor.key.endswith(("momentum1", "momentum2", "exp_avg", "exp_avg_sq", "sum"))
+
+
+def state_head(table: Table) -> tuple[str, str] | None:
+    """What precedes `embedding_bags` in a table's key, and in those of its optimizer state."""
+    match = TABLE_KEY.fullmatch(table.tensors[PARAMETERS].key)
+    for tensor in table.all_tensors if match else ():
+        assert match
+        head, found, rest = tensor.key.partition(match[0].removeprefix(match["head"]))
+        if found and rest[1:].startswith(f"{match['name']}."):
+            return match["head"], head
+    return None

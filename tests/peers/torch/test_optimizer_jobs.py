@@ -305,3 +305,17 @@ def test_tables_that_swap_keys_keep_their_numbers_and_say_so(tmp_path):
     assert "where it gave 'model.user.weight'" in "".join(warnings)
     moved = Job(shapes, "adam", order=["item", "user"]).load(out)
     torch.testing.assert_close(moved.values("item"), job.values("user"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_an_added_table_needs_a_new_optimizer(tmp_path, named):
+    shapes = {"user": (20, 4), "item": (30, 4)}
+    stayed, result = trained(shapes, "adam", named=named), tmp_path / "out.pt"
+    flags = {"table": table_flags(shapes), "add": "ad=12x4", "key": "model.{table}.weight"}
+    report = reshard.convert(stayed.save(tmp_path / "in.pt"), result, verify=True, **flags)
+    assert "start a new optimizer" in "".join(report.warnings)
+    moved, state = Job(shapes | {"ad": (12, 4)}, "adam", named=named), torch.load(result)
+    with pytest.raises(ValueError, match="doesn't match the size"):
+        moved.optimizers["optimizer"].load_state_dict(state["optimizer"])
+    moved.model.load_state_dict(state["model"])
+    assert all(torch.equal(moved.model[t].weight, stayed.model[t].weight) for t in shapes)
