@@ -24,9 +24,13 @@ Result = TypeVar("Result")
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[Any]:
     distributed = import_extra("distributed", "dask", "--dask")
+    # Made in two steps, so that a client that fails to connect can be closed. Left to the garbage
+    # collector, it would stall whichever client is starting at that moment.
+    client = distributed.Client.__new__(distributed.Client)
     try:
-        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        client.__init__(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
+        client.close()
         raise StorageError(
             f"Cannot reach the Dask scheduler {address}: {error}. "
             "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -156,6 +157,14 @@ def test_a_scheduler_that_is_not_there(source, cli, tmp_path, monkeypatch):
         status, _, errors = cli("convert", *words)
         assert (status, "Cannot reach the Dask scheduler" in errors) == (3, True)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("address", ["smoke://127.0.0.1:1", "tls://127.0.0.1:1"])
+def test_a_client_that_cannot_start_is_closed(source, address):
+    before = set(threading.enumerate())
+    with pytest.raises(StorageError, match="Cannot reach the Dask scheduler"):
+        reshard.verify(source[0], dask=address)
+    assert "IO loop" not in {thread.name for thread in set(threading.enumerate()) - before}
 
 
 def test_any_executor(job, source, tmp_path):
