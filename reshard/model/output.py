@@ -115,15 +115,17 @@ class WriteRequest:
     def _plain_keys(self) -> dict[str, str]:
         return {t.name: t.tensors[PARAMETERS].key for t in self.replaced if t.plain}
 
-    def keys_leaving(self, table: Table) -> list[str]:
-        """For one of `replaced`. The job of `--into` still needs its other state, so that stays."""
-        if self.into and table.foreign_state:
-            self.remarks.warnings.append(
-                f"Table {table.name!r} gets new rows, but its {' and '.join(table.foreign_state)} "
-                "is kept as the checkpoint of --into has it."
-            )
-        leaving = table.tensors.values() if self.into else table.all_tensors
-        return [tensor.key for tensor in leaving]
+    def keys_leaving(self) -> set[str]:
+        """Those of `replaced`. The job of `--into` still needs its other state, so that stays."""
+        if not self.into:
+            return {tensor.key for table in self.replaced for tensor in table.all_tensors}
+        self.remarks.warnings += [
+            f"Table {table.name!r} gets new rows, but its {' and '.join(table.foreign_state)} "
+            "is kept as the checkpoint of --into has it."
+            for table in self.replaced
+            if table.foreign_state
+        ]
+        return {tensor.key for table in self.replaced for tensor in table.tensors.values()}
 
     def warn_if_displaced(self, stack: Stack) -> None:
         """For a stack that is written as an embedding's, though no flag asked for a new place."""

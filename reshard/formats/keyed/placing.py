@@ -29,7 +29,8 @@ class Placement:
         self.keys: dict[Matrix, str] = {}
         self.aliases: dict[str, str] = {}
         """In a format that shares storage: for each tied key, the key in `keys` that it shares."""
-        self.removed = {key for table in request.replaced for key in self._keys_leaving(table)}
+        self.removed = request.keys_leaving()
+        self._note_id_order()
         self.table_keys: dict[str, str] = {}
         self._orders: dict[Matrix, Tensor] = {}
         self._shared: set[Matrix] = set()
@@ -84,12 +85,12 @@ class Placement:
                     "a table. To replace a tensor of another checkpoint, use --into."
                 )
 
-    def _keys_leaving(self, table: Table) -> list[str]:
-        if table.row_index and not self._request.into:
-            self._request.remarks.changes.append(
-                f"Put table {table.name!r} in id order, and dropped {table.row_index.key!r}."
-            )
-        return self._request.keys_leaving(table)
+    def _note_id_order(self) -> None:
+        self._request.remarks.changes += [
+            f"Put table {table.name!r} in id order, and dropped {table.row_index.key!r}."
+            for table in self._request.replaced
+            if table.row_index and not self._request.into
+        ]
 
     def _keys_in_host(self, stack: Stack, home: Table) -> dict[str, str]:
         if home.plain:

@@ -40,7 +40,7 @@ def _staying(request: WriteRequest) -> dict[str, list[Part]]:
     """The files of the base that are copied as they are, by key."""
     if not isinstance(base := request.base, NpyCheckpoint):
         return {}
-    removed = {tensor.key for table in request.replaced for tensor in table.all_tensors}
+    removed = request.keys_leaving()
     paths = {key: path for key, path in base.paths.items() if key not in removed}
     return {key: [Copy(Extent(path, 0, base.files[path].size))] for key, path in paths.items()}
 

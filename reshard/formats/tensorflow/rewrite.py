@@ -44,7 +44,7 @@ class Rewrite:
     def __init__(self, request: WriteRequest, base: BundleCheckpoint | None) -> None:
         self.keys: dict[Matrix, str] = {}
         self.strings: dict[str, bytes] = {}
-        self.removed = {key for table in request.replaced for key in request.keys_leaving(table)}
+        self.removed = request.keys_leaving()
         self.table_keys: dict[str, str] = {}
         self._request = request
         self._graph = Graph(base.graph or b"" if base else b"")
