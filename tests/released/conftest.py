@@ -1,6 +1,6 @@
 import pytest
 
-from tests.released.cases import STORED
+from tests.released.releases import STORED
 
 
 @pytest.fixture(autouse=True)

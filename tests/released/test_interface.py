@@ -1,4 +1,4 @@
-"""The names, flags, keywords, exit statuses and JSON fields of release 4acf160. More may come."""
+"""The names, flags, keywords, exit statuses and JSON fields of each release. More may come."""
 
 import inspect
 import json
@@ -12,18 +12,20 @@ import numpy as np
 import pytest
 
 import reshard
-from tests.released import cases
-from tests.released.cases import SOURCE
-from tests.support.values import load_npz
+from tests.released import cases, signatures
+from tests.released.releases import FIRST, INPUTS, RELEASES, SECOND, SOURCE, STORED
+from tests.support.values import assert_same, load_npz
 
-INTERFACE = cases.answers("interface")
-REPORTS = cases.answers("reports")
-SWITCHES = {"drop_slots", "dry_run", "no_stacking", "overwrite", "resume", "set_latest", "verify"}
+SWITCHES = {
+    *("drop_slots", "dry_run", "expand_rowwise", "no_stacking", "overwrite", "resume"),
+    *("set_latest", "stats", "verify", "with_dense"),
+}
 # Sentences may be reworded, and these figures depend on the machine or on the writer.
 ONLY_THE_TYPE_IS_KEPT = {
     *("assumptions", "changes", "message", "warnings"),
     *("bytes_checked", "bytes_to_move", "scratch_bytes", "seconds", "workers"),
 }
+for_each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.commit)
 
 
 def assert_contains(found, released, where="report"):
@@ -39,17 +41,24 @@ def assert_contains(found, released, where="report"):
         assert len(found) == len(released), where
         for index, value in enumerate(released):
             assert_contains(found[index], value, f"{where}[{index}]")
+    elif ".files[" in where:
+        # The files of limits are named after the time at which they were written.
+        assert re.sub(r"\d{10,}", "TIME", found) == re.sub(r"\d{10,}", "TIME", released), where
+    elif isinstance(released, float):
+        assert found == pytest.approx(released, rel=1e-6, abs=0), where
     else:
         assert found == released, where
 
 
 def with_stored_paths(text, dst):
-    return json.loads(text.replace(str(dst), "DST").replace(f"{cases.STORED}/", ""))
+    return json.loads(text.replace(str(dst), "DST").replace(f"{STORED}/", ""))
 
 
-def test_public_names():
-    assert set(reshard.__all__) >= set(INTERFACE["names"])
-    assert all(callable(getattr(reshard, name)) for name in INTERFACE["names"])
+@for_each_release
+def test_public_names(release):
+    names = release.answers("interface")["names"]
+    assert set(reshard.__all__) >= set(names)
+    assert all(callable(getattr(reshard, name)) for name in names)
     assert "TpuEmbeddingV3CheckpointAdapter" in reshard.adapter.__all__
     for error in (reshard.RefusedError, reshard.DamagedError, reshard.StorageError):
         assert issubclass(error, reshard.ReshardError)
@@ -73,13 +82,25 @@ def test_arguments_keep_their_names_and_places(function, positional, keywords):
     assert by_place.arguments == signature.bind(**by_name).arguments == by_name
 
 
-def test_every_keyword_may_be_given_as_unset(tmp_path):
+@pytest.mark.parametrize("name", signatures.FUNCTIONS["dev"])
+def test_signatures(name):
+    signatures.assert_kept(name)
+
+
+@for_each_release
+def test_every_keyword_may_be_given_as_unset(release, tmp_path):
+    keywords = release.answers("interface")["keywords"]
+
     def unset(function):
-        return {n: False if n in SWITCHES else None for n in INTERFACE["keywords"][function]}
+        return {n: False if n in SWITCHES else None for n in keywords[function]}
 
     reshard.convert(SOURCE, tmp_path / "ckpt", **unset("convert") | {"to": "unsharded"})
     assert reshard.verify(SOURCE, tmp_path / "ckpt", **unset("verify")).ok
     assert len(reshard.open(SOURCE, **unset("open")).tables) == 4
+    if release is not FIRST:
+        assert len(reshard.inspect(SOURCE, **unset("inspect")).tables) == 4
+        assert reshard.fit(SOURCE, **unset("fit")).targets
+        assert reshard.diff(SOURCE, tmp_path / "ckpt", **unset("diff")).equal
     with pytest.raises(TypeError):
         reshard.convert(SOURCE, tmp_path / "other", too="v5p-8")
 
@@ -88,7 +109,7 @@ def test_keywords_take_python_values(tmp_path):
     progress = []
     with ThreadPoolExecutor(1) as executor:
         report = reshard.convert(
-            cases.STORED / SOURCE,
+            STORED / SOURCE,
             tmp_path / "ckpt",
             to="v6e-1",
             drop="country",
@@ -104,14 +125,14 @@ def test_keywords_take_python_values(tmp_path):
             executor=executor,
             progress=lambda done, total: progress.append((done, total)),
         )
-    assert cases.digests(report.destination) == cases.answers("results")["tf"]["digests"]
+    assert cases.digests(report.destination) == FIRST.answers("results")["tf"]["digests"]
     assert progress[-1][0] == progress[-1][1] > 0
 
 
 def test_open():
     saved = load_npz("source.npz")["user"]
     with reshard.open(SOURCE) as checkpoint:
-        assert (checkpoint.path, checkpoint.format) == (str(cases.STORED / SOURCE), "tf")
+        assert (checkpoint.path, checkpoint.format) == (str(STORED / SOURCE), "tf")
         user = checkpoint.tables["user"]
         assert (user.shape, user.dtype, len(user)) == ((37, 5), np.float32, 37)
         for index in (5, -1, [3, 17], slice(2, 30, 7), (slice(4), 1), ...):
@@ -123,12 +144,13 @@ def test_open():
             checkpoint.tables["absent"]
 
 
-@pytest.mark.parametrize("command", INTERFACE["flags"])
-def test_every_flag_is_offered(command, cli):
-    status, text, _ = cli(command, "--help")
+@cases.for_each(lambda release: release.answers("interface")["flags"])
+def test_every_flag_is_offered(release, name, cli):
+    status, text, _ = cli(name, "--help")
     assert status == 0
-    assert set(re.findall(r"--[a-z-]+", text)) >= set(INTERFACE["flags"][command]) - {"--helpfull"}
-    assert cli(command, "--helpfull")[0] == 0
+    released = release.answers("interface")["flags"][name]
+    assert set(re.findall(r"--[a-z-]+", text)) >= set(released) - {"--helpfull"}
+    assert cli(name, "--helpfull")[0] == 0
 
 
 def test_the_flags_before_the_command(cli, tmp_path):
@@ -157,17 +179,20 @@ def test_the_demo(cli, tmp_path):
     assert list((tmp_path / "demo").rglob("*.index"))
 
 
-@pytest.mark.parametrize("name", REPORTS)
-def test_json_fields(name, cli, tmp_path):
+@cases.for_each(lambda release: release.reports)
+def test_json_fields(release, name, cli, tmp_path):
+    released = release.answers("reports")[name]
     dst = tmp_path / "ckpt"
-    words = [dst if word == "DST" else word for word in REPORTS[name]["command"]]
+    words = [dst if word == "DST" else word for word in released["command"]]
     status, text, _ = cli(*words, "--json")
-    assert status == (1 if name == "different" else 0)
-    assert_contains(with_stored_paths(text, dst), REPORTS[name]["report"])
+    assert status == (1 if name.endswith("different") else 0)
+    assert_contains(with_stored_paths(text, dst), released["report"])
 
 
-def test_python_reports_have_the_same_fields(tmp_path):
-    released = REPORTS["convert"]["report"]
+@for_each_release
+def test_python_reports_have_the_same_fields(release, tmp_path):
+    reports = release.answers("reports")
+    released = reports["convert"]["report"]
     report = reshard.convert(SOURCE, tmp_path / "ckpt", to="v6e-4", verify=True)
     assert_contains(with_stored_paths(json.dumps(report.to_dict()), tmp_path / "ckpt"), released)
     different = reshard.verify(SOURCE, "outputs/tf/result")
@@ -176,9 +201,56 @@ def test_python_reports_have_the_same_fields(tmp_path):
         (report, released),
         (report.stacks_after[0], released["stacks_after"][0]),
         (report.verification, released["verification"]),
-        (different.differences[0], REPORTS["different"]["report"]["differences"][0]),
+        (different.differences[0], reports["different"]["report"]["differences"][0]),
     ):
         assert [field for field in fields if not hasattr(record, field)] == []
+
+
+def assert_has_attributes(found, released):
+    """Every field of the JSON is an attribute, or a key, of the Python report."""
+    if isinstance(released, dict):
+        for field, value in released.items():
+            part = found[field] if isinstance(found, dict) else getattr(found, field)
+            assert_has_attributes(part, value)
+    elif isinstance(released, list):
+        for part, value in zip(found, released, strict=False):
+            assert_has_attributes(part, value)
+
+
+def test_python_reports_of_inspect_fit_and_diff(tmp_path):
+    sample = {"ids": f"{INPUTS}/ids.npz", "batch_size": 8, "headroom": 1.5}
+    vocabulary = {"country": (f"{INPUTS}/old.txt", f"{INPUTS}/new.txt")}
+    dst = tmp_path / "limits"
+    reports = {
+        "stats": reshard.inspect(SOURCE, stats=True, only="user"),
+        "fit-ids": reshard.fit(SOURCE, to="v6e-4", write_limits=dst, **sample),
+        "diff-different": reshard.diff(SOURCE, "outputs/tf/result", rename={"user": "member"}),
+        "row-counts": reshard.convert(
+            SOURCE, dst / "ckpt", vocab=vocabulary, reserved={"country": 1}
+        ),
+    }
+    for name, report in reports.items():
+        released = SECOND.answers("reports")[name]["report"]
+        written = dst / "ckpt" if name == "row-counts" else dst
+        assert_contains(with_stored_paths(json.dumps(report.to_dict()), written), released)
+        assert_has_attributes(report, released)
+
+
+def test_the_report_of_restore_tables():
+    from tests.support.tf_job import Job, values_of
+
+    saved = load_npz("source.npz")
+    shapes = {name: slots["parameters"].shape for name, slots in saved.items()}
+    layer = Job(3, 2, shapes).embedding()
+    with reshard.register() as registration:
+        registration.undo()
+    report = reshard.restore_tables(layer, SOURCE)
+    assert_same(values_of(layer), saved)
+    released = {"source": str(STORED / SOURCE), "format": "tf", "checked": True}
+    released |= {"seconds": 0.0, "warnings": []}
+    assert_contains(report.to_dict(), released)
+    assert_has_attributes(report, released)
+    assert sorted(report.tables) == sorted(report.to_dict()["tables"]) == sorted(saved)
 
 
 def test_exit_statuses(cli, tmp_path):
@@ -189,6 +261,11 @@ def test_exit_statuses(cli, tmp_path):
     for status, words in (
         (0, ["verify", SOURCE, "outputs/tf-unsharded/result"]),
         (1, ["verify", SOURCE, "outputs/tf/result"]),
+        (0, ["inspect", f"{INPUTS}/nan.npy", "--stats"]),
+        (0, ["fit", SOURCE, "--to", "v6e-1", "--resize", "user=20000000000"]),
+        (2, ["fit", SOURCE, "--to", "no-such-slice"]),
+        (2, ["diff", SOURCE, tmp_path / "absent"]),
+        (3, ["diff", SOURCE, damaged / "ckpt-7"]),
         (2, []),
         (2, ["convert", SOURCE, tmp_path / "ckpt", "--no-such-flag"]),
         (2, ["inspect", tmp_path / "absent"]),

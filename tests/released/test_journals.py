@@ -1,4 +1,4 @@
-"""A run of release 4acf160 that was interrupted ends in the right result, redone or not."""
+"""An interrupted run of a release ends in the right result, redone or not."""
 
 import os
 import shutil
@@ -7,6 +7,7 @@ import pytest
 
 import reshard
 from tests.released import cases
+from tests.released.releases import EDITS, SOURCE, STORED
 
 pytestmark = pytest.mark.skipif(not os.path.isdir(cases.HERE), reason="needs Linux's /proc")
 
@@ -15,21 +16,21 @@ def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
 
 
-@pytest.mark.parametrize("name", cases.INTERRUPTED)
-def test_it_resumes(name, tmp_path, monkeypatch):
-    options = cases.INTERRUPTED[name]
+@cases.for_each(lambda release: release.interrupted)
+def test_it_resumes(release, name, tmp_path, monkeypatch):
+    options = release.interrupted[name]
     cases.copy_inputs(tmp_path)
-    out = shutil.copytree(cases.STORED / "interrupted" / name, tmp_path / "out")
+    out = shutil.copytree(STORED / release.folder / "interrupted" / name, tmp_path / "out")
     assert list(out.rglob("journal/tasks-0.json"))
     monkeypatch.chdir(tmp_path)
 
     report = cases.convert_here(options, resume=True)
 
-    released = cases.answers("results")[name.partition("-")[0]]
+    released = release.answers("results")[name.removesuffix("-half").removesuffix("-step")]
     assert cases.digests(report.destination) == released["digests"]
-    assert reshard.verify(cases.SOURCE, report.destination, **cases.EDITS).ok
-    # Nothing of the old run is left. The exception is a run into Orbax with no --step: the release
+    assert reshard.verify(SOURCE, report.destination, **EDITS).ok
+    # Nothing of the old run is left. The exception is a run into Orbax with no --step: 4acf160
     # lost the source's step there, so its files lie where step 0 would be.
-    if name != "orbax":
-        cases.convert(options, tmp_path / "uninterrupted/result")
+    if (release.commit, name) != ("4acf160", "orbax"):
+        cases.convert(options, tmp_path / "uninterrupted")
         assert files_in(out) == files_in(tmp_path / "uninterrupted")

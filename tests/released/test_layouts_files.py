@@ -1,11 +1,11 @@
-"""Every form of layouts file that release 4acf160 documented gives the layouts that it gave."""
+"""Every form of layouts file that a release documented gives the layouts that it gave."""
 
 import codecs
 import json
 
 import pytest
 
-from tests.released.cases import SOURCE, STORED
+from tests.released.releases import SECOND, SOURCE, STORED
 
 WRITTEN = {
     suffix: (STORED / f"layouts/written.{suffix}").read_bytes()
@@ -51,6 +51,14 @@ FILES = {
     "counts": SHORT.replace('topology: "v5p-8"', "devices: 4  cores_per_device: 4").encode(),
     "version": f"version: 1\n{SHORT}".encode(),
     "embedding": SHORT.replace("tables {", 'tables { embedding: "embedding"').encode(),
+    "optimizer": f'optimizer: "adagrad"\n{SHORT}'.encode(),
+    "table-optimizer": SHORT.replace("tables {", 'tables { optimizer: "adagrad"').encode(),
+    **{
+        f"{SECOND.commit}-{suffix}": (
+            STORED / SECOND.folder / f"layouts/written.{suffix}"
+        ).read_bytes()
+        for suffix in WRITTEN
+    },
 }
 
 

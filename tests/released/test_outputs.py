@@ -1,4 +1,4 @@
-"""What release 4acf160 wrote still opens, and the same request still gives the same rows."""
+"""What a release wrote still opens, and the same request still gives the same rows."""
 
 import json
 import shutil
@@ -7,15 +7,14 @@ import pytest
 
 import reshard
 from tests.released import cases
-from tests.released.cases import SOURCE
+from tests.released.releases import EDITS, SECOND, SOURCE, as_flags, destination
 from tests.support.values import assert_same, load_npz, read_values
 
-RESULTS = cases.answers("results")
 
-
-def assert_as_released(cli, path, name):
-    assert cases.digests(path) == RESULTS[name]["digests"]
-    found, released = json.loads(cli("inspect", path, "--json")[1]), RESULTS[name]["inspection"]
+def assert_as_released(cli, path, release, name):
+    result = release.answers("results")[name]
+    assert cases.digests(path) == result["digests"]
+    found, released = json.loads(cli("inspect", path, "--json")[1]), result["inspection"]
     assert found["format"] == released["format"]
     for kind in ("tables", "stacks"):
         by_name = {entry["name"]: entry for entry in found[kind]}
@@ -24,29 +23,30 @@ def assert_as_released(cli, path, name):
             assert {field: by_name[entry["name"]][field] for field in entry} == entry
 
 
-@pytest.mark.parametrize("name", cases.OUTPUTS)
-def test_a_stored_output_opens_and_converts(name, cli, tmp_path):
-    stored = f"outputs/{name}/result"
-    assert_as_released(cli, stored, name)
+@cases.for_each(lambda release: release.outputs)
+def test_a_stored_output_opens_and_converts(release, name, cli, tmp_path):
+    stored = release.output(name)
+    assert_as_released(cli, stored, release, name)
     assert reshard.verify(stored).ok
     result = reshard.convert(stored, tmp_path / "plain", format="safetensors").destination
-    assert cases.digests(result) == RESULTS[name]["digests"]
+    assert cases.digests(result) == release.answers("results")[name]["digests"]
 
 
-@pytest.mark.parametrize("name", ["tf", "orbax", "safetensors", "dcp", "torchsnapshot", "torch"])
-def test_a_stored_output_verifies_with_its_edits(name):
-    stored = f"outputs/{name}/result"
-    assert reshard.verify(SOURCE, stored, **cases.EDITS).ok
-    assert not reshard.verify(SOURCE, stored, **cases.EDITS | {"seed": 12}).ok
+@cases.for_each(lambda release: [n for n, request in release.outputs.items() if "seed" in request])
+def test_a_stored_output_verifies_with_its_edits(release, name):
+    stored = release.output(name)
+    assert reshard.verify(SOURCE, stored, **EDITS).ok
+    assert not reshard.verify(SOURCE, stored, **EDITS | {"seed": 12}).ok
 
 
-@pytest.mark.parametrize("name", ["tf-unsharded", "orbax-unsharded", "orbax-own-layouts"])
-def test_an_unedited_output_has_the_rows_that_tensorflow_saved(name):
-    assert_same(read_values(f"outputs/{name}/result"), load_npz("source.npz"))
+@cases.for_each(lambda _: ["tf-unsharded", "orbax-unsharded", "orbax-own-layouts"])
+def test_an_unedited_output_has_the_rows_that_tensorflow_saved(release, name):
+    assert_same(read_values(release.output(name)), load_npz("source.npz"))
 
 
-def test_the_checksums_noted_in_an_orbax_item_are_checked(tmp_path):
-    copy = shutil.copytree(cases.STORED / "outputs/orbax/result", tmp_path / "result")
+@cases.for_each(lambda _: ["orbax"])
+def test_the_checksums_noted_in_an_orbax_item_are_checked(release, name, tmp_path):
+    copy = shutil.copytree(release.output(name), tmp_path / "result")
     (rows,) = copy.glob("*/model/d/" + "0" * 32)
     data = bytearray(rows.read_bytes())
     data[0] ^= 1
@@ -55,23 +55,31 @@ def test_the_checksums_noted_in_an_orbax_item_are_checked(tmp_path):
         reshard.verify(copy)
 
 
-@pytest.mark.parametrize("name", cases.REQUESTS)
-def test_keywords_give_the_released_result(name, cli, tmp_path):
-    report = cases.convert(cases.REQUESTS[name], tmp_path / "result")
-    assert_as_released(cli, report.destination, name)
+@cases.for_each(lambda release: release.requests)
+def test_keywords_give_the_released_result(release, name, cli, tmp_path):
+    report = cases.convert(release.requests[name], tmp_path)
+    assert_as_released(cli, report.destination, release, name)
 
 
-@pytest.mark.parametrize("name", cases.REQUESTS)
-def test_flags_give_the_released_result(name, cli, tmp_path):
-    options = dict(cases.REQUESTS[name])
-    source = options.pop("src", SOURCE)
-    status, _, errors = cli("convert", source, tmp_path / "result", *cases.as_flags(options))
+@cases.for_each(lambda release: release.requests)
+def test_flags_give_the_released_result(release, name, cli, tmp_path):
+    request = release.requests[name]
+    source, result = request.get("src", SOURCE), destination(request, tmp_path)
+    status, _, errors = cli("convert", source, result, *as_flags(cases.keywords(request)))
     assert status == 0, errors
-    assert_as_released(cli, tmp_path / "result", name)
+    assert_as_released(cli, result, release, name)
 
 
-@pytest.mark.parametrize("name", cases.NEW_ROWS)
+@cases.for_each(lambda release: release.new_rows)
 @pytest.mark.parametrize("target", [{}, {"to": "v5p-16"}, {"to": "unsharded"}], ids=str)
-def test_new_rows_have_the_released_values(name, target, tmp_path):
-    report = cases.convert(cases.NEW_ROWS[name] | target, tmp_path / "result")
-    assert cases.new_rows(report.destination) == cases.answers("new_rows")[name]
+def test_new_rows_have_the_released_values(release, name, target, tmp_path):
+    report = cases.convert(release.new_rows[name] | target, tmp_path)
+    assert cases.new_rows(report.destination) == release.answers("new_rows")[name]
+
+
+def test_a_noted_copy_stays_tied(tmp_path):
+    reshard.convert(SECOND.output("safetensors-tied"), tmp_path / "grown", resize={"words": 12})
+    values = read_values(tmp_path / "grown", table={"words": "embed.weight"})
+    copy = read_values(tmp_path / "grown", table={"head": "lm_head.weight"})["head"]
+    assert len(copy["parameters"]) == 12
+    assert_same({"words": copy}, {"words": values["words"]})
