@@ -5,22 +5,44 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 
 class ReshardError(Exception):
-    """Base of every expected failure."""
+    """Base of every expected failure. Its `code` never changes between releases."""
+
+    code = "error"
+
+    def __init__(self, *args: object, code: str | None = None) -> None:
+        super().__init__(*args)
+        if code:
+            self.code = code
 
 
 class RefusedError(ReshardError):
     """The request is malformed, or doing it would lose or misplace something."""
 
+    code = "refused"
+
+
+class StrictError(RefusedError):
+    """Under `strict`, there is a warning that is not allowed."""
+
+    code = "strict"
+    report: Any = None
+    """The finished report of a function that only reads. None where a change was stopped."""
+
 
 class DamagedError(ReshardError):
     """A stored file is truncated, corrupt or contradicts itself."""
 
+    code = "damaged"
+
 
 class StorageError(ReshardError):
     """Reading or writing failed."""
+
+    code = "storage"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -11,8 +11,9 @@ import tensorflow as tf
 from fastcrc import crc32
 
 import reshard
+from reshard.containers.bundle import reader as bundle
+from reshard.containers.bundle import sstable
 from reshard.engine.checksums import Tally
-from reshard.formats.tensorflow import bundle, sstable
 from reshard.model.tensor import Checksum, Extent
 from reshard.storage import local
 from tests.support.formats import WRITERS

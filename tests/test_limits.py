@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from reshard import limits
-from reshard.formats.tensorflow import bundle, encoding, graph, sstable
+from reshard.containers.bundle import encoding, sstable
+from reshard.containers.bundle import reader as bundle
+from reshard.conventions.tensorflow import graph
 from reshard.protos.layouts_pb2 import Layouts
 from tests.support.fuzzing import DEMO
 

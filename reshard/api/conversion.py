@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -51,13 +51,14 @@ def convert(
     headroom: float | str | None = None,
     table: Pairs[str] = None,
     slot: Pairs[str] = None,
+    follow: Mapping[str, Strings] | Strings = None,
     keep: Strings = None,
     source_layouts: PathLike | None = None,
     only: Strings = None,
     embedding: str | None = None,
     into: PathLike | None = None,
     layouts: PathLike | None = None,
-    key: str | None = None,
+    key: Pairs[str] = None,
     with_dense: bool = False,
     drop: Strings = None,
     row_map: Pairs[Any] = None,
@@ -74,6 +75,8 @@ def convert(
     init: str | None = None,
     seed: Count | None = None,
     slot_init: Pairs[float | str] = None,
+    strict: bool = False,
+    allow: Strings = None,
     memory: Count | None = None,
     workers: Count | None = None,
     dask: str | None = None,
@@ -99,11 +102,12 @@ def convert(
         with_dense: With `into`, the source's other tensors replace those of the same name too.
         format: The result's format, if it is not the source's.
         step: The result's step number, if it is not the source's.
-        key: Where tables go in the result, such as "emb.{table}.weight".
+        key: Where tables go in the result, such as "emb.{table}.weight", or {table: template}.
         batch_size, first_table, stack, no_stacking, tf_version: Facts that correct a prediction.
         ids, headroom: Compute id limits from this sample, as `fit` does, and store them.
         table: Plain 2-D tensors to take for tables, as {name: key}.
         slot: Tensors that are optimizer state, as {"table:slot": key}.
+        follow: Tensors that go by a table's ids, as {table: "key"} or {table: ["key:axis", ...]}.
         keep: The keys of tensors that only look like a table's, to copy as they are.
         source_layouts: A file that describes a source which stores no layouts.
         embedding: The one embedding to convert. The others pass through.
@@ -117,6 +121,7 @@ def convert(
         dtype: Cast plain tables to "float32", "float16" or "bfloat16".
         init, seed: New rows are "zeros", "mean", "normal[:STD]" or, by default, a truncated normal.
         slot_init: {slot: value}, for what is new in a slot.
+        strict, allow: Stop at any warning, except those with these codes.
         memory, workers: The budget for buffers, and the number of threads.
         dask, executor: Run on this Dask scheduler, Dask client or `concurrent.futures` executor.
         progress: Called with the bytes done and the bytes in all.
@@ -137,7 +142,8 @@ def convert(
             destination_checks.check(output, target, overwrite, resume, dry_run)
         )
     remarks, reused, verification = target.remarks, 0, None
-    warnings = list(dict.fromkeys([*remarks.warnings, *_idle(request, target, output, dry_run)]))
+    remarks.extend(_idle(request, target, output, dry_run))
+    request.gate(remarks)
     with running.resources(request.running, [output.path, *inputs], not dry_run) as resources:
         target = target if dry_run else replace(target, stacks=with_means(target.stacks))
         scratch = publish.scratch_folder(output)
@@ -148,7 +154,7 @@ def convert(
             resources.memory,
             resources.workers,
         )
-        warn(warnings)
+        warn(remarks)
         if not dry_run:
             reused, not_finite = publish.write_checkpoint(
                 plan,
@@ -165,7 +171,7 @@ def convert(
             if not set_latest:
                 late += destination_checks.became_latest(output, target.source.path, src)
             warn(late)
-            warnings += late
+            remarks.extend(late)
             verification = compare_result(output, target, request, resources) if verify else None
     size = sum(file.size for file in output.files)
     return Conversion(
@@ -181,10 +187,8 @@ def convert(
         memory=resources.memory,
         workers=plan.workers,
         seconds=round(time.monotonic() - started, 3),
-        changes=list(dict.fromkeys(remarks.changes)),
-        assumptions=list(dict.fromkeys(remarks.assumptions)),
-        warnings=warnings,
-        row_counts=remarks.row_counts,
+        remarks=list(remarks),
+        row_counts=target.row_counts,
         verification=verification,
     )
 
@@ -215,12 +219,20 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
             replaced=target.replaced,
             streaming=not storage.store_for(destination).seekable,
             remarks=target.remarks,
+            removed=_removed(target),
             key=request.key,
+            table_keys=request.table_keys,
             step=target.step,
             step_is_given=request.step is not None,
             set_latest=request.set_latest,
         )
     )
+
+
+def _removed(target: Target) -> frozenset[str]:
+    if target.base is target.source:
+        return frozenset(t.key for table in target.replaced for t in table.all_tensors)
+    return frozenset(t.key for table in target.replaced for t in table.tensors.values())
 
 
 def _require_possible_size(target: Target, destination: str) -> None:

@@ -6,9 +6,9 @@ import contextlib
 import posixpath
 
 from reshard import formats, storage
+from reshard.containers import destinations
 from reshard.engine import leftovers, publish
 from reshard.errors import RefusedError, ReshardError
-from reshard.formats import destinations
 from reshard.model.output import Output
 from reshard.resolve.target import Target
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reshard import formats, storage
@@ -15,6 +15,7 @@ from reshard.errors import RefusedError
 from reshard.layout.topology import GENERATIONS, Topology
 from reshard.model.checkpoint import Checkpoint
 from reshard.model.report import Report, warn
+from reshard.remarks import Remarks
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
 from reshard.resolve.target import Target, resolve
@@ -56,8 +57,7 @@ class Fit(Report):
     smallest_slices: dict[str, str | None]
     """By kind of TPU."""
     headroom: float
-    assumptions: list[str]
-    warnings: list[str]
+    assumptions: list[str] = field(init=False)
 
 
 @suggesting_keywords
@@ -135,7 +135,7 @@ def fit(
         # A slice may have been named twice, by its size and by its shape.
         requests = list({each.topology and each.topology.name: each for each in requests}.values())
         targets = [_resolve(source, each) for each in requests]
-    warnings = [*source.notes]
+    warnings: list[str] = []
     fits = [_fit(*pair, warnings) for pair in zip(targets, requests, strict=True)]
     if write_limits is not None:
         fits = _write_limits(storage.normalize(write_limits), fits, warnings)
@@ -148,10 +148,9 @@ def fit(
             name: found.name if found else None for name, found in _smallest(targets[0]).items()
         },
         headroom=float(request.headroom),
-        assumptions=list(dict.fromkeys(line for t in targets for line in t.remarks.assumptions)),
-        warnings=list(dict.fromkeys(warnings)),
+        remarks=list(Remarks([*source.notes, *warnings, *(r for t in targets for r in t.remarks)])),
     )
-    warn(report.warnings)
+    warn(report.remarks)
     return report
 
 
@@ -169,8 +168,8 @@ def _resolve(source: Checkpoint, request: Request) -> Target:
     if is_assumed:
         target.remarks.assumptions.insert(0, "The job is TensorFlow's (--format).")
     # Those warnings are about restoring a converted checkpoint, and `fit` writes none.
-    target.remarks.warnings.clear()
-    return target
+    assumptions = (remark for remark in target.remarks if remark.level == "assumption")
+    return replace(target, remarks=Remarks(assumptions))
 
 
 def _smallest(target: Target) -> Mapping[str, Topology | None]:
@@ -196,7 +195,7 @@ def _fit(target: Target, request: Request, warnings: list[str]) -> TargetFit:
         )
     too_large, refused = memory.why_too_large(stacks, topology), limits.why_refused(topology)
     measured = limits.measure(target, topology, request)
-    warnings += filter(None, [too_large, refused, *target.remarks.warnings])
+    warnings += filter(None, [too_large, refused])
     return TargetFit(
         slice=topology.name,
         format=target.format.name,

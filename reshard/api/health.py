@@ -16,6 +16,7 @@ from reshard.errors import RefusedError, listing
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import Names, pair_up
 from reshard.model.report import Report, warn
+from reshard.remarks import Remarks
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint, read_counterpart, select
 from reshard.storage import PathLike
@@ -35,7 +36,7 @@ def with_stats(report: Inspection, checkpoint: Checkpoint, request: Request) -> 
     if more := warnings[_MOST_WARNINGS:]:
         warn([f"There are {len(more):,} more such warnings, which --json lists."])
     summaries = [replace(table, stats=stats[table.name]) for table in report.tables]
-    return replace(report, tables=summaries, warnings=[*report.warnings, *warnings])
+    return replace(report, tables=summaries, remarks=list(Remarks([*report.remarks, *warnings])))
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,6 @@ class Diff(Report):
     tables: list[TableChange]
     only_in_a: list[str]
     only_in_b: list[str]
-    warnings: list[str]
 
 
 @suggesting_keywords
@@ -97,10 +97,10 @@ def diff(
     paired = set(second.tables if request.only else partners.values())
     only_in_b = [their_names.label(t) for t in second.tables if t not in paired]
     unread = _unread_state({label: pair[0] for label, pair in pairs.items()})
-    warnings = [*first.notes, *second.notes, *_unpaired_slots(pairs), *unread]
-    warn(warnings)
+    remarks = list(Remarks([*first.notes, *second.notes, *_unpaired_slots(pairs), *unread]))
+    warn(remarks)
     equal = not (only_in_a or only_in_b) and all(change.is_equal for change in changes)
-    return Diff(equal, [first.path, second.path], changes, only_in_a, only_in_b, warnings)
+    return Diff(equal, [first.path, second.path], changes, only_in_a, only_in_b, remarks=remarks)
 
 
 def _require_tables(checkpoint: Checkpoint) -> None:

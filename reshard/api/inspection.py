@@ -11,6 +11,7 @@ from reshard.api.reports import Inspection
 from reshard.model.checkpoint import Checkpoint
 from reshard.model.names import Names
 from reshard.model.report import warn
+from reshard.remarks import Remarks
 from reshard.resolve import idle_flags
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
@@ -58,8 +59,8 @@ def _from_metadata(checkpoint: Checkpoint, request: Request) -> Inspection:
     unread = "--stats" not in request.given and "only --stats reads rows"
     reasons = dict.fromkeys(("--memory", "--workers", "--dask"), unread)
     idle = idle_flags.idle_warnings(request, idle_flags.for_source(checkpoint) | reasons)
-    report = replace(report, warnings=[*report.warnings, *idle])
-    warn(report.warnings)
+    report = replace(report, remarks=list(Remarks([*report.remarks, *idle])))
+    warn(report.remarks)
     if not request.only:
         return report
     names = Names(checkpoint.tables)

@@ -14,12 +14,13 @@ from typing import Any, ParamSpec, SupportsIndex, TypeVar
 import numpy as np
 
 from reshard import formats, storage
-from reshard.errors import RefusedError, suggestion
+from reshard.errors import RefusedError, listing, suggestion
 from reshard.layout.optimizers import PARAMETERS, parse_optimizer
 from reshard.layout.table import Shape
 from reshard.layout.topology import Topology, parse_slice
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.target import StackingHints
+from reshard.remarks import catalogue
 from reshard.resolve.request import Edits, GivenLayouts, Request, Running, Vocabularies
 from reshard.resolve.row_maps import open_row_map
 from reshard.resolve.sources import read_layouts_file, read_spec
@@ -36,6 +37,19 @@ Strings = Sequence[str] | str | None
 DEFAULT_MEMORY = 128 * MIB
 _LEAST_MEMORY = 64 * KIB
 _DTYPES = {"float32": ("fp32", "f32"), "float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",)}
+_SWITCHES = {
+    "with_dense",
+    "expand_rowwise",
+    "drop_slots",
+    "no_stacking",
+    "set_latest",
+    "stats",
+    "strict",
+    "allow_shrink",
+    "verify",
+}
+_FOLLOW_FORM = "--follow T=KEY[:AXIS]"
+_KEY_OF_ONE = re.compile(r"[^={}]+=.")
 _TARGETS = ("to", "devices", "like", "into")
 
 
@@ -54,11 +68,12 @@ def suggesting_keywords(function: Callable[Arguments, Value]) -> Callable[Argume
 
 def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMORY) -> Request:
     """Makes every refusal that needs no checkpoint. A keyword that is absent counts as unset."""
-    given = {name: value for name, value in keywords.items() if _is_set(value)}
+    given = {name: value for name, value in keywords.items() if _is_set(name, value)}
     topology = _topology(given)
     layouts = _layouts(given, topology)
     if "with_dense" in given and "into" not in given:
         raise RefusedError("--with-dense replaces the dense weights of --into, so it needs that.")
+    key, table_keys = _keys(given.get("key"))
     return Request(
         given=frozenset(map(_flag, given)),
         reading=_reading(given),
@@ -73,17 +88,61 @@ def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMO
         like=storage.normalize(given["like"]) if "like" in given else None,
         into=storage.normalize(given["into"]) if "into" in given else None,
         format=_format(given),
-        key=given.get("key"),
+        key=key,
+        table_keys=table_keys,
         stacking=_stacking(given),
         ids=storage.normalize(given["ids"]) if "ids" in given else None,
         headroom=_headroom(str(given.get("headroom", "25%"))),
         step=_count(given, "step", least=0),
         set_latest=bool(given.get("set_latest")),
         allow_shrink=bool(given.get("allow_shrink")),
+        edits_until=_count(given, "edits_until", least=0),
+        strict=bool(given.get("strict")),
+        allow=_allowed_codes(_list(given.get("allow"))),
     )
 
 
-def _is_set(value: object) -> bool:
+def _allowed_codes(typed: Sequence[str]) -> frozenset[str]:
+    codes = [code.strip() for text in typed for code in text.split(",") if code.strip()]
+    known = sorted({kind.code for kind in catalogue() if kind.level == "warning"}) if codes else []
+    for code in codes:
+        if code not in known:
+            raise RefusedError(
+                f"--allow: no warning has the code {code!r}. {suggestion(code, known)}",
+                code="unknown-code",
+            )
+    return frozenset(codes)
+
+
+def _keys(value: Pairs[str]) -> tuple[str | None, dict[str, str]]:
+    """Returns the template for all tables, and those for single ones."""
+    if isinstance(value, Mapping):
+        return None, dict(value)
+    texts = _list(value)
+    general = list(dict.fromkeys(text for text in texts if not _KEY_OF_ONE.match(text)))
+    if len(general) > 1:
+        raise RefusedError(
+            f"--key is given as {listing(general)}. Say which table each is for: --key T=TEMPLATE."
+        )
+    single = _pairs([text for text in texts if _KEY_OF_ONE.match(text)], "--key T=TEMPLATE")
+    return next(iter(general), None), single
+
+
+def _followers(value: Mapping[str, Strings] | Strings) -> list[tuple[str, str, int | None]]:
+    if isinstance(value, Mapping):
+        pairs = [(table, key) for table, keys in value.items() for key in _list(keys)]
+    else:
+        pairs = [pair for text in _list(value) for pair in _pairs(text, _FOLLOW_FORM).items()]
+    found: list[tuple[str, str, int | None]] = []
+    for table, text in dict.fromkeys(pairs):
+        match = re.fullmatch(r"(.+):(-?\d{1,2})", text, re.DOTALL)
+        found.append((table, match[1], int(match[2])) if match else (table, text, None))
+    return found
+
+
+def _is_set(keyword: str, value: object) -> bool:
+    if keyword in _SWITCHES:
+        return bool(value)
     empty = isinstance(value, Sized) and not isinstance(value, str) and not len(value)
     return not (value is None or value is False or empty)
 
@@ -136,6 +195,7 @@ def _reading(given: Mapping[str, Any]) -> ReadOptions:
     options = ReadOptions(
         tables=_pairs(given.get("table"), "--table NAME=KEY"),
         slots=slots,
+        follow=_followers(given.get("follow")),
         keep=frozenset(_list(given.get("keep"))),
     )
     described = given.get("source_layouts")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from reshard.layout.optimizers import PARAMETERS
@@ -14,6 +14,7 @@ from reshard.model.names import Names
 from reshard.model.report import Report
 from reshard.model.target import RowCounts, Stack
 from reshard.model.tensor import numpy_dtype
+from reshard.remarks import Remarks
 
 if TYPE_CHECKING:
     from reshard.analysis.stats import TableStats
@@ -118,7 +119,6 @@ class Inspection(Report):
     stacks: list[StackSummary]
     tensors: list[TensorSummary]
     """All that is not part of a table."""
-    warnings: list[str]
     table_flags: list[str]
     """The `--table` flag for each other tensor that looks like a plain table."""
 
@@ -152,7 +152,7 @@ class Inspection(Report):
                 TensorSummary(key, tensor.dtype, tensor.shape, tensor.nbytes)
                 for key, tensor in checkpoint.others.items()
             ],
-            warnings=[*checkpoint.notes, *checkpoint.obstacles, *foreign],
+            remarks=list(Remarks([*checkpoint.notes, *checkpoint.obstacles, *foreign])),
             table_flags=[
                 shlex.join(["--table", f"{name}={key}"])
                 for name, key in checkpoint.table_hints.items()
@@ -176,9 +176,8 @@ class Conversion(Report):
     memory: int
     workers: int
     seconds: float
-    changes: list[str]
-    assumptions: list[str]
-    warnings: list[str]
+    changes: list[str] = field(init=False)
+    assumptions: list[str] = field(init=False)
     verification: Verification | None
     row_counts: list[RowCounts]
     """For each table that has a row map or a new vocabulary."""

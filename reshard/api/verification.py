@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.names import pair_up
 from reshard.model.output import Output
 from reshard.model.report import warn
+from reshard.remarks import Remarks
 from reshard.resolve import idle_flags
 from reshard.resolve.means import with_means
 from reshard.resolve.named_slots import with_named_slots
@@ -36,13 +37,14 @@ def verify(
     *,
     table: Pairs[str] = None,
     slot: Pairs[str] = None,
+    follow: Mapping[str, Strings] | Strings = None,
     keep: Strings = None,
     source_layouts: PathLike | None = None,
     only: Strings = None,
     embedding: str | None = None,
     into: PathLike | None = None,
     layouts: PathLike | None = None,
-    key: str | None = None,
+    key: Pairs[str] = None,
     with_dense: bool = False,
     drop: Strings = None,
     row_map: Pairs[Any] = None,
@@ -59,6 +61,8 @@ def verify(
     init: str | None = None,
     seed: Count | None = None,
     slot_init: Pairs[float | str] = None,
+    strict: bool = False,
+    allow: Strings = None,
     memory: Count | None = None,
     workers: Count | None = None,
     dask: str | None = None,
@@ -74,7 +78,8 @@ def verify(
     request = make_request(locals())
     first = read_checkpoint(a, request.reading)
     result = _verify_one(first, request) if b is None else _verify_pair(first, b, request)
-    warn(result.warnings)
+    warn(result.remarks)
+    request.gate(result.remarks, result)
     return result
 
 
@@ -87,8 +92,8 @@ def _verify_one(checkpoint: Checkpoint, request: Request) -> Verification:
         checked, warnings = check([checkpoint], set(), resources)
     reasons = dict.fromkeys(_IDLE_WITH_ONE, "there is no second checkpoint to compare with")
     idle = idle_flags.idle_warnings(request, idle_flags.for_source(checkpoint) | reasons)
-    warnings = [*checkpoint.notes, *idle, *warnings]
-    return Verification(True, [checkpoint.path], checked, 0, 0, [], warnings)
+    remarks = [*checkpoint.notes, *idle, *warnings]
+    return Verification(True, [checkpoint.path], checked, 0, 0, [], remarks=list(Remarks(remarks)))
 
 
 def _verify_pair(first: Checkpoint, b: PathLike, request: Request) -> Verification:
@@ -119,7 +124,9 @@ def _verify_pair(first: Checkpoint, b: PathLike, request: Request) -> Verificati
     with running.resources(request.running, [first.path, second.path]) as resources:
         result = compare(checkpoints, target.tables, target.base, second, first.path, resources)
     idle = idle_flags.idle_warnings(request, reasons)
-    return replace(result, warnings=[*first.notes, *second.notes, *idle, *result.warnings])
+    return replace(
+        result, remarks=list(Remarks([*first.notes, *second.notes, *idle, *result.remarks]))
+    )
 
 
 def _just(checkpoint: Checkpoint, tables: Sequence[Table]) -> Checkpoint:

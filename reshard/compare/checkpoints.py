@@ -15,6 +15,7 @@ from reshard.model.target import EditedTable
 from reshard.model.tensor import Tensor
 from reshard.plan.checking import Checker, is_checkable
 from reshard.plan.steps import Scan
+from reshard.remarks import Remarks
 from reshard.units import format_size
 
 
@@ -28,7 +29,6 @@ class Verification(Report):
     tensors_compared: int
     differences: list[Difference]
     """The first of each table, slot and tensor."""
-    warnings: list[str]
 
     def __bool__(self) -> bool:
         return self.ok
@@ -65,7 +65,7 @@ def compare(
         tables_compared=len(expected),
         tensors_compared=len(base.others) if base else 0,
         differences=differences,
-        warnings=warnings,
+        remarks=list(Remarks(warnings)),
     )
 
 

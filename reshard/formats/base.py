@@ -11,7 +11,8 @@ from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.output import Output, WriteRequest
-from reshard.model.target import EditedTable, Remarks, StackingHints
+from reshard.model.target import EditedTable, StackingHints
+from reshard.remarks import Remarks
 
 
 class Format(ABC):

@@ -11,8 +11,10 @@ from reshard.errors import DamagedError, RefusedError, suggestion
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
 from reshard.layout.topology import Topology
+from reshard.model.followers import Claim, Follower
 from reshard.model.steps import step_of
-from reshard.model.tensor import FLOAT_DTYPES, Tensor
+from reshard.model.tensor import FLOAT_DTYPES, Extent, Tensor
+from reshard.remarks import Remark
 from reshard.storage.base import FileInfo
 
 DEFAULT_EMBEDDING = "embedding"
@@ -33,6 +35,8 @@ class Table:
     """Optimizer state with no counterpart among slots, by a phrase that describes it."""
     external_slots: frozenset[str] = frozenset()
     """The slots that an optimizer keeps outside the table's own object. They stay its own."""
+    followers: Sequence[Follower] = ()
+    """The other tensors that go by its ids."""
 
     def __post_init__(self) -> None:
         for tensor in self.tensors.values():
@@ -74,7 +78,8 @@ class Table:
     @property
     def all_tensors(self) -> list[Tensor]:
         index = [self.row_index] if self.row_index else []
-        return [*self.tensors.values(), *self.foreign_state.values(), *index]
+        followers = [follower.tensor for follower in self.followers]
+        return [*self.tensors.values(), *self.foreign_state.values(), *followers, *index]
 
 
 @dataclass(frozen=True)
@@ -93,11 +98,15 @@ class ReadOptions:
     """Whether a key of `tables` or of `slots` may be absent."""
     layouts: Mapping[str, Sequence[TableLayout]] = field(default_factory=dict)
     """`--source-layouts`, by embedding. "" stands for any embedding."""
+    layouts_flag: str = "--source-layouts"
+    """The flag that gives `layouts` for this checkpoint, for messages to name."""
     topology: Topology | None = None
     optimizers: Mapping[str, str] = field(default_factory=dict)
     """What else that file says. Optimizers go by table, and "" stands for any table."""
     slots: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """`--slot`: the key of a tensor, by the table and the slot that it is."""
+    follow: Sequence[tuple[str, str, int | None]] = ()
+    """`--follow`: a table, the key of a tensor that goes by its ids, and the axis if given."""
     lone_name: str | None = None
     """The name for a table that is stored by itself, and with none of its own."""
     keep: frozenset[str] = frozenset()
@@ -130,7 +139,13 @@ class Checkpoint:
     """Every file of the checkpoint, by path."""
     bookkeeping: Sequence[Tensor] = ()
     """Stored tensors that describe the others. They are checked, but never compared."""
-    notes: Sequence[str] = ()
+    claims: Sequence[Claim] = ()
+    """Which of the `others` are a table's. `resolve.ownership` judges these."""
+    history: str | None = None
+    """Our note on where it came from, if we wrote it."""
+    assets: Mapping[str, Extent] = field(default_factory=dict)
+    """The files that a whole model keeps beside its weights, such as vocabularies, by name."""
+    notes: Sequence[Remark | str] = ()
     obstacles: Sequence[str] = ()
     """Why some tables cannot be read. `inspect` warns; whatever needs the tables refuses."""
     knows_devices: bool = True

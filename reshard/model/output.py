@@ -5,13 +5,15 @@ from __future__ import annotations
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, Table
-from reshard.model.target import Matrix, Remarks, Stack
-from reshard.model.tensor import Algorithm, Extent
+from reshard.model.followers import Follower
+from reshard.model.target import EditedTable, Matrix, Stack
+from reshard.model.tensor import Algorithm, Extent, Tensor
+from reshard.remarks import Remarks
 from reshard.units import MIB, ceil_div
 
 
@@ -84,6 +86,28 @@ Checksums = Callable[[OutputFile, int], int]
 """The checksum of a file's part, by its index."""
 
 
+@dataclass(frozen=True)
+class NewTensor:
+    """A tensor outside the stacks that gets new contents, and perhaps a new shape or dtype."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    data: Rows | Copy
+    """All its bytes, in C order."""
+    follows: tuple[EditedTable, Follower] | None = None
+    """For a follower: its table, and what it was in the base."""
+
+
+@dataclass(frozen=True)
+class VocabularyChange:
+    """The vocabulary that a table had, and the one that it gets. Tokens are read on demand."""
+
+    table: str
+    old: Callable[[], Iterator[str]]
+    new: Callable[[], Iterator[str]]
+    """Each gives the tokens in order, without the reserved rows."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class WriteRequest:
     destination: str
@@ -100,7 +124,18 @@ class WriteRequest:
     streaming: bool
     """Whether files must be written front to back, as on an object store."""
     remarks: Remarks
+    removed: frozenset[str] = frozenset()
+    """The keys that leave `base`: those of `replaced`, and of the followers that are dropped."""
+    put: Mapping[str, NewTensor] = field(default_factory=dict)
+    """The tensors that take the place of those which `base` has at these keys."""
+    history: str | None = None
+    """Our note on where the result came from, in place of that of `base`."""
+    assets: Mapping[str, Extent] = field(default_factory=dict)
+    """The files that take the place of these assets of `base`."""
+    vocabularies: Sequence[VocabularyChange] = ()
     key: str | None = None
+    table_keys: Mapping[str, str] = field(default_factory=dict)
+    """The `--key` of single tables, by their new names."""
     step: int = 0
     """That of `--step`, or else of `--into`, or else of the source."""
     step_is_given: bool = False
@@ -110,6 +145,26 @@ class WriteRequest:
     def into(self) -> bool:
         """If so, each table has the embedding, name and layout of one in `replaced`."""
         return self.base is not None and self.base is not self.source
+
+    def key_for(self, table: str) -> str | None:
+        """Returns the `--key` template that applies to a table, if any does."""
+        return self.table_keys.get(table, self.key)
+
+    def replaced_stack(self, stack: Stack) -> list[Table] | None:
+        """Returns the tables of the stored stack that this one succeeds as a whole, if any.
+
+        State that an optimizer keeps for a stack can only pass to such a successor.
+        """
+        replaced = [table.replaces for table, _ in stack.members if table.replaces]
+        stored = self._stored_stacks[replaced[0].tensors[PARAMETERS]] if replaced else None
+        return stored if stored and set(stored) == set(replaced) else None
+
+    @cached_property
+    def _stored_stacks(self) -> dict[Tensor, list[Table]]:
+        stacks: dict[Tensor, list[Table]] = {}
+        for table in self.replaced:
+            stacks.setdefault(table.tensors[PARAMETERS], []).append(table)
+        return stacks
 
     @cached_property
     def _plain_keys(self) -> dict[str, str]:
@@ -154,6 +209,8 @@ class Output(ABC):
     """The `--table` flags needed to read the result, if it does not describe itself."""
     slot_keys: Mapping[tuple[str, str], str] = {}
     """The same for `--slot`, where its keys have changed."""
+    moved_keys: Mapping[str, str] = {}
+    """The new key of each tensor of `put` that moves with its table's name, by its old key."""
     matrix_keys: Sequence[str] = ()
     """Where the tables and slots are stored, in a format that lets `--key` choose."""
     uses_step = False

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import IdLimits, Table
+from reshard.model.followers import Follower
 from reshard.model.tensor import Tensor, numpy_dtype
 
 
@@ -50,6 +51,10 @@ class EditedTable:
     kept_rows: int
     contents: Mapping[str, SlotSource]
     row_map: Tensor | None = None
+    replaces: Table | None = None
+    """The table of the base checkpoint whose place it takes."""
+    followers: Sequence[Follower] = ()
+    """Those of the source that come along."""
 
     @property
     def may_have_new_rows(self) -> bool:
@@ -150,15 +155,3 @@ class RowCounts:
     kept: int
     new: int
     dropped: int
-
-
-@dataclass
-class Remarks:
-    """What the report must tell, collected along the way."""
-
-    changes: list[str] = field(default_factory=list)
-    """Every drop, addition and changed value."""
-    assumptions: list[str] = field(default_factory=list)
-    """Each names the flag that settles it."""
-    warnings: list[str] = field(default_factory=list)
-    row_counts: list[RowCounts] = field(default_factory=list)

@@ -7,33 +7,39 @@ from collections.abc import Iterator, Sequence
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.names import Names
-from reshard.model.target import EditedTable, Remarks
+from reshard.model.target import EditedTable, RowCounts
+from reshard.remarks import Remarks
 from reshard.resolve.request import Edits
 from reshard.resolve.row_maps import count_rows
 
 
 def note_changes(
     before: Sequence[Table], after: Sequence[EditedTable], edits: Edits, remarks: Remarks
-) -> None:
+) -> list[RowCounts]:
+    counts = {t: count_rows(t, t.source, t.row_map) for t in after if t.source and t.row_map}
     names, kept = Names(before), {table.source for table in after}
     for old in before:
         if old not in kept:
             remarks.changes.append(f"Dropped table {names.label(old)!r} and its slots.")
     for table in after:
         if table.source:
-            remarks.changes += _of_rows(table, table.source, names.label(table.source), remarks)
+            remarks.changes += _of_rows(
+                table, table.source, names.label(table.source), counts.get(table), remarks
+            )
         else:
             rows, width = table.shape
             remarks.changes.append(f"Added table {table.name!r} of {rows:,} x {width}.")
         remarks.changes += _of_values(table)
         if table.may_have_new_rows or table.is_widened:
             _note_new_rows(table, edits, remarks)
+    return list(counts.values())
 
 
-def _of_rows(table: EditedTable, old: Table, label: str, remarks: Remarks) -> Iterator[str]:
+def _of_rows(
+    table: EditedTable, old: Table, label: str, counts: RowCounts | None, remarks: Remarks
+) -> Iterator[str]:
     (rows, width), subject = old.shape, f"table {old.name!r}"
-    if table.row_map:
-        remarks.row_counts.append(counts := count_rows(table, old, table.row_map))
+    if counts:
         yield (
             f"Mapped the {rows:,} rows of {subject} to {table.shape[0]:,}: {counts.kept:,} kept, "
             f"{counts.new:,} new and {counts.dropped:,} dropped."

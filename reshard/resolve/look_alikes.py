@@ -16,8 +16,9 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import Names
-from reshard.model.target import EditedTable, Remarks
+from reshard.model.target import EditedTable
 from reshard.model.tensor import Tensor
+from reshard.remarks import Remarks
 from reshard.resolve.named_slots import find_tensor
 
 _MOST_NAMED = 8

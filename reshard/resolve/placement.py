@@ -12,7 +12,8 @@ from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint
 from reshard.model.names import Names
-from reshard.model.target import EditedTable, Remarks, StackingHints
+from reshard.model.target import EditedTable, StackingHints
+from reshard.remarks import Remarks
 from reshard.resolve.matching import Placed, fit_layouts
 from reshard.resolve.request import EDIT_FLAGS, GivenLayouts, Request
 
@@ -38,7 +39,7 @@ def choose_place(
     request: Request, source: Checkpoint, like: Checkpoint | None, format: Format, remarks: Remarks
 ) -> Where:
     if like:
-        remarks.assumptions += [f"{note} (--like)" for note in like.notes]
+        remarks.assumptions += [f"{note.message} (--like)" for note in Remarks(like.notes)]
         if not like.tables:
             raise RefusedError(f"--like: {like.path} has no tables to take layouts from.")
         return GivenLayouts(like.path, like.layouts())

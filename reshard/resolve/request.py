@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
+from reshard.errors import StrictError
 from reshard.layout.table import Shape, TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.target import StackingHints
 from reshard.model.tensor import Tensor
+from reshard.remarks import Remark
 
 EDIT_FLAGS = (
     "--drop",
@@ -103,6 +105,8 @@ class Request:
 
     format: str | None
     key: str | None
+    table_keys: Mapping[str, str]
+    """The `--key` of single tables, by their new names."""
     with_dense: bool
     stacking: StackingHints
     ids: str | None
@@ -111,3 +115,26 @@ class Request:
     step: int | None
     set_latest: bool
     allow_shrink: bool
+    edits_until: int | None
+    """For a restore: the last step of a checkpoint that the edits are for."""
+    strict: bool
+    allow: frozenset[str]
+    """The codes of the warnings that do not fail a strict run."""
+
+    def blocking(self, remarks: Iterable[Remark]) -> list[Remark]:
+        """Returns the warnings that fail this request."""
+        warnings = (remark for remark in remarks if remark.level == "warning")
+        return [remark for remark in warnings if self.strict and remark.code not in self.allow]
+
+    def gate(self, remarks: Iterable[Remark], report: object = None) -> None:
+        """Raises StrictError, which carries `report`, if a warning fails this request."""
+        if blocking := self.blocking(remarks):
+            firsts = {remark.code: remark for remark in reversed(blocking)}
+            lines = "".join(f"\n[{code}] {firsts[code].message}" for code in sorted(firsts))
+            flags = " ".join(f"--allow {code}" for code in sorted(firsts))
+            error = StrictError(
+                f"--strict stops at these warnings. Mend their causes, or accept them with {flags}"
+                + lines
+            )
+            error.report = report
+            raise error

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from reshard import storage
+from reshard.containers.npy.header import read_header
 from reshard.engine.reader import Reader
 from reshard.errors import DamagedError, RefusedError
-from reshard.formats.npy.header import read_header
 from reshard.model.checkpoint import Table
 from reshard.model.target import EditedTable, RowCounts
 from reshard.model.tensor import Array, Chunk, Extent, Tensor

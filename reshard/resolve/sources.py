@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from reshard import formats, storage
@@ -36,7 +37,7 @@ def read_layouts_file(path: PathLike) -> GivenLayouts:
 
 def read_spec(given: Any, topology: Topology | None = None) -> GivenLayouts | None:
     """The layouts of JAX's `EmbeddingSpecProto`, if `given` is that message or a file of it."""
-    from reshard.formats.orbax.given_spec import layouts_from_spec
+    from reshard.conventions.jax.given_spec import layouts_from_spec
 
     is_message = hasattr(given, "SerializeToString")
     origin = "The given spec" if is_message else storage.normalize(given)
@@ -53,7 +54,7 @@ def read_spec(given: Any, topology: Topology | None = None) -> GivenLayouts | No
 
 def read_counterpart(path: PathLike, source: Checkpoint, request: Request) -> Checkpoint:
     """A checkpoint on the target's side: that of `--into` or `--like`, or B of `verify`."""
-    options = counterpart_options(source, request)
+    options = replace(counterpart_options(source, request), layouts_flag="--layouts")
     found = read_checkpoint(
         path, request.layouts.describing(options) if request.layouts else options
     )

@@ -12,7 +12,8 @@ from reshard.layout.optimizers import ROWWISE_ADAGRAD, identify
 from reshard.layout.table import pad_width
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import pair_up
-from reshard.model.target import EditedTable, Remarks, Stack
+from reshard.model.target import EditedTable, RowCounts, Stack
+from reshard.remarks import Remarks
 from reshard.resolve import placement
 from reshard.resolve.changes import note_changes
 from reshard.resolve.contents import (
@@ -52,6 +53,7 @@ class Target:
     like: Checkpoint | None
     step: int
     remarks: Remarks
+    row_counts: list[RowCounts]
 
     @property
     def tables(self) -> list[EditedTable]:
@@ -66,7 +68,7 @@ def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = No
     """Reads no row of any table. With a `result` to compare, layouts are left open."""
     host = read_counterpart(request.into, source, request) if request.into else None
     like = read_counterpart(request.like, source, request) if request.like else None
-    remarks = Remarks(warnings=[*source.notes, *(host.notes if host else ())])
+    remarks = Remarks([*source.notes, *(host.notes if host else ())])
     where: placement.Where = None
     if result:
         format, sharded = formats.named(result.format), result.sharded
@@ -90,6 +92,8 @@ def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = No
     else:
         if sharded or format.prefers_stacks:
             tables = list(format.rehome(tables, source, request.key))
+        if base:
+            tables = [replace(table, replaces=table.source) for table in tables]
         placed = placement.place(tables, where, format, source, request, remarks)
         replaced = list(in_embedding(source, request)) if base else []
         selected = replaced or selected
@@ -99,7 +103,7 @@ def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = No
     if base is None and sharded and format.prefers_stacks:
         _warn_of_strange_slots(written, remarks)
     stacks = make_stacks(placed)
-    note_changes(selected, written, request.edits, remarks)
+    row_counts = note_changes(selected, written, request.edits, remarks)
     if host and request.with_dense:
         pairs = zip((table.source for table, _ in placed), replaced, strict=True)
         moved = [(old, theirs) for old, theirs in pairs if old and old in ours]
@@ -118,6 +122,7 @@ def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = No
         like=like,
         step=next((step for step in steps if step is not None), 0),
         remarks=remarks,
+        row_counts=row_counts,
     )
 
 
@@ -190,7 +195,10 @@ def _into(
             remarks.changes.append(f"Table {table.name!r} keeps its values from {host.path}.")
             if table.embedding in rewritten and not (table.plain or table.foreign_state):
                 placed[table] = unchanged(table, rules)
-    return [(ours, theirs.layout) for theirs, ours in placed.items()], list(placed)
+    successors = [
+        (replace(ours, replaces=theirs), theirs.layout) for theirs, ours in placed.items()
+    ]
+    return successors, list(placed)
 
 
 def _require_known_slots(edits: Edits, tables: Sequence[EditedTable]) -> None:

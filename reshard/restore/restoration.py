@@ -11,8 +11,8 @@ from reshard.errors import RefusedError, listing
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import Names
 from reshard.model.report import Report, warn
-from reshard.model.target import Remarks
 from reshard.model.tensor import Array
+from reshard.remarks import Remarks
 from reshard.resolve.job import JobTable
 from reshard.resolve.look_alikes import account_for_look_alikes, kept_tensors
 from reshard.resolve.request import Request
@@ -32,7 +32,6 @@ class Restored(Report):
     checked: bool
     """Whether what was read was held to the checksums that the checkpoint has."""
     seconds: float
-    warnings: list[str]
 
 
 class Restoration:
@@ -49,15 +48,15 @@ class Restoration:
         self.variables, changes = find_variables(
             stored, job, request, f"Restoring from {source.path}", starts_at_zero
         )
-        remarks = Remarks(warnings=[*source.notes, *changes])
+        remarks = Remarks([*source.notes, *changes])
         self._members = list(dict.fromkeys(m for v in self.variables for m in v.stack.members))
         # Unclaimed state matters only where it could be a slot that the job now lacks.
         lacking = [m for m in self._members if not all(c.source for c in m[0].contents.values())]
         kept = kept_tensors([source], request.reading.keep)
         if not request.edits.drop_slots:
             account_for_look_alikes(source, lacking, kept, remarks)
-        self._warnings = remarks.warnings
-        warn(self._warnings)
+        self._remarks = list(remarks)
+        warn(self._remarks)
         promised = [(tensor, table.name) for v in self.variables for tensor, table in v.draws]
         in_stacks = {tensor for tensor, _ in promised}
         summed = [t for t in source.tables if not in_stacks.isdisjoint(t.tensors.values())]
@@ -82,7 +81,7 @@ class Restoration:
             tables=sorted(table.name for table, _ in self._members if table.source),
             checked=self._checks,
             seconds=round(time.monotonic() - self._started, 3),
-            warnings=self._warnings,
+            remarks=self._remarks,
         )
 
 

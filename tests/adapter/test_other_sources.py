@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import reshard
 from reshard.adapter import TpuEmbeddingV3CheckpointAdapter as Adapter
-from reshard.formats.tensorflow.bundle import read_bundle
+from reshard.containers.bundle.reader import read_bundle
 from tests.adapter.restoring import hooked, restore
 from tests.support.samples import sample
 from tests.support.stores import bucket  # noqa: F401

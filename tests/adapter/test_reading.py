@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import reshard
-from reshard.formats.tensorflow.bundle import read_bundle
+from reshard.containers.bundle.reader import read_bundle
 from reshard.storage import local
 from tests.adapter.restoring import SERVING, flip_bit, restore
 from tests.support.tf_job import TABLES, Job, build, values_of

@@ -14,10 +14,12 @@ from fastcrc import crc32
 import reshard
 from reshard.api.keywords import make_request
 from reshard.api.reports import Inspection
+from reshard.containers.bundle import encoding, sstable
+from reshard.containers.bundle import reader as bundle
+from reshard.conventions.jax.given_spec import layouts_from_spec
+from reshard.conventions.tensorflow import graph
 from reshard.engine.journal import Journal
 from reshard.errors import ReshardError
-from reshard.formats.orbax.given_spec import layouts_from_spec
-from reshard.formats.tensorflow import bundle, encoding, graph, sstable
 from reshard.layout.file import format_layouts, parse_layouts
 from reshard.layout.topology import parse_slice
 from reshard.resolve.sources import read_checkpoint

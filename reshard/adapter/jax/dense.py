@@ -11,10 +11,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from reshard.containers.orbax.items import Item, array_name
+from reshard.containers.orbax.stored import Path
 from reshard.errors import RefusedError, listing
-from reshard.formats.orbax.items import Item, array_name
 from reshard.formats.orbax.reader import StepCheckpoint
-from reshard.formats.orbax.stored import Path
 from reshard.units import ceil_div
 
 _GB = 10**9

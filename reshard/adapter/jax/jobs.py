@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +15,14 @@ from jax_tpu_embedding.sparsecore.lib.nn.embedding import EmbeddingVariables
 from reshard.adapter.jax import dense
 from reshard.adapter.jax.tables import Embedding, fill_layer
 from reshard.adapter.layers import restore_request
+from reshard.containers.orbax.items import Item
+from reshard.containers.orbax.stored import Path
+from reshard.conventions.jax.optimizer_state import is_optimizer_state
+from reshard.conventions.jax.trees import NNX_TAIL
 from reshard.errors import RefusedError, listing, suggestion
-from reshard.formats.orbax.items import Item
-from reshard.formats.orbax.optimizer_state import is_optimizer_state
 from reshard.formats.orbax.reader import StepCheckpoint
-from reshard.formats.orbax.stored import Path
-from reshard.formats.orbax.trees import NNX_TAIL
 from reshard.model.report import warn
+from reshard.remarks import Remarks
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
 from reshard.restore.restoration import Restored
@@ -167,12 +168,12 @@ class _Restore:
         )
 
     def finish(self) -> Restored:
-        warnings: Sequence[str] = [at for report in self.reports for at in report.warnings]
+        remarks = [at for report in self.reports for at in report.remarks]
         return replace(
             self.reports[0],
             tables=sorted({name for report in self.reports for name in report.tables}),
             seconds=round(time.monotonic() - self._started, 3),
-            warnings=list(dict.fromkeys([*warnings, *self._warnings])),
+            remarks=list(Remarks([*remarks, *self._warnings])),
         )
 
 

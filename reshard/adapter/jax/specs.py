@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from reshard.conventions.jax.trees import OUR_SLOTS
 from reshard.errors import RefusedError
-from reshard.formats.orbax.trees import OUR_SLOTS
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout, find_fault, pad
 from reshard.layout.topology import Topology

@@ -10,9 +10,9 @@ import numpy as np
 from keras.src.saving import saving_lib
 
 from reshard.adapter.keras_rs.tables import LayerTables
+from reshard.conventions.keras_rs.names import ITERATION
 from reshard.engine.reader import Reader, flat
 from reshard.errors import RefusedError, listing
-from reshard.formats.keras_rs.names import ITERATION
 from reshard.model.checkpoint import Checkpoint
 from reshard.model.tensor import numpy_dtype
 from reshard.restore.restoration import Restoration

@@ -13,9 +13,10 @@ from reshard import storage
 from reshard.adapter.keras_rs.dense import restore_from_hdf5, restore_from_orbax, stored_layer_names
 from reshard.adapter.keras_rs.tables import LayerTables, read_source, tensorflow_embedding
 from reshard.adapter.layers import restore_request
+from reshard.conventions.keras_rs.names import ITERATION
 from reshard.errors import RefusedError, listing
-from reshard.formats.keras_rs.names import ITERATION
 from reshard.model.report import warn
+from reshard.remarks import Remarks
 from reshard.resolve.request import Request
 from reshard.restore.restoration import Restored
 from reshard.storage import PathLike
@@ -53,7 +54,7 @@ def restore_model(model: Any, path: PathLike, **edits: Any) -> Restored:
         reports[0],
         tables=sorted({name for report in reports for name in report.tables}),
         seconds=round(time.monotonic() - started, 3),
-        warnings=list(dict.fromkeys([*(w for at in reports for w in at.warnings), *warnings])),
+        remarks=list(Remarks([*(r for at in reports for r in at.remarks), *warnings])),
     )
 
 

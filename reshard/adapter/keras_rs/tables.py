@@ -10,8 +10,8 @@ from typing import Any
 import keras
 
 from reshard.adapter.layers import adapter_for
+from reshard.conventions.keras_rs.names import parse_variable
 from reshard.errors import RefusedError
-from reshard.formats.keras_rs.names import parse_variable
 from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout

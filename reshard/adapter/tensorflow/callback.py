@@ -12,8 +12,8 @@ from reshard.adapter.tensorflow.internals import ReshardCallback
 from reshard.adapter.tensorflow.job import variable_name
 from reshard.adapter.tensorflow.specs import slice_spec
 from reshard.adapter.tensorflow.stored import StoredCheckpoint
+from reshard.conventions.tensorflow.graph import VALUE_SUFFIX, escape
 from reshard.errors import RefusedError
-from reshard.formats.tensorflow.graph import VALUE_SUFFIX, escape
 from reshard.model.tensor import Tensor
 from reshard.restore.filling import Movers
 from reshard.restore.shards import Shards

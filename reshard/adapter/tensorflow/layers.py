@@ -14,6 +14,7 @@ from reshard.adapter.tensorflow.internals import tf
 from reshard.errors import RefusedError
 from reshard.layout.table import TableLayout
 from reshard.model.report import warn
+from reshard.remarks import Remarks
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
 from reshard.restore.restoration import Restoration, Restored
@@ -48,7 +49,7 @@ def restore_tables(layer: Any, path: str, request: Request) -> Restored:
             target = built[variable.stack.name][variable.slot]
             assign(variable, target, _values(variable, restoration, delivery))
     report = restoration.finish()
-    return replace(report, warnings=[*report.warnings, *warnings])
+    return replace(report, remarks=list(Remarks([*report.remarks, *warnings])))
 
 
 def _values(

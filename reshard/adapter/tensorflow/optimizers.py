@@ -13,8 +13,8 @@ from typing import Any
 
 from reshard.adapter.tensorflow import internals
 from reshard.adapter.tensorflow.stored import StoredCheckpoint
-from reshard.formats.tensorflow.graph import unescape
-from reshard.formats.tensorflow.slots import plain_name
+from reshard.conventions.tensorflow.graph import unescape
+from reshard.conventions.tensorflow.slots import plain_name
 from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.resolve.job import JobTable

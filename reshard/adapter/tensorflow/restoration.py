@@ -17,8 +17,8 @@ from reshard.adapter.tensorflow.optimizers import OptimizerSlots, our_share
 from reshard.adapter.tensorflow.specs import slice_spec
 from reshard.adapter.tensorflow.status import Awaited, Status
 from reshard.adapter.tensorflow.stored import StoredCheckpoint, StoredEmbedding
+from reshard.conventions.tensorflow.graph import LAYOUTS, VALUE, VARIABLES
 from reshard.errors import RefusedError
-from reshard.formats.tensorflow.graph import LAYOUTS, VALUE, VARIABLES
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.report import warn
 from reshard.resolve.request import Request

@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from reshard.adapter.tensorflow import internals
+from reshard.conventions.tensorflow.graph import VALUE
 from reshard.errors import RefusedError
-from reshard.formats.tensorflow.graph import VALUE
 
 # A restore holds the objects that it has matched only weakly.
 _STAND_INS: weakref.WeakKeyDictionary[Any, list[internals.StandIn]] = weakref.WeakKeyDictionary()

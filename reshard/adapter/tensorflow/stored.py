@@ -11,10 +11,11 @@ from typing import Any
 
 from reshard import storage
 from reshard.adapter.tensorflow.internals import tf
+from reshard.containers.bundle.reader import Bundle, read_bundle
+from reshard.conventions.tensorflow import graph as graphs
+from reshard.conventions.tensorflow import plain
 from reshard.errors import RefusedError, StorageError
-from reshard.formats.tensorflow import graph as graphs
-from reshard.formats.tensorflow import plain, reader
-from reshard.formats.tensorflow.bundle import Bundle, read_bundle
+from reshard.formats.tensorflow import reader
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import ReadOptions, Table
 from reshard.model.tensor import Tensor

@@ -17,6 +17,7 @@ from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.report import warn
 from reshard.model.target import EditedTable, Matrix
 from reshard.model.tensor import Array, numpy_dtype
+from reshard.remarks import Remark, Remarks
 from reshard.resolve.job import JobTable
 from reshard.resolve.request import Request
 from reshard.restore import blocks
@@ -97,15 +98,15 @@ class Filler:
             reports.append(restoration.finish())
         for collection in self._collections:
             collection.forget_cached_rows()
-        warnings = [
-            *(warning for report in reports for warning in report.warnings),
+        warnings: list[Remark | str] = [
+            *(remark for report in reports for remark in report.remarks),
             *self._warnings,
         ]
         return replace(
             reports[-1],
             tables=[name for report in reports for name in report.tables],
             checked=checks,
-            warnings=list(dict.fromkeys(warnings)),
+            remarks=list(Remarks(warnings)),
         )
 
     def _fill(self, box: Box, table: EditedTable, layout: TableLayout, matrix: Matrix) -> None:

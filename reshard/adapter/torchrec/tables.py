@@ -14,10 +14,10 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
+from reshard.containers.dcp.metadata import not_understood
+from reshard.conventions.torchrec import marker, sparsecore
+from reshard.conventions.torchrec.names import FUSED_STATE
 from reshard.errors import RefusedError
-from reshard.formats.keyed.torchrec import FUSED_STATE
-from reshard.formats.pytorch.dcp import marker, sparsecore
-from reshard.formats.pytorch.dcp.metadata import not_understood
 from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 from reshard.layout.table import TableLayout
 from reshard.model.tensor import FLOAT_DTYPES

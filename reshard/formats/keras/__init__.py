@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from reshard import storage
+from reshard.containers.paths import files_ending
 from reshard.formats.base import Format
-from reshard.formats.keyed.paths import files_ending
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions
 from reshard.model.output import Output, WriteRequest
-from reshard.model.target import EditedTable, Remarks, StackingHints
+from reshard.model.target import EditedTable, StackingHints
+from reshard.remarks import Remarks
 
 WEIGHTS, INDEX, ARCHIVE = ".weights.h5", ".weights.json", ".keras"
 LEGACY = (".h5", ".hdf5")
@@ -54,12 +55,12 @@ class Keras(Format):
         source: Checkpoint,
         remarks: Remarks,
     ) -> list[TableLayout]:
-        from reshard.formats.keras_rs.prediction import predict
+        from reshard.conventions.keras_rs.prediction import predict
 
         return predict(tables, topology, hints, source, remarks)
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
-        from reshard.formats.keras_rs.names import initial_value
+        from reshard.conventions.keras_rs.names import initial_value
 
         return initial_value(slot)
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from reshard.containers.hdf5.tree import Tree
+from reshard.containers.parsing import count, expect, json_object, parsing, text
+from reshard.conventions.keras_rs.names import OPTIMIZERS
+from reshard.conventions.keras_rs.stacking import lay_out_stack
 from reshard.errors import RefusedError
-from reshard.formats.keras.tree import Tree
-from reshard.formats.keras_rs.names import OPTIMIZERS
-from reshard.formats.keras_rs.stacking import lay_out_stack
-from reshard.formats.keyed.parsing import count, expect, json_object, parsing, text
 from reshard.layout.table import TableLayout, find_fault
 from reshard.layout.topology import Topology
 

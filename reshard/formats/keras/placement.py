@@ -7,10 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from reshard.errors import RefusedError, listing
-from reshard.formats.keras.note import ATTRIBUTE, Note, NotedStack, NotedTable
-from reshard.formats.keras.reader import KerasCheckpoint
-from reshard.formats.keras.tree import (
+from reshard.containers.hdf5.tree import (
     OFF_SPARSECORE,
     VARS,
     Dataset,
@@ -19,8 +16,11 @@ from reshard.formats.keras.tree import (
     text_attribute,
     variable_path,
 )
-from reshard.formats.keras_rs.names import ITERATION, OPTIMIZERS
-from reshard.formats.keras_rs.prediction import require_buildable
+from reshard.conventions.keras_rs.names import ITERATION, OPTIMIZERS
+from reshard.conventions.keras_rs.prediction import require_buildable
+from reshard.errors import RefusedError, listing
+from reshard.formats.keras.note import ATTRIBUTE, Note, NotedStack, NotedTable
+from reshard.formats.keras.reader import KerasCheckpoint
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import DEFAULT_EMBEDDING, Checkpoint, Table
 from reshard.model.output import WriteRequest

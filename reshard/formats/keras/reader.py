@@ -7,17 +7,18 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from reshard.containers.hdf5.files import CONFIG, Stored, open_stored
+from reshard.containers.hdf5.tree import VARS, join, variable_path, variables_by_layer
+from reshard.containers.parsing import opaque, parsing
+from reshard.conventions.keras import plain
+from reshard.conventions.keras_rs import stacks
+from reshard.conventions.keras_rs.config import layer_configs
+from reshard.conventions.keras_rs.finding import Undescribed
+from reshard.conventions.keras_rs.names import ITERATION
+from reshard.conventions.keras_rs.stacking import LayerConfig
+from reshard.conventions.keras_rs.stacks import StackedLayer
 from reshard.errors import DamagedError, RefusedError, listing
-from reshard.formats.keras import plain, stacks
-from reshard.formats.keras.files import CONFIG, Stored, open_stored
 from reshard.formats.keras.note import Note, read_note
-from reshard.formats.keras.stacks import StackedLayer
-from reshard.formats.keras.tree import VARS, join, variable_path, variables_by_layer
-from reshard.formats.keras_rs.config import layer_configs
-from reshard.formats.keras_rs.finding import Undescribed
-from reshard.formats.keras_rs.names import ITERATION
-from reshard.formats.keras_rs.stacking import LayerConfig
-from reshard.formats.keyed.parsing import opaque, parsing
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.tensor import Tensor

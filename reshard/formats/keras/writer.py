@@ -8,16 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from reshard import storage
+from reshard.containers import zip as zips
+from reshard.containers.destinations import FileOutput
+from reshard.containers.hdf5.files import CONFIG, MODEL_WEIGHTS, SHARD, shard_name
+from reshard.containers.hdf5.tree import Tree
+from reshard.containers.hdf5.writer import hdf5_parts
+from reshard.conventions.keras.config_edits import edited_model_config
 from reshard.errors import RefusedError, listing
-from reshard.formats import zips
-from reshard.formats.destinations import FileOutput
 from reshard.formats.keras import ARCHIVE, INDEX, LEGACY, WEIGHTS
-from reshard.formats.keras.config_edits import edited_model_config
-from reshard.formats.keras.files import CONFIG, MODEL_WEIGHTS, SHARD, shard_name
-from reshard.formats.keras.hdf5_writer import hdf5_parts
 from reshard.formats.keras.placement import Placement
 from reshard.formats.keras.reader import KerasCheckpoint
-from reshard.formats.keras.tree import Tree
 from reshard.model.output import Checksums, Copy, Output, OutputFile, Part, Rows, WriteRequest
 from reshard.storage import local
 from reshard.units import GIB

@@ -7,10 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypedDict
 
+from reshard.conventions import colossal, torch_optim
+from reshard.conventions.torch_optim import Parameter
+from reshard.conventions.torchrec import names as torchrec
 from reshard.errors import RefusedError
-from reshard.formats.keyed import colossal, record, state, ties, torch_optim, torchrec
+from reshard.formats.keyed import record, state, ties
 from reshard.formats.keyed.record import Recorded
-from reshard.formats.keyed.torch_optim import Parameter
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import DEFAULT_EMBEDDING, Checkpoint, ReadOptions, Table
 from reshard.model.tensor import FLOAT_DTYPES, Tensor

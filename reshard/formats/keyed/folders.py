@@ -1,6 +1,6 @@
 """A folder that holds tensors by their keys."""
 
-from reshard.formats.destinations import FolderOutput
+from reshard.containers.destinations import FolderOutput
 from reshard.formats.keyed.placing import KeyedOutput
 
 

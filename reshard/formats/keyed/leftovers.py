@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
+from reshard.conventions import torch_optim
+from reshard.conventions.torchrec import names as torchrec
 from reshard.errors import RefusedError, listing
-from reshard.formats.keyed import torch_optim, torchrec
 from reshard.formats.keyed.finding import KeyedCheckpoint
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table

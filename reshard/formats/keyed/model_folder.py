@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from reshard import storage
+from reshard.conventions.huggingface import INDEX_SUFFIX, index_of
 from reshard.formats.keyed.folders import KeyedFolder
-from reshard.formats.keyed.hugging_face import INDEX_SUFFIX, index_of
 from reshard.formats.keyed.placing import Placement
 from reshard.model.output import Checksums, Copy, OutputFile, Part
 from reshard.model.tensor import Algorithm

@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from reshard.conventions import torch_optim
+from reshard.conventions.torchrec.names import FUSED_STATE, TABLE_KEY, state_head
 from reshard.errors import RefusedError, listing
-from reshard.formats.keyed import torch_optim
 from reshard.formats.keyed.finding import KeyedCheckpoint
-from reshard.formats.keyed.torchrec import FUSED_STATE, TABLE_KEY, state_head
 from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table

@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from reshard.conventions import colossal
+from reshard.conventions.torchrec.names import TABLE_KEY
 from reshard.errors import RefusedError, listing
-from reshard.formats.keyed import colossal, leftovers, record, ties
+from reshard.formats.keyed import leftovers, record, ties
 from reshard.formats.keyed.finding import KeyedCheckpoint
 from reshard.formats.keyed.naming import Naming, Style
 from reshard.formats.keyed.record import Recorded
-from reshard.formats.keyed.torchrec import TABLE_KEY
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.output import Output, WriteRequest

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from reshard.conventions.torch_optim import Parameter
 from reshard.formats.keyed import ties
 from reshard.formats.keyed.finding import Found, find_tables
-from reshard.formats.keyed.torch_optim import Parameter
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.tensor import Tensor
 

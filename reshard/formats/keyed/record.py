@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from reshard.formats.keyed.parsing import expect, json_object, parsing, text
+from reshard.containers.parsing import expect, json_object, parsing, text
 from reshard.layout.optimizers import PARAMETERS
 
 RECORD = "reshard_tables"

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from reshard import storage
+from reshard.containers import series
+from reshard.containers.paths import files_ending
 from reshard.errors import RefusedError, listing
-from reshard.formats import series
-from reshard.formats.keyed.paths import files_ending
 from reshard.model.steps import step_of
 
 _PART = re.compile(r"(?<![a-z])(rank|shard|part|consolidated)[-_.=]?\d+", re.IGNORECASE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from reshard.formats.keyed import torchrec
+from reshard.conventions.torchrec import names as torchrec
 from reshard.layout import optimizers
 from reshard.model.checkpoint import ReadOptions, Table
 from reshard.model.tensor import Tensor

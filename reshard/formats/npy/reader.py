@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from reshard import storage
+from reshard.containers.npy.header import read_array
+from reshard.containers.parsing import json_object, parsing
+from reshard.containers.paths import files_ending, require_files
 from reshard.errors import RefusedError
 from reshard.formats.keyed import record, runs
-from reshard.formats.keyed.parsing import json_object, parsing
-from reshard.formats.keyed.paths import files_ending, require_files
 from reshard.formats.npy import MARKER, SLOTS, SUFFIX
-from reshard.formats.npy.header import read_array
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import DEFAULT_EMBEDDING, Checkpoint, ReadOptions, Table
 from reshard.model.tensor import FLOAT_DTYPES, Tensor

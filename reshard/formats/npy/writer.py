@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from reshard import storage
+from reshard.containers.destinations import FileOutput
+from reshard.containers.npy.header import header_of
+from reshard.containers.parsing import json_object, parsing
 from reshard.errors import DamagedError, RefusedError, listing
-from reshard.formats.destinations import FileOutput
 from reshard.formats.keyed.folders import KeyedFolder
-from reshard.formats.keyed.parsing import json_object, parsing
 from reshard.formats.npy import MARKER, SLOTS, SUFFIX
-from reshard.formats.npy.header import header_of
 from reshard.formats.npy.reader import VERSION, NpyCheckpoint
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table

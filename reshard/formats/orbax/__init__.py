@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from reshard.containers.orbax import steps
 from reshard.formats.base import Format
-from reshard.formats.orbax import steps
 from reshard.layout.optimizers import ACCUMULATORS
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions
 from reshard.model.output import Output, WriteRequest
-from reshard.model.target import EditedTable, Remarks, StackingHints
+from reshard.model.target import EditedTable, StackingHints
+from reshard.remarks import Remarks
 
 
 class Orbax(Format):
@@ -47,8 +48,8 @@ class Orbax(Format):
         source: Checkpoint,
         remarks: Remarks,
     ) -> list[TableLayout]:
-        from reshard.formats.keras_rs import prediction as keras_rs
-        from reshard.formats.orbax import prediction
+        from reshard.conventions.jax import prediction
+        from reshard.conventions.keras_rs import prediction as keras_rs
         from reshard.formats.orbax.rehoming import is_for_keras
 
         rules = keras_rs if is_for_keras(tables[0].embedding, source) else prediction

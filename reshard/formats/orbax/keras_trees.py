@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from reshard.formats.keras_rs.names import parse_variable, variable_name
-from reshard.formats.orbax.items import STRINGS, Item, count_devices, count_mesh
-from reshard.formats.orbax.stored import Path, parsing, read_json
+from reshard.containers.orbax.items import STRINGS, Item, count_devices, count_mesh
+from reshard.containers.orbax.stored import Path, parsing, read_json
+from reshard.conventions.keras_rs.names import parse_variable, variable_name
 from reshard.layout.optimizers import PARAMETERS
 from reshard.storage.base import FileInfo
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from fastcrc import crc32
 
 from reshard import storage
+from reshard.containers.orbax.stored import damaged
 from reshard.errors import DamagedError, RefusedError
-from reshard.formats.orbax.stored import damaged
 from reshard.layout.file import format_layouts, parse_layouts
 from reshard.layout.table import TableLayout
 

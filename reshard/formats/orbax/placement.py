@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from reshard.containers.orbax.item_writer import ItemEdit
+from reshard.containers.orbax.items import Item
+from reshard.containers.orbax.stored import Json, Path
+from reshard.conventions.jax import optimizer_state, trees
+from reshard.conventions.jax.trees import Home
+from reshard.conventions.keras_rs.prediction import require_buildable
 from reshard.errors import RefusedError, listing
-from reshard.formats.keras_rs.prediction import require_buildable
-from reshard.formats.orbax import keras_trees, optimizer_state, trees
-from reshard.formats.orbax.item_writer import ItemEdit
-from reshard.formats.orbax.items import Item
+from reshard.formats.orbax import keras_trees
 from reshard.formats.orbax.reader import StepCheckpoint
 from reshard.formats.orbax.rehoming import is_for_keras
-from reshard.formats.orbax.stored import Json, Path
-from reshard.formats.orbax.trees import Home
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.names import Names

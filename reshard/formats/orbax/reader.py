@@ -8,17 +8,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from reshard import limits, storage
+from reshard.containers.orbax import aggregated, ocdbt, steps
+from reshard.containers.orbax import items as tree_items
+from reshard.containers.orbax.items import Item
+from reshard.containers.orbax.stored import Json, damaged, opaque, parsing, read_json
+from reshard.conventions.jax import plain_tables, spec
+from reshard.conventions.jax.find_layouts import Describer, Description
+from reshard.conventions.jax.trees import Home, find_homes
+from reshard.conventions.keras_rs.config import layer_configs
+from reshard.conventions.keras_rs.stacking import LayerConfig
 from reshard.errors import DamagedError, listing
-from reshard.formats.keras_rs.config import layer_configs
-from reshard.formats.keras_rs.stacking import LayerConfig
-from reshard.formats.orbax import aggregated, keras_trees, ocdbt, plain_tables, spec, steps
-from reshard.formats.orbax import items as tree_items
-from reshard.formats.orbax.find_layouts import Describer, Description
-from reshard.formats.orbax.items import Item
+from reshard.formats.orbax import keras_trees
 from reshard.formats.orbax.own_layouts import LAYOUTS
 from reshard.formats.orbax.own_layouts import read as read_own_layouts
-from reshard.formats.orbax.stored import Json, damaged, opaque, parsing, read_json
-from reshard.formats.orbax.trees import Home, find_homes
 from reshard.model.checkpoint import Checkpoint, IdLimits, ReadOptions, Table
 from reshard.model.tensor import Extent, Tensor
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from reshard.containers.orbax.items import Item
 from reshard.errors import RefusedError
 from reshard.formats.orbax import keras_trees
-from reshard.formats.orbax.items import Item
 from reshard.formats.orbax.reader import StepCheckpoint
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, Table

@@ -7,16 +7,17 @@ from dataclasses import replace
 
 from google.protobuf import text_format
 
+from reshard.containers.orbax.stored import read_json, to_json
+from reshard.conventions.jax import spec
+from reshard.conventions.jax.history import History
+from reshard.conventions.jax.spec_writer import describe_stacks, set_id_limits
+from reshard.conventions.keras_rs.config import edited_config
 from reshard.errors import RefusedError, listing
-from reshard.formats.keras_rs.config import edited_config
-from reshard.formats.orbax import keras_trees, spec
-from reshard.formats.orbax.history import History
+from reshard.formats.orbax import keras_trees
 from reshard.formats.orbax.own_layouts import LAYOUTS, encode
 from reshard.formats.orbax.placement import Placement
 from reshard.formats.orbax.reader import StepCheckpoint
 from reshard.formats.orbax.rehoming import is_for_keras
-from reshard.formats.orbax.spec_writer import describe_stacks, set_id_limits
-from reshard.formats.orbax.stored import read_json, to_json
 from reshard.layout.topology import Topology
 from reshard.model.output import WriteRequest
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec

@@ -6,15 +6,15 @@ import posixpath
 from collections.abc import Mapping
 
 from reshard import storage
+from reshard.containers.destinations import FolderOutput
+from reshard.containers.orbax import steps
+from reshard.containers.orbax.ownership import StepFiles
+from reshard.containers.orbax.steps import COMMIT_FILE, STEP_METADATA
+from reshard.containers.orbax.stored import Json, to_json
 from reshard.errors import RefusedError
-from reshard.formats.destinations import FolderOutput
-from reshard.formats.orbax import steps
 from reshard.formats.orbax.own_layouts import LAYOUTS
-from reshard.formats.orbax.ownership import StepFiles
 from reshard.formats.orbax.placement import Placement
 from reshard.formats.orbax.reader import StepCheckpoint
-from reshard.formats.orbax.steps import COMMIT_FILE, STEP_METADATA
-from reshard.formats.orbax.stored import Json, to_json
 from reshard.formats.orbax.write_spec import keras_config, own_layouts, spec_files
 from reshard.model.output import Checksums, Copy, OutputFile, WriteRequest
 from reshard.model.tensor import Extent

@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from reshard import storage
-from reshard.formats import series
-from reshard.formats.keyed import hugging_face, paths, runs
+from reshard.containers import paths, series
+from reshard.containers.safetensors import distributed
+from reshard.containers.safetensors.header import Header, read_header
+from reshard.conventions import huggingface as hugging_face
+from reshard.conventions.huggingface import Index
+from reshard.formats.keyed import runs
 from reshard.formats.keyed.finding import KeyedCheckpoint, find_tables
-from reshard.formats.keyed.hugging_face import Index
 from reshard.formats.keyed.record import RECORD
-from reshard.formats.safetensors import INDEX, INDEX_SUFFIX, SINGLE, SUFFIX, distributed
-from reshard.formats.safetensors.header import Header, read_header
+from reshard.formats.safetensors import INDEX, INDEX_SUFFIX, SINGLE, SUFFIX
 from reshard.model.checkpoint import ReadOptions
 
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from reshard import storage
+from reshard.containers.destinations import FileOutput
+from reshard.containers.safetensors import distributed
+from reshard.containers.safetensors.header import Entry, Header
+from reshard.conventions import huggingface as hugging_face
 from reshard.errors import RefusedError
-from reshard.formats.destinations import FileOutput
-from reshard.formats.keyed import hugging_face
 from reshard.formats.keyed.model_folder import ModelFolder
 from reshard.formats.keyed.placing import KeyedOutput, Placement, Style
 from reshard.formats.keyed.record import RECORD
-from reshard.formats.safetensors import INDEX, INDEX_SUFFIX, SINGLE, SUFFIX, distributed
-from reshard.formats.safetensors.header import Entry, Header
+from reshard.formats.safetensors import INDEX, INDEX_SUFFIX, SINGLE, SUFFIX
 from reshard.formats.safetensors.reader import SafetensorsCheckpoint
 from reshard.model.output import Output, OutputFile, Rows, WriteRequest
 from reshard.units import GIB

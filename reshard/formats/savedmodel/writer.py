@@ -9,10 +9,10 @@ import farmhash
 from google.protobuf.message import DecodeError
 
 from reshard import storage
+from reshard.containers.bundle import paths
+from reshard.containers.bundle.data_files import DataFiles
+from reshard.containers.destinations import FolderOutput
 from reshard.errors import DamagedError, RefusedError, listing
-from reshard.formats.destinations import FolderOutput
-from reshard.formats.tensorflow import paths
-from reshard.formats.tensorflow.data_files import DataFiles
 from reshard.model.output import Checksums, Copy, OutputFile, WriteRequest
 from reshard.model.target import Matrix
 from reshard.model.tensor import Extent

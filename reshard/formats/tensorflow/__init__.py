@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from reshard.containers.bundle import paths
+from reshard.conventions.tensorflow.slots import plain_name
 from reshard.formats.base import Format
-from reshard.formats.tensorflow import paths, reader
-from reshard.formats.tensorflow.slots import plain_name
+from reshard.formats.tensorflow import reader
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.output import Output, WriteRequest
-from reshard.model.target import EditedTable, Remarks, StackingHints
+from reshard.model.target import EditedTable, StackingHints
+from reshard.remarks import Remarks
 
 
 class TensorFlow(Format):
@@ -36,7 +38,7 @@ class TensorFlow(Format):
     def rehome(
         self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
     ) -> Sequence[EditedTable]:
-        from reshard.formats.tensorflow.rewrite import rehome
+        from reshard.conventions.tensorflow.rewrite import rehome
 
         return rehome(tables, source.format == self.name, key)
 
@@ -47,7 +49,7 @@ class TensorFlow(Format):
         pairs: Sequence[tuple[Table, Table]],
         remarks: Remarks,
     ) -> Checkpoint:
-        from reshard.formats.tensorflow.dense import with_dense
+        from reshard.conventions.tensorflow.dense import with_dense
 
         return with_dense(host, source, pairs, remarks)
 
@@ -59,7 +61,7 @@ class TensorFlow(Format):
         source: Checkpoint,
         remarks: Remarks,
     ) -> list[TableLayout]:
-        from reshard.formats.tensorflow.prediction import predict
+        from reshard.conventions.tensorflow.prediction import predict
 
         return predict(tables, topology, hints, source, remarks)
 

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from reshard.containers.bundle import paths
+from reshard.containers.bundle.reader import Bundle, has_unknown_fields, read_bundle
+from reshard.conventions.tensorflow import graph as graphs
+from reshard.conventions.tensorflow import plain
+from reshard.conventions.tensorflow.embeddings import Scan, StoredEmbedding
+from reshard.conventions.tensorflow.graph import Graph
+from reshard.conventions.tensorflow.slots import OptimizerState
 from reshard.errors import RefusedError
-from reshard.formats.tensorflow import graph as graphs
-from reshard.formats.tensorflow import paths, plain
-from reshard.formats.tensorflow.bundle import Bundle, has_unknown_fields, read_bundle
-from reshard.formats.tensorflow.embeddings import Scan, StoredEmbedding
-from reshard.formats.tensorflow.graph import Graph
-from reshard.formats.tensorflow.slots import OptimizerState
 from reshard.model.checkpoint import Checkpoint, ReadOptions
 from reshard.model.tensor import Tensor
 

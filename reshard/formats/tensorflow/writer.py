@@ -7,11 +7,12 @@ import posixpath
 import re
 
 from reshard import storage
+from reshard.containers.bundle import paths
+from reshard.containers.bundle import reader as bundle
+from reshard.containers.bundle.data_files import DataFiles
+from reshard.conventions.tensorflow.rewrite import Rewrite
 from reshard.errors import DamagedError, RefusedError
-from reshard.formats.tensorflow import bundle, paths
-from reshard.formats.tensorflow.data_files import DataFiles
 from reshard.formats.tensorflow.reader import BundleCheckpoint
-from reshard.formats.tensorflow.rewrite import Rewrite
 from reshard.model.output import Checksums, Output, WriteRequest
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import reshard
-from reshard.formats.orbax import chunking, codecs
+from reshard.containers.orbax import chunking, codecs
 from tests.formats.orbax.fixtures import STEP, VALUES, open_array
 from tests.support.values import read_values
 

@@ -7,7 +7,7 @@ from multiprocessing import get_context
 import pytest
 
 import reshard
-from reshard.formats.pytorch import shards
+from reshard.containers.torch import shards
 from tests.support.files import contents
 from tests.support.stores import gcs_bucket  # noqa: F401
 from tests.support.tf_job import Job

@@ -9,13 +9,14 @@ from tensorflow.python.saved_model import registration
 
 import reshard
 from reshard.adapter.tensorflow.job import from_messages
+from reshard.containers.bundle import sstable
+from reshard.conventions.tensorflow.prediction import predict
 from reshard.errors import RefusedError
-from reshard.formats.tensorflow import sstable
-from reshard.formats.tensorflow.prediction import predict
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, Table
-from reshard.model.target import EditedTable, Remarks, StackingHints
+from reshard.model.target import EditedTable, StackingHints
 from reshard.model.tensor import Tensor
+from reshard.remarks import Remarks
 from tests.support.tf_job import Job, assign, build, distinct, embedding_api, values_of
 from tests.support.values import assert_same, read_values
 

@@ -10,8 +10,8 @@ import pytest
 from jax_tpu_embedding.sparsecore.lib.nn import embedding
 
 import reshard
-from reshard.formats.keras_rs.config import layer_configs
-from reshard.formats.keras_rs.names import OPTIMIZERS, in_variable_order, variable_name
+from reshard.conventions.keras_rs.config import layer_configs
+from reshard.conventions.keras_rs.names import OPTIMIZERS, in_variable_order, variable_name
 from reshard.layout.topology import Topology
 from tests.peers.keras.checks import assert_equal_models, topology_file
 from tests.peers.keras.job import Job

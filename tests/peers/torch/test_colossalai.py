@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import reshard
-from reshard.formats.keyed import colossal
+from reshard.conventions import colossal
 from tests.peers.torch.tables import SHAPES
 
 ROWS, WIDTH = SHAPES["user"]

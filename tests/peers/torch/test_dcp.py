@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import reshard
-from reshard.formats.pytorch import shards
+from reshard.containers.torch import shards
 from tests.peers.torch.torchrec_job import KEY, Job, on_ranks, weights
 from tests.support.values import assert_same, load_npz, read_values
 

@@ -6,7 +6,7 @@ import torch
 from torchsnapshot import Snapshot, StateDict, knobs
 
 import reshard
-from reshard.formats.pytorch import shards
+from reshard.containers.torch import shards
 from tests.peers.torch.tables import SHAPES
 from tests.peers.torch.torchrec_job import Job, on_ranks, weights
 from tests.support.values import assert_same, read_values

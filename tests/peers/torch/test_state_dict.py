@@ -7,7 +7,7 @@ import torch
 import torchrec
 
 import reshard
-from reshard.formats.zips import writing
+from reshard.containers.zip import writing
 from tests.peers.torch.tables import SHAPES
 from tests.support.values import assert_same, read_values
 

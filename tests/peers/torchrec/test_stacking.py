@@ -9,14 +9,16 @@ from torchrec.experimental.torch_tpu import SparseCoreEmbeddingConfig
 from torchrec.experimental.torch_tpu.checkpoint.utils import serialize_stacked_configs
 from torchrec.experimental.torch_tpu.modules import table_stacking
 
-from reshard.formats.pytorch.dcp import FORMAT, marker
+from reshard.conventions.torchrec import marker
+from reshard.formats.pytorch.dcp import FORMAT
 from reshard.formats.pytorch.dcp.reader import DcpCheckpoint
 from reshard.layout import torchrec_stacking
 from reshard.layout.stacking import Candidate
 from reshard.layout.table import build_stack
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Table
-from reshard.model.target import EditedTable, Remarks, StackingHints
+from reshard.model.target import EditedTable, StackingHints
+from reshard.remarks import Remarks
 
 
 def random_job(rng):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from reshard.containers.paths import files_ending, marked_folder
 from reshard.formats.base import Format
-from reshard.formats.keyed.paths import files_ending, marked_folder
 from reshard.layout import torchrec_stacking
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions
 from reshard.model.output import Output, WriteRequest
-from reshard.model.target import EditedTable, Remarks, StackingHints
+from reshard.model.target import EditedTable, StackingHints
+from reshard.remarks import Remarks
 
 METADATA = ".metadata"
 SUFFIX = ".distcp"
@@ -41,7 +42,7 @@ class DistributedCheckpoint(Format):
     def rehome(
         self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
     ) -> Sequence[EditedTable]:
-        from reshard.formats.pytorch.dcp.stack_keys import rehome
+        from reshard.conventions.torchrec.stack_keys import rehome
 
         return rehome(tables, source, key)
 
@@ -56,7 +57,7 @@ class DistributedCheckpoint(Format):
         source: Checkpoint,
         remarks: Remarks,
     ) -> list[TableLayout]:
-        from reshard.formats.pytorch.dcp.prediction import predict
+        from reshard.conventions.torchrec.prediction import predict
 
         return predict(tables, topology, hints, source, remarks)
 

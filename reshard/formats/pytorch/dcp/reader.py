@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from reshard.containers.dcp import ranks
+from reshard.containers.dcp.metadata import KIND, LAYOUTS, Metadata, not_understood
+from reshard.containers.parsing import parsing, text
+from reshard.conventions.torchrec import marker as markers
+from reshard.conventions.torchrec import sparsecore
+from reshard.conventions.torchrec.find_layouts import LayoutFinder, Layouts
+from reshard.conventions.torchrec.marker import Lookup, Marker
+from reshard.conventions.torchrec.sparsecore import Collection
 from reshard.errors import DamagedError, RefusedError, listing
 from reshard.formats.keyed import record
 from reshard.formats.keyed.finding import KeyedCheckpoint, find_tables
-from reshard.formats.keyed.parsing import parsing, text
-from reshard.formats.pytorch.dcp import marker as markers
-from reshard.formats.pytorch.dcp import ranks, sparsecore
-from reshard.formats.pytorch.dcp.find_layouts import LayoutFinder, Layouts
-from reshard.formats.pytorch.dcp.marker import Lookup, Marker
-from reshard.formats.pytorch.dcp.metadata import KIND, LAYOUTS, Metadata, not_understood
-from reshard.formats.pytorch.dcp.sparsecore import Collection
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import ReadOptions, Table
 from reshard.model.tensor import Tensor

@@ -9,20 +9,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from reshard.containers.dcp.metadata import LAYOUTS, MARKER, Item, Metadata
+from reshard.containers.torch import shards
+from reshard.containers.torch.pickled import Call, Name, Stored, ordered_dict
+from reshard.containers.torch.pickler import Pickle
+from reshard.containers.torch.tensors import record_of
+from reshard.containers.torch.zip_writer import archive_parts
+from reshard.conventions.torchrec import marker as markers
+from reshard.conventions.torchrec.stack_keys import DEFAULT_RATE, Path, StackKeys, optimizer_root
 from reshard.errors import RefusedError
 from reshard.formats.keyed.folders import KeyedFolder
 from reshard.formats.keyed.placing import Placement, Style
 from reshard.formats.keyed.record import RECORD
-from reshard.formats.pytorch import shards
 from reshard.formats.pytorch.dcp import METADATA, SUFFIX
-from reshard.formats.pytorch.dcp import marker as markers
-from reshard.formats.pytorch.dcp.metadata import LAYOUTS, MARKER, Item, Metadata
 from reshard.formats.pytorch.dcp.reader import DcpCheckpoint
-from reshard.formats.pytorch.dcp.stack_keys import DEFAULT_RATE, Path, StackKeys, optimizer_root
-from reshard.formats.pytorch.pickled import Call, Name, Stored, ordered_dict
-from reshard.formats.pytorch.pickler import Pickle
-from reshard.formats.pytorch.tensors import record_of
-from reshard.formats.pytorch.zip_writer import archive_parts
 from reshard.model.output import (
     Checksums,
     OutputFile,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from reshard import storage
+from reshard.containers.paths import marked_folder
 from reshard.formats.base import Format
-from reshard.formats.keyed.paths import marked_folder
 from reshard.model.checkpoint import Checkpoint, ReadOptions
 from reshard.model.output import Output, WriteRequest
 

@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from reshard import storage
+from reshard.containers.parsing import counts, json_object, opaque, parsing, text
+from reshard.containers.paths import require_files
+from reshard.containers.snapshot import manifest
+from reshard.containers.snapshot.manifest import CHUNKED, SHARDED, Entry, extent_of
+from reshard.containers.torch.pickled import DTYPE_SIZES
 from reshard.errors import RefusedError
 from reshard.formats.keyed.finding import KeyedCheckpoint
-from reshard.formats.keyed.parsing import counts, json_object, opaque, parsing, text
-from reshard.formats.keyed.paths import require_files
 from reshard.formats.keyed.ranks import find_among_ranks
-from reshard.formats.pytorch.pickled import DTYPE_SIZES
-from reshard.formats.pytorch.snapshot import MARKER, manifest
-from reshard.formats.pytorch.snapshot.manifest import CHUNKED, SHARDED, Entry, extent_of
+from reshard.formats.pytorch.snapshot import MARKER
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.tensor import Chunk, Tensor
 from reshard.storage.base import FileInfo, truncated

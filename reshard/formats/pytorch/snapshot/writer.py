@@ -8,13 +8,8 @@ from functools import cached_property
 from urllib.parse import unquote
 
 from reshard import storage
-from reshard.errors import DamagedError, RefusedError
-from reshard.formats.keyed.folders import KeyedFolder
-from reshard.formats.keyed.parsing import json_object, parsing
-from reshard.formats.keyed.placing import Placement, Style
-from reshard.formats.pytorch import shards
-from reshard.formats.pytorch.snapshot import MARKER
-from reshard.formats.pytorch.snapshot.manifest import (
+from reshard.containers.parsing import json_object, parsing
+from reshard.containers.snapshot.manifest import (
     CHUNKED,
     DICTS,
     RECORD_PATH,
@@ -23,6 +18,11 @@ from reshard.formats.pytorch.snapshot.manifest import (
     extent_of,
     stored_parts,
 )
+from reshard.containers.torch import shards
+from reshard.errors import DamagedError, RefusedError
+from reshard.formats.keyed.folders import KeyedFolder
+from reshard.formats.keyed.placing import Placement, Style
+from reshard.formats.pytorch.snapshot import MARKER
 from reshard.formats.pytorch.snapshot.reader import SnapshotCheckpoint
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.output import Checksums, Copy, OutputFile, Rows, WriteRequest

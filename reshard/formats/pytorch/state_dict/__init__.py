@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from reshard import storage
+from reshard.containers.paths import files_ending
 from reshard.formats.base import Format
 from reshard.formats.keyed import runs
-from reshard.formats.keyed.paths import files_ending
 from reshard.model.checkpoint import Checkpoint, ReadOptions
 from reshard.model.output import Output, WriteRequest
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from reshard.formats.keyed.parsing import count, counts, expect, parsing
+from reshard.containers.parsing import count, counts, expect, parsing
+from reshard.containers.torch.pickled import DTYPE_SIZES, Call, Name, attributes
+from reshard.containers.torch.tensors import class_of, extras_of, unwrapped, view_of
+from reshard.containers.torch.tree import Tree
+from reshard.containers.torch.zip_reader import KIND, Archive
+from reshard.conventions.torch_optim import Parameter
 from reshard.formats.keyed.record import RECORD
-from reshard.formats.keyed.torch_optim import Parameter
-from reshard.formats.pytorch.pickled import DTYPE_SIZES, Call, Name, attributes
-from reshard.formats.pytorch.state_dict.tree import Tree
-from reshard.formats.pytorch.tensors import class_of, extras_of, unwrapped, view_of
-from reshard.formats.pytorch.zip_reader import KIND, Archive
 from reshard.model.tensor import Chunk, Tensor
 
 _SHARDED = Name("torch.distributed._shard.sharded_tensor.api", "ShardedTensor")

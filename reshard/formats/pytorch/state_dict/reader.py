@@ -6,16 +6,18 @@ import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from reshard.containers.parsing import opaque
+from reshard.containers.paths import require_files
+from reshard.containers.torch import files
+from reshard.containers.torch.pickled import DTYPE_SIZES
+from reshard.conventions import huggingface as hugging_face
+from reshard.conventions.huggingface import Index
+from reshard.conventions.torch_optim import Parameter
 from reshard.errors import DamagedError
-from reshard.formats.keyed import hugging_face, runs
+from reshard.formats.keyed import runs
 from reshard.formats.keyed.finding import Found, KeyedCheckpoint, find_tables
-from reshard.formats.keyed.hugging_face import Index
-from reshard.formats.keyed.parsing import opaque
-from reshard.formats.keyed.paths import require_files
 from reshard.formats.keyed.ranks import find_among_ranks
-from reshard.formats.keyed.torch_optim import Parameter
-from reshard.formats.pytorch.pickled import DTYPE_SIZES
-from reshard.formats.pytorch.state_dict import SINGLE, files
+from reshard.formats.pytorch.state_dict import SINGLE
 from reshard.formats.pytorch.state_dict.contents import Contents
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.tensor import Tensor

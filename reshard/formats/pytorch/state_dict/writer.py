@@ -6,21 +6,21 @@ import itertools
 import posixpath
 from collections.abc import Mapping, Sequence
 
+from reshard.containers.destinations import FileOutput
+from reshard.containers.parsing import parsing
+from reshard.containers.torch.pickled import Call, ordered_dict
+from reshard.containers.torch.pickler import Pickle
+from reshard.containers.torch.tensors import member_of, overwrite, record_of
+from reshard.containers.torch.tree import Tree
+from reshard.containers.torch.zip_reader import KIND, Archive
+from reshard.containers.torch.zip_writer import archive_parts
+from reshard.conventions import huggingface as hugging_face
 from reshard.errors import RefusedError, listing
-from reshard.formats.destinations import FileOutput
-from reshard.formats.keyed import hugging_face
 from reshard.formats.keyed.model_folder import ModelFolder
-from reshard.formats.keyed.parsing import parsing
 from reshard.formats.keyed.placing import KeyedOutput, Placement, Style
 from reshard.formats.keyed.record import RECORD
-from reshard.formats.pytorch.pickled import Call, ordered_dict
-from reshard.formats.pytorch.pickler import Pickle
 from reshard.formats.pytorch.state_dict import FORMAT, SINGLE
 from reshard.formats.pytorch.state_dict.reader import StateDictCheckpoint
-from reshard.formats.pytorch.state_dict.tree import Tree
-from reshard.formats.pytorch.tensors import member_of, overwrite, record_of
-from reshard.formats.pytorch.zip_reader import KIND, Archive
-from reshard.formats.pytorch.zip_writer import archive_parts
 from reshard.layout.optimizers import ACCUMULATORS
 from reshard.model.output import Copy, Output, OutputFile, Part, Rows, WriteRequest
 from reshard.model.target import Matrix

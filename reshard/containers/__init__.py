@@ -1,0 +1,1 @@
+"""File formats as stores of tensors. A container knows no table, and writes no remark."""

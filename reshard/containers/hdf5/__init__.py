@@ -1,0 +1,1 @@
+"""HDF5 files as Keras writes them: alone, as a sharded set or in an archive."""

@@ -1,0 +1,1 @@
+"""Orbax steps: trees of zarr arrays, with OCDBT or without."""

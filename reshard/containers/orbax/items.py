@@ -1,0 +1,166 @@
+"""An item of a step that holds a tree of arrays."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from reshard.containers.orbax import aggregated, ocdbt, zarr_metadata
+from reshard.containers.orbax.arrays import ArrayReader, StoredArray
+from reshard.containers.orbax.steps import TREE_METADATA
+from reshard.containers.orbax.stored import Json, Path, damaged, opaque, parsing, read_json
+from reshard.errors import listing
+from reshard.model.tensor import Extent
+from reshard.storage.base import FileInfo
+
+SHARDING = "_sharding"
+STRINGS = "_strings.json"
+ARRAY_METADATA = "array_metadatas/"
+CHECKSUMS = "_reshard_crc32c"
+"""Ours, and ignored by Orbax, which keeps no checksum of a chunk."""
+_ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    name: str
+    """Its folder. Empty where the step is the tree itself."""
+    settings: Json
+    """All of its metadata but the leaves."""
+    leaves: Mapping[Path, Json] = field(default_factory=dict)
+    arrays: Mapping[Path, StoredArray] = field(default_factory=dict)
+    values: Mapping[str, Extent] = field(default_factory=dict)
+    """What is stored under each key."""
+    shardings: Mapping[str, str] = field(default_factory=dict)
+    checksums: Mapping[str, int] = field(default_factory=dict)
+    files: frozenset[str] = frozenset()
+    """The files that hold all this, relative to the item."""
+    notes: tuple[str, ...] = ()
+    inline: Mapping[Path, aggregated.Value] = field(default_factory=dict)
+    """The leaves whose values lie in the aggregate file, and not in zarr."""
+
+    @property
+    def uses_ocdbt(self) -> bool:
+        return bool(self.settings["use_ocdbt"])
+
+    @property
+    def zarr3(self) -> bool:
+        return bool(self.settings.get("use_zarr3"))
+
+    def label(self, name: str) -> str:
+        return f"{self.name}/{name}" if self.name else name
+
+    def sharding(self, path: Path) -> str | None:
+        return self.shardings.get(sharding_key(path))
+
+
+def array_name(path: Path) -> str:
+    return ".".join(path)
+
+
+def sharding_key(path: Path) -> str:
+    return base64.urlsafe_b64encode(array_name(path).encode()).decode()
+
+
+def count_devices(sharding: str | None) -> int | None:
+    """Over how many devices the rows of an array were spread, if its sharding says."""
+    stored = json.loads(sharding or "{}")
+    axes = next(iter(stored.get("partition_spec") or ()), None)
+    if not axes:
+        return None
+    sizes = dict(zip(stored["axis_names"], stored["shape"], strict=True))
+    return math.prod(int(sizes[axis]) for axis in ([axes] if isinstance(axes, str) else axes))
+
+
+def count_mesh(sharding: str | None, axis: str) -> int | None:
+    """The devices of an array's mesh, if this is the mesh's only axis."""
+    stored = json.loads(sharding or "{}")
+    return int(stored["shape"][0]) if stored.get("axis_names") == [axis] else None
+
+
+def read_item(step: str, name: str, files: Mapping[str, FileInfo]) -> Item:
+    """`files` are those below the item's folder, by relative path."""
+    folder = f"{step}/{name}".rstrip("/")
+    settings, leaves, structure = _read_structure(folder, files)
+    inline = {path: value for path, value in structure.items() if value.kind in ("array", "other")}
+    shardings = read_json(f"{folder}/{SHARDING}") if SHARDING in files else {}
+    checksums = read_json(f"{folder}/{CHECKSUMS}") if CHECKSUMS in files else {}
+    uses_ocdbt = settings.setdefault("use_ocdbt", ocdbt.MANIFEST in files)
+    zarr3 = bool(settings.get("use_zarr3"))
+    with parsing(f"{folder}/{TREE_METADATA}"):
+        elsewhere = {at: leaf["value_metadata"] for at, leaf in leaves.items() if at not in inline}
+        typed = {
+            at: value for at, value in elsewhere.items() if value["value_type"] in _ARRAY_TYPES
+        }
+        lost = [array_name(at) for at, value in typed.items() if value["skip_deserialize"]]
+    if lost:
+        raise damaged(folder, f"{listing(lost)} is missing from its file {aggregated.FILE!r}")
+    if not uses_ocdbt:
+        values = {key: Extent(f"{folder}/{key}", 0, info.size) for key, info in files.items()}
+    else:
+        values = ocdbt.read_index(folder, files) if typed or ocdbt.MANIFEST in files else {}
+    # A job's own type handler may give its arrays any type name.
+    described = f"/{zarr_metadata.file_name(zarr3)}"
+    paths = [at for at in elsewhere if at in typed or array_name(at) + described in values]
+    labels = {
+        array_name(path): posixpath.join(name, array_name(path)) for path in (*paths, *inline)
+    }
+    if len(labels) < len(paths) + len(inline):
+        raise damaged(f"{folder}/{TREE_METADATA}", "two of its arrays have one name")
+    complete = bool(settings.get("store_array_data_equal_to_fill_value"))
+    reader = ArrayReader(folder, values, zarr3, complete, checksums)
+    by_name = reader.read({stored: labels[stored] for stored in map(array_name, paths)})
+    if not uses_ocdbt:
+        values = {key: values[key] for array in by_name.values() for key in array.keys}
+    for path, value in inline.items():
+        key = labels[array_name(path)]
+        tensor = value.tensor(key) if value.cells else opaque(key, value.stored)
+        by_name[array_name(path)] = StoredArray(tensor, [])
+    own = {key for key in files if key.startswith(ARRAY_METADATA)}
+    own |= {TREE_METADATA, SHARDING, CHECKSUMS, *([aggregated.FILE] if structure else [])}
+    own |= set(filter(ocdbt.is_part, files) if uses_ocdbt else values)
+    arrays = {path: by_name[array_name(path)] for path in leaves if array_name(path) in by_name}
+    notes = tuple(
+        f"{len(reader.filled):,} chunks, such as {chunk}, are not stored and read as zeros. Older "
+        "Orbax leaves out chunks of zeros, so a lost one would look the same."
+        for chunk in reader.filled[:1]
+    )
+    return Item(
+        name, settings, leaves, arrays, values, shardings, checksums, frozenset(own), notes, inline
+    )
+
+
+def _read_structure(
+    folder: str, files: Mapping[str, FileInfo]
+) -> tuple[Json, dict[Path, Json], dict[Path, aggregated.Value]]:
+    """An item's settings and leaves, and those of its leaves that an older Orbax aggregated."""
+    structure, file = {}, f"{folder}/{aggregated.FILE}"
+    if aggregated.FILE in files and aggregated.starts_a_tree(file):
+        structure = aggregated.read_tree(file, files[aggregated.FILE].size)
+    if structure and TREE_METADATA not in files:
+        return {}, {path: _leaf_of(value) for path, value in structure.items()}, structure
+    settings = read_json(f"{folder}/{TREE_METADATA}")
+    with parsing(f"{folder}/{TREE_METADATA}"):
+        leaves = _leaves(settings.pop("tree_metadata"))
+    return settings, leaves, {path: value for path, value in structure.items() if path in leaves}
+
+
+def _leaf_of(value: aggregated.Value) -> Json:
+    types = {"array": "np.ndarray", "placeholder": "np.ndarray", "other": "scalar"}
+    described = {"value_type": types.get(value.kind, value.kind)}
+    skipped = {"skip_deserialize": value.kind != "placeholder"}
+    return {"key_metadata": value.keys, "value_metadata": described | skipped}
+
+
+def _leaves(stored: Json) -> dict[Path, Json]:
+    leaves = {}
+    for title, leaf in stored.items():
+        path = tuple(str(key["key"]) for key in leaf["key_metadata"])
+        if title != str(path):
+            raise ValueError(f"its leaf {title} is also called {path}")
+        leaves[path] = leaf
+    return leaves

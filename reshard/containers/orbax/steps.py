@@ -1,0 +1,127 @@
+"""From the paths that people give to one step of an Orbax checkpoint."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+
+from reshard import storage
+from reshard.containers.orbax import aggregated
+from reshard.errors import RefusedError, listing
+from reshard.model.output import work_folder
+
+STEP_METADATA = "_CHECKPOINT_METADATA"
+TREE_METADATA = "_METADATA"
+COMMIT_FILE = "commit_success.txt"
+_SIGNS = {STEP_METADATA, TREE_METADATA, COMMIT_FILE, "manifest.ocdbt", "embedding_spec"}
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_STEP = re.compile(r"(.*_|)(\d{1,18})", re.DOTALL)
+_START_TIME = re.compile(rb'"init_timestamp_nsecs":\s*\d')
+_COMMIT_TIME = re.compile(rb'"commit_timestamp_nsecs":\s*\d')
+_MOST_CANDIDATES = 16
+
+
+def split_name(name: str) -> tuple[str, int] | None:
+    """The prefix and the number in the name of a step's folder."""
+    match = _STEP.fullmatch(name)
+    return (match[1], int(match[2])) if match else None
+
+
+def numbered(folder: str) -> list[str]:
+    """The subfolders that are named like steps, the latest first."""
+    names = [name for name, file in storage.children(folder).items() if not file]
+    steps = {name: parts[1] for name in names if (parts := split_name(name))}
+    return sorted(steps, key=steps.__getitem__, reverse=True)
+
+
+def is_step(folder: str) -> bool:
+    if _has_signs(folder):
+        return True
+    # Orbax 0.4 puts nothing but its items into a step's folder.
+    if not split_name(posixpath.basename(folder)) or numbered(folder):
+        return False
+    inside = [f"{folder}/{name}" for name, file in storage.children(folder).items() if not file]
+    return any(
+        _has_signs(item) and not storage.stat(f"{item}/{STEP_METADATA}")
+        for item in inside[:_MOST_CANDIDATES]
+    )
+
+
+def _has_signs(folder: str) -> bool:
+    names = storage.children(folder)
+    if not _SIGNS.isdisjoint(names):
+        return True
+    return aggregated.FILE in names and aggregated.starts_a_tree(f"{folder}/{aggregated.FILE}")
+
+
+def recognizes(path: str) -> bool:
+    latest = numbered(path)[:_MOST_CANDIDATES]
+    if is_step(path) or any(is_step(f"{path}/{name}") for name in latest):
+        return True
+    return aggregated.holds_arrays(path)
+
+
+def _is_finished(step: str) -> bool:
+    """Orbax either renames a finished step into place, or writes it in place and marks it last."""
+    if _UNFINISHED in posixpath.basename(step):
+        return False
+    if storage.stat(f"{step}/{COMMIT_FILE}"):
+        return True
+    # Older releases wrote no marker on a disk, and such a step may have been uploaded since.
+    path = f"{step}/{STEP_METADATA}"
+    metadata = storage.read_file(path) if storage.stat(path) else b""
+    committed = _COMMIT_TIME.search(metadata) is not None
+    if storage.store_for(step).renames_folders:
+        return committed or not _START_TIME.search(metadata)
+    old = not metadata and _is_from_old_orbax(step)
+    return (committed or old) and not storage.is_folder(work_folder(step))
+
+
+def _is_from_old_orbax(step: str) -> bool:
+    items = [f"{step}/{name}" for name, file in storage.children(step).items() if not file]
+    return any(storage.stat(f"{at}/{aggregated.FILE}") for at in (step, *items[:_MOST_CANDIDATES]))
+
+
+def _is_just_begun(step: str, earlier: list[str]) -> bool:
+    """A step that is written in place has no metadata at first, unlike the one before it."""
+    marked = (storage.stat(f"{step}/{name}") for name in (COMMIT_FILE, STEP_METADATA))
+    return not any(marked) and any(storage.stat(f"{at}/{COMMIT_FILE}") for at in earlier[:1])
+
+
+def resolve(path: str) -> tuple[str, list[str]]:
+    """The step's folder, and notes on how it was chosen."""
+    if storage.stat(path):
+        raise _refusal_of_msgpack(path)
+    if is_step(path):
+        if not _is_finished(path):
+            raise RefusedError(
+                f"{path} was never saved to the end: it has no {COMMIT_FILE}. Name a finished step."
+            )
+        return path, []
+    names, notes = numbered(path), list[str]()
+    if len({parts[0] for name in names if (parts := split_name(name))}) > 1:
+        raise RefusedError(f"{path} holds several series of steps. Name one of {listing(names)}.")
+    folders = [f"{path}/{name}" for name in names]
+    for place, step in enumerate(folders):
+        if not is_step(step):
+            continue
+        if _is_finished(step) and not _is_just_begun(step, folders[place + 1 :]):
+            latest = [f"Using {step}, the latest step in {path}."] if len(names) > 1 else []
+            return step, latest + notes
+        notes.append(f"{step} is passed over: it is still being saved, or its job stopped.")
+    raise RefusedError(f"{path} holds no step that was saved to the end.")
+
+
+def _refusal_of_msgpack(path: str) -> RefusedError:
+    folder, name = posixpath.split(path)
+    if name == aggregated.FILE:
+        return RefusedError(
+            f"{path} is one file of an Orbax checkpoint. Name its folder, {folder}."
+        )
+    return RefusedError(
+        f"{path} is a Flax msgpack file, which is not read here. Save it with Orbax, and name "
+        "that folder instead:\n"
+        "  import flax, orbax.checkpoint as ocp, pathlib\n"
+        f"  tree = flax.serialization.msgpack_restore(pathlib.Path({path!r}).read_bytes())\n"
+        f"  ocp.PyTreeCheckpointer().save({path + '.orbax'!r}, tree)"
+    )

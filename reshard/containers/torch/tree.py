@@ -1,0 +1,127 @@
+"""Gives a key to each tensor that was saved, by joining the names on the way to it with dots."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from reshard import limits
+from reshard.containers.parsing import text
+from reshard.containers.torch.pickled import Call
+from reshard.containers.torch.tensors import unwrapped
+from reshard.conventions.torch_optim import Parameter
+from reshard.errors import RefusedError
+
+_LONE_KEY = "tensor"
+"""The key of a tensor that was saved by itself."""
+_MODULE_LEVELS = ("_parameters", "_buffers", "_modules")
+"""A module's state dict has no level for these."""
+_CONTAINERS = (dict, list, tuple, Call)
+
+
+@dataclass(frozen=True)
+class Place:
+    record: Call
+    container: Any
+    index: Any
+
+
+class Tree:
+    """What a pickle holds, with the place of each tensor, so that a writer can change it."""
+
+    def __init__(self, root: object, path: str) -> None:
+        self.holder: list[Any] = [root]
+        self.places: dict[str, Place] = {}
+        self.dicts: dict[str, dict[Any, Any] | None] = {}
+        """By the prefix of the keys in them. None for an object, which can take no new key."""
+        self.fields: dict[str, dict[Any, Any]] = {}
+        """The attributes of each module, by the same prefix."""
+        self._path = path
+        self._seen: set[int] = set()
+        self._visit(self.holder, 0, ())
+
+    def _visit(self, container: Any, index: Any, path: tuple[str, ...]) -> None:
+        value, key = container[index], ".".join(path)
+        if unwrapped(value):
+            key = key if path else _LONE_KEY
+            if self.places.setdefault(key, Place(value, container, index)).record is not value:
+                raise RefusedError(
+                    f"Two tensors of {self._path} have the key {key!r} once nested keys are "
+                    "joined with dots. Save it with one of them renamed."
+                )
+        elif id(value) not in self._seen:
+            self._seen.add(id(value))
+            limits.require(len(path), limits.NESTING, "Nested containers in a state dict")
+            for inner, name, label in self._children(value, f"{key}." if path else ""):
+                if isinstance(inner[name], _CONTAINERS):
+                    self._visit(inner, name, (*path, text(label)))
+
+    def _children(self, value: object, prefix: str) -> Iterator[tuple[Any, Any, str]]:
+        """The container, the index and the label of each."""
+        if isinstance(value, dict):
+            self.dicts[prefix] = value
+        if not isinstance(value, Call):
+            yield from _entries(value)
+            return
+        self.dicts[prefix] = value.items if value.items or "Dict" in value.maker.name else None
+        yield from _entries(value.items)
+        yield from _entries(value.appended)
+        yield from _entries({"arguments": value.arguments, "keywords": value.keywords})
+        if value.setter:
+            yield from _entries({"state": value.setter.arguments[1:]})
+        for part in value.state if isinstance(value.state, tuple) else (value.state,):
+            if not isinstance(part, dict | None):
+                yield from _entries({"state": value.state})
+                return
+        for part in value.state if isinstance(value.state, tuple) else (value.state,):
+            for fields, name, label in _entries(part):
+                if name in _MODULE_LEVELS:
+                    self.fields[prefix] = fields
+                    yield from _entries(_items(fields[name]))
+                else:
+                    yield fields, name, label
+
+    def parameters(self) -> dict[str, Parameter]:
+        """What each optimizer says about its numbered state, by the key of the entry."""
+        found: dict[str, Parameter] = {}
+        keys = {place.record: key for key, place in reversed(self.places.items())}
+        for prefix, entries in self.dicts.items():
+            groups = _items(entries).get("param_groups")
+            for group in groups if isinstance(groups, list) else ():
+                found |= {f"{prefix}state.{n}": about for n, about in _numbered(_items(group))}
+            # An optimizer that was saved whole has the parameters themselves for keys.
+            for at, name in enumerate(entries or ()):
+                if isinstance(name, Call) and name in keys:
+                    found[f"{prefix}{at}"] = Parameter(keys[name])
+        return found
+
+
+def _numbered(group: dict[Any, Any]) -> Iterator[tuple[int, Parameter]]:
+    numbers, names = group.get("params"), group.get("param_names")
+    start = group.get("initial_accumulator_value")
+    start = float(start) if isinstance(start, float | int) else 0.0
+    if not isinstance(numbers, list):
+        return
+    if not isinstance(names, list) or len(names) != len(numbers):
+        names = [None] * len(numbers)
+    for number, name in zip(numbers, names, strict=True):
+        if isinstance(number, int):
+            yield number, Parameter(name if isinstance(name, str) else None, start)
+
+
+def _items(value: object) -> dict[Any, Any]:
+    found = value.items if isinstance(value, Call) else value
+    return found if isinstance(found, dict) else {}
+
+
+def _entries(container: object) -> Iterator[tuple[Any, Any, str]]:
+    """A key that is no string or integer goes by its position."""
+    if isinstance(container, dict):
+        for at, name in enumerate(container):
+            unnamed = str(at) if unwrapped(name) else f"#{at}"
+            yield container, name, str(name) if isinstance(name, str | int) else unnamed
+    elif isinstance(container, list | tuple):
+        for at, item in enumerate(container):
+            if isinstance(item, _CONTAINERS):
+                yield container, at, str(at)

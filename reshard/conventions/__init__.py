@@ -1,0 +1,1 @@
+"""What each framework means by its tensors: names, optimizers and stacking rules."""

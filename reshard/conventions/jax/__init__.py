@@ -1,0 +1,1 @@
+"""How jax-tpu-embedding and Optax name, stack and describe tables."""

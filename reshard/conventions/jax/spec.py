@@ -1,0 +1,113 @@
+"""The embedding spec, which describes the stacks of a checkpoint and the features of its job."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from reshard import limits, storage
+from reshard.containers.orbax.stored import damaged, parsing
+from reshard.layout.table import TableLayout, find_fault
+from reshard.layout.topology import Topology
+from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, FeatureSpec, StackSpec, TableSpec
+
+ITEM, FILE = "embedding_spec", "proto.pbtxt"
+_SIGN = b"stacked_table_specs"
+_FIELD = re.compile(r'"(?:\\.|[^"\\\n])*"|#.*|\b(\w+)\s*(?::?\s*(\{)|:)|(\})')
+_GEOMETRY: dict[str, type[Message]] = {
+    "stacked_table_specs": StackSpec,
+    "table_specs": TableSpec,
+    "feature_specs": FeatureSpec,
+}
+
+
+def read_spec(path: str, notes: list[str]) -> tuple[EmbeddingSpec, list[str]] | None:
+    """With its unknown fields that could move rows. None if the file holds some other message."""
+    data = storage.read_file(path)
+    if _SIGN not in data and not path.endswith(f"/{ITEM}/{FILE}"):
+        return None
+    with parsing(path):
+        text = data.decode("utf-8-sig")
+        try:
+            return text_format.Parse(text, EmbeddingSpec()), []
+        except text_format.Error as unknown:
+            try:
+                spec = text_format.Parse(text, EmbeddingSpec(), allow_unknown_field=True)
+            except text_format.Error as error:
+                raise ValueError(error) from error
+            notes.append(
+                f"{path} is damaged, or from a newer jax-tpu-embedding. Its unknown fields are "
+                f"ignored, and a rewritten spec lacks them: {str(unknown)[:200]}"
+            )
+            return spec, _unknown_geometry(text)
+
+
+def _unknown_geometry(text: str) -> list[str]:
+    """The fields of stacks, tables and features that we do not know. Optimizers move no row."""
+    inside, unknown = [""], []
+    for name, opens, closes in _FIELD.findall(text):
+        known = _GEOMETRY.get(inside[-1])
+        if name and known and name not in known.DESCRIPTOR.fields_by_name:
+            unknown.append(name)
+        if opens:
+            inside.append(name)
+        elif closes and inside[1:]:
+            inside.pop()
+    return list(dict.fromkeys(unknown))
+
+
+def count_feature_samples(feature: FeatureSpec) -> int:
+    return math.prod(feature.output_shape[:-1])
+
+
+def count_samples(stack: StackSpec, table: TableSpec) -> int:
+    """On all devices together."""
+    if not table.feature_specs:
+        return stack.total_sample_count // len(stack.table_specs)
+    return sum(map(count_feature_samples, table.feature_specs))
+
+
+def layouts_of(stacks: Sequence[StackSpec], devices: int, path: str) -> list[TableLayout]:
+    """As in TensorFlow, only the first feature's table tells the batch."""
+    with parsing(path):
+        layouts = [_layout(s, table, devices) for s in stacks for table in s.table_specs]
+    if fault := find_fault(layouts):
+        raise damaged(path, fault)
+    if not all(stack.table_specs for stack in stacks):
+        raise damaged(path, "a stack has no tables")
+    if batch := count_samples(stacks[0], stacks[0].table_specs[0]) // layouts[0].cores:
+        layouts[0] = replace(layouts[0], batch_per_core=batch, features=1)
+    return layouts
+
+
+def _layout(stack: StackSpec, table: TableSpec, devices: int) -> TableLayout:
+    cores, name = stack.num_sparsecores, table.table_name
+    if not 0 < devices <= cores <= limits.CORES or cores % devices:
+        raise ValueError(
+            f"stack {stack.stack_name!r} has {cores} cores, but was saved from {devices} devices"
+        )
+    layout = TableLayout(
+        name=name,
+        stack=stack.stack_name,
+        topology=Topology(devices, cores // devices),
+        shape=(table.vocab_size, table.embedding_dim),
+        padded_shape=(table.padded_vocab_size, table.padded_embedding_dim),
+        stack_rows_per_core=stack.stack_vocab_size // cores,
+        offset=table.row_offset_in_shard,
+        rotation=table.shard_rotation,
+    )
+    if not name or (0 in layout.shape and 0 not in layout.padded_shape):
+        raise ValueError(f"a table of stack {stack.stack_name!r} lacks its name or its shape")
+    if not 0 <= count_samples(stack, table) <= limits.ROWS:
+        raise ValueError(f"table {name!r} has an impossible batch size")
+    for feature in table.feature_specs:
+        if (feature.col_offset, feature.col_shift) != (layout.offset * cores, layout.rotation):
+            raise ValueError(
+                f"table {name!r} and its feature {feature.feature_name!r} disagree on its place"
+            )
+    return layout

@@ -1,0 +1,1 @@
+"""How Keras numbers a model's variables and its optimizer's, and configures its layers."""

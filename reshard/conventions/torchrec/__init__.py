@@ -1,0 +1,1 @@
+"""How TorchRec names tables and their state, and stacks them on SparseCore."""
