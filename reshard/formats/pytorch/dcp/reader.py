@@ -10,13 +10,15 @@ from reshard.containers.dcp.metadata import KIND, LAYOUTS, Metadata, not_underst
 from reshard.containers.parsing import parsing, text
 from reshard.conventions.torchrec import marker as markers
 from reshard.conventions.torchrec import sparsecore
-from reshard.conventions.torchrec.find_layouts import LayoutFinder, Layouts
+from reshard.conventions.torchrec.find_layouts import Layouts, stored_stacks
 from reshard.conventions.torchrec.marker import Lookup, Marker
 from reshard.conventions.torchrec.sparsecore import Collection
 from reshard.errors import DamagedError, RefusedError, listing
+from reshard.formats.describer import Describer
 from reshard.formats.keyed import record
 from reshard.formats.keyed.finding import KeyedCheckpoint, find_tables
 from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import ReadOptions, Table
 from reshard.model.tensor import Tensor
 
@@ -44,13 +46,16 @@ def read(folder: str, notes: list[str], options: ReadOptions) -> DcpCheckpoint:
     collections = sparsecore.find_collections(tensors, marker)
     stacked = {tensor.key: tensor for collection in collections for tensor in collection.tensors}
     _require_plain(options, tensors, stacked, marker)
-    finder = LayoutFinder(folder, collections, marker, own_layouts, options.layouts, notes)
-    tables = [table for collection in collections for table in _tables(collection, finder)]
+    describer, tables = Describer(folder, options), list[Table]()
+    for collection in collections:
+        stacks = stored_stacks(collection, collections, marker, own_layouts, folder)
+        tables += _tables(collection, describer.layouts(stacks), folder, notes)
     rest = {key: tensor for key, tensor in tensors.items() if key not in stacked}
     found = find_tables(folder, rest, _record(metadata, tensors, stacked, folder), options, notes)
     found["tensors"] = tensors
     found["tables"] = sorted([*found["tables"], *tables], key=lambda t: (t.embedding, t.name))
-    found["obstacles"] += finder.obstacles
+    found["obstacles"] += describer.obstacles
+    found["notes"] += describer.notes
     in_tables = {tensor.key for table in found["tables"] for tensor in table.all_tensors}
     bookkeeping = []
     for collection in collections:
@@ -78,7 +83,7 @@ def read(folder: str, notes: list[str], options: ReadOptions) -> DcpCheckpoint:
         format="dcp",
         files=metadata.files,
         bookkeeping=bookkeeping,
-        used_given_layouts=finder.used_given,
+        used_given_layouts=describer.used_given_layouts,
         metadata=metadata,
         marker=marker,
         collections={collection.path: collection for collection in collections},
@@ -86,8 +91,9 @@ def read(folder: str, notes: list[str], options: ReadOptions) -> DcpCheckpoint:
     )
 
 
-def _tables(collection: Collection, finder: LayoutFinder) -> Sequence[Table]:
-    layouts = finder.layouts_of(collection)
+def _tables(
+    collection: Collection, layouts: Sequence[TableLayout], folder: str, notes: list[str]
+) -> Sequence[Table]:
     stale = [
         entry.tensor.key
         for entry in collection.fused
@@ -96,14 +102,14 @@ def _tables(collection: Collection, finder: LayoutFinder) -> Sequence[Table]:
         )
     ]
     if stale:
-        finder.notes.append(
+        notes.append(
             f"The fused optimizer's {listing(stale)} differ from the collection's own slots, which "
             "are the ones that train. The collection's are used."
         )
     try:
         return [Table(collection.path, at, collection.stacks[at.stack]) for at in layouts]
     except DamagedError as error:
-        raise DamagedError(f"{finder.folder}: {error}") from error
+        raise DamagedError(f"{folder}: {error}") from error
 
 
 def _own_layouts(metadata: Metadata, folder: str) -> Layouts:
