@@ -103,13 +103,9 @@ def write_limits(folder: str, stacks: Sequence[StackFit], topology: Topology) ->
     return [f"{folder}/{relative}" for relative in files]
 
 
-def why_mixed(folder: str) -> str | None:
-    if not any(map(_OTHER_PROCESS.fullmatch, storage.children(folder))):
-        return None
-    return (
-        f"{folder} also holds the statistics of a job's other processes, which an FDO client "
-        "mixes with these. Use an empty folder for --write-limits."
-    )
+def has_other_processes(folder: str) -> bool:
+    """Whether the folder holds statistics that an FDO client would mix with ours."""
+    return any(map(_OTHER_PROCESS.fullmatch, storage.children(folder)))
 
 
 def _csv(heading: str, rows: Iterable[Sequence[object]]) -> bytes:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from reshard import remarks
 from reshard.analysis.ids.column import Column
 from reshard.errors import RefusedError, listing, suggestion
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.names import Names
 from reshard.model.target import EditedTable
+from reshard.remarks.analysis import BATCH_IMPLIED, COLUMNS_NOT_COUNTED
 from reshard.resolve.request import Request
 from reshard.resolve.target import Target
 
@@ -56,10 +58,7 @@ class Lookups:
         batch = self._implied_batch(
             is_predicted=not (request.like or request.layouts or request.into)
         )
-        self._target.remarks.assumptions.append(
-            f"On {self._topology.name} a batch has {batch:,} samples on all devices together, as "
-            "the stored batch implies (--batch-size, which is per device)."
-        )
+        self._target.remarks.add(BATCH_IMPLIED(slice=self._topology.name, samples=batch))
         return batch
 
     def _implied_batch(self, is_predicted: bool) -> int:
@@ -124,10 +123,7 @@ class Lookups:
                 f"--ids: {self._origin} has {listing(unknown)}, but no table or stored feature "
                 f"has such a name. {suggestion(unknown[0], known)} {advice}"
             )
-        self._target.remarks.warnings.append(
-            f"--ids: no table or stored feature is named {listing(unknown)}, so those columns "
-            f"are not counted. {advice}"
-        )
+        self._target.remarks.add(COLUMNS_NOT_COUNTED(names=remarks.Names(unknown)))
 
     def _samples_per_core(self, name: str, column: Column, table: EditedTable, batch: int) -> int:
         samples, cores = batch * column.steps, self._topology.cores

@@ -16,6 +16,8 @@ from reshard.analysis.memory import bytes_per_device
 from reshard.errors import RefusedError, listing
 from reshard.layout.topology import Topology
 from reshard.model.target import Stack
+from reshard.remarks import Names
+from reshard.remarks.analysis import HEADROOM, IDS_MISSING
 from reshard.resolve.request import Request
 from reshard.resolve.target import Target
 from reshard.units import round_up
@@ -75,15 +77,6 @@ def sharded_stacks(target: Target) -> list[Stack]:
     return [stack for stack in target.stacks if stack.topology]
 
 
-def why_refused(topology: Topology) -> str | None:
-    if topology.cores.bit_count() == 1:
-        return None
-    return (
-        f"{topology.name} has {topology.cores:,} SparseCores, and the input preprocessing of "
-        "TensorFlow and JAX refuses a number that is not a power of two."
-    )
-
-
 def measure(target: Target, topology: Topology, request: Request) -> Measured:
     """One entry for each sharded stack, in order. Without `--ids` they give only sizes."""
     stacks, origin = sharded_stacks(target), request.ids
@@ -108,10 +101,9 @@ def measure(target: Target, topology: Topology, request: Request) -> Measured:
         else:
             fits.append(StackFit(*_description(stack, topology), missing=missing))
     if missing := [name for fit in fits for name in fit.missing]:
-        target.remarks.warnings.append(
-            f"--ids: {origin} has no ids for {listing(missing)}. A stack with no ids gets no "
-            "limits, and one with only some of its ids gets limits that are too low."
-        )
+        target.remarks.add(IDS_MISSING(path=origin, names=Names(missing)))
+    factor = float(request.headroom)
+    target.remarks.add(HEADROOM(percent=float(100 * (request.headroom - 1)), factor=factor))
     return Measured(fits, batch, batches)
 
 

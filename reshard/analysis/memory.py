@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from reshard.layout.table import pad
 from reshard.layout.topology import GENERATIONS, Generation, Topology
 from reshard.model.target import Stack
+from reshard.remarks import Remark
+from reshard.remarks.analysis import DOES_NOT_FIT
 from reshard.units import format_size
 
 
@@ -34,18 +36,23 @@ def smallest_slice(stacks: Sequence[Stack], generation: Generation) -> Topology 
     return next((s for s in slices if bytes_per_device(stacks, s) < generation.hbm_bytes), None)
 
 
-def why_too_large(stacks: Sequence[Stack], topology: Topology) -> str | None:
+def too_large(stacks: Sequence[Stack], topology: Topology) -> list[Remark]:
+    """Returns a warning if the stacks alone fill a device."""
     generation, needed = generation_of(topology), bytes_per_device(stacks, topology)
     if generation is None or needed < generation.hbm_bytes:
-        return None
+        return []
     smallest = smallest_slice(stacks, generation)
     advice = (
         f"The smallest {generation.name} slice that they allow is {smallest.name}."
         if smallest
         else f"No {generation.name} slice of a usual size has room for them."
     )
-    return (
-        f"The tables do not fit on {topology.name}: with their slots they take "
-        f"{format_size(needed)} of each device, and a {generation.name} device has "
-        f"{format_size(generation.hbm_bytes)} of HBM. {advice}"
-    )
+    return [
+        DOES_NOT_FIT(
+            slice=topology.name,
+            generation=generation.name,
+            advice=advice,
+            needed=format_size(needed),
+            hbm=format_size(generation.hbm_bytes),
+        )
+    ]

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from reshard.analysis.limits import measure, require_complete, sharded_stacks
-from reshard.analysis.memory import why_too_large
+from reshard.analysis.memory import too_large
 from reshard.errors import RefusedError, listing
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import IdLimits
 from reshard.model.target import Stack
+from reshard.remarks import Remark
+from reshard.remarks.analysis import NOT_FINITE_AFTER_CAST, RETUNE_LIMITS
 from reshard.resolve.request import Request
 from reshard.resolve.target import Target
 
@@ -28,10 +30,10 @@ def topology_of(target: Target) -> Topology:
 
 def prepare_for_job(target: Target, request: Request) -> Target:
     """Adds the warnings to the target's remarks and, with `--ids`, limits to its stacks."""
-    warnings, sharded = target.remarks.warnings, sharded_stacks(target)
+    sharded = sharded_stacks(target)
     for topology in dict.fromkeys(stack.topology for stack in sharded if stack.topology):
         stacks = [stack for stack in sharded if stack.topology == topology]
-        warnings += filter(None, [why_too_large(stacks, topology)])
+        target.remarks.extend(too_large(stacks, topology))
     if request.ids:
         fits = measure(target, topology_of(target), request).stacks
         require_complete(fits)
@@ -43,23 +45,19 @@ def prepare_for_job(target: Target, request: Request) -> Target:
         return replace(target, stacks=[replace(s, id_limits=limits.get(s)) for s in target.stacks])
     # The job that saved the checkpoint of --into already has limits for these stacks.
     if not request.into and (reason := _why_retune(target, sharded)):
-        stored = "The limits that the result stores are the old ones. " * bool(
-            target.base and target.source.id_limits()
-        )
-        warnings.append(
-            f"The job's id limits (max_ids_per_partition and the like) need retuning, since "
-            f"{reason}. With limits that are too low it drops ids or stops. {stored}"
-            "`reshard-checkpoint fit --ids FILE` computes them from a sample of ids."
-        )
+        keeps_old = target.base and target.source.id_limits()
+        stored = "The limits that the result stores are the old ones. " if keeps_old else ""
+        target.remarks.add(RETUNE_LIMITS(reason=reason, stored=stored))
     return target
 
 
-def cast_warnings(not_finite: Mapping[str, int]) -> list[str]:
-    """`not_finite` counts cells by a phrase such as "table 'user'"."""
+def cast_warnings(not_finite: Mapping[str, int]) -> list[Remark]:
+    """Returns a warning for each count of cells, which goes by a phrase such as "table 'user'"."""
     return [
-        f"After the cast, {subject} has {cells:,} value{'s' * (cells > 1)} that "
-        f"{'are' if cells > 1 else 'is'} not finite (NaN or infinite). "
-        "`reshard-checkpoint inspect --stats` finds the rows."
+        NOT_FINITE_AFTER_CAST(
+            subject=subject,
+            values="1 value that is" if cells == 1 else f"{cells:,} values that are",
+        )
         for subject, cells in sorted(not_finite.items())
     ]
 

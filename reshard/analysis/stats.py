@@ -16,6 +16,8 @@ from reshard.layout import optimizers
 from reshard.layout.optimizers import ACCUMULATOR_FLOOR, ACCUMULATORS, PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.tensor import Array
+from reshard.remarks import Remark
+from reshard.remarks.analysis import NOT_FINITE
 
 _FIRST_ROWS = 5
 # These slots sum squared gradients, so a row that was trained has left its first value for good.
@@ -164,14 +166,16 @@ def _untouched_rows(sums: Mapping[str, _Sums], slots: Sequence[str]) -> int | No
     return found.at_first_value
 
 
-def health_warnings(stats: Mapping[str, TableStats]) -> Iterator[str]:
+def health_warnings(stats: Mapping[str, TableStats]) -> Iterator[Remark]:
     for label, table in stats.items():
         parts = {f"Slot {slot!r} of table {label!r}": part for slot, part in table.slots.items()}
         for subject, part in {f"Table {label!r}": table, **parts}.items():
             kinds = ("NaN", part.nan, part.nan_rows), ("infinite", part.inf, part.inf_rows)
             for kind, cells, rows in kinds:
                 if cells:
-                    yield (
-                        f"{subject} has {cells:,} {kind} cell{'s' * (cells > 1)}, first in "
-                        f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}."
+                    yield NOT_FINITE(
+                        table=label,
+                        subject=subject,
+                        cells=f"{cells:,} {kind} cell{'s' * (cells > 1)}",
+                        rows=f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}",
                     )

@@ -14,8 +14,16 @@ from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting
 from reshard.errors import RefusedError
 from reshard.layout.topology import GENERATIONS, Topology
 from reshard.model.checkpoint import Checkpoint
-from reshard.model.report import Report, warn
+from reshard.model.report import Report
 from reshard.remarks import Remarks
+from reshard.remarks.analysis import (
+    CORES_REFUSED,
+    FRAMEWORK_ASSUMED,
+    GENERATION_ASSUMED,
+    LIMITS_MIXED,
+)
+from reshard.remarks.core import log_warnings
+from reshard.resolve import idle_flags
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
 from reshard.resolve.target import Target, resolve
@@ -80,6 +88,7 @@ def fit(
     tf_version: str | None = None,
     table: Pairs[str] = None,
     slot: Pairs[str] = None,
+    follow: Mapping[str, Strings] | Strings = None,
     source_layouts: PathLike | None = None,
     keep: Strings = None,
     only: Strings = None,
@@ -99,6 +108,8 @@ def fit(
     init: str | None = None,
     seed: Count | None = None,
     slot_init: Pairs[float | str] = None,
+    strict: bool = False,
+    allow: Strings = None,
 ) -> Fit:
     """Says what the tables of `src` would need on each target. It reads none of their rows.
 
@@ -116,6 +127,7 @@ def fit(
         devices, cores_per_device, layouts, like: Any other target, as in `convert`.
         format: The format of the job's framework, if it is not the source's.
         batch_size: The first feature's samples per device, if that is not the stored batch.
+        strict, allow: Raise StrictError at any warning, except those with these codes.
     """
     keywords = {name: value for name, value in locals().items() if name != "to"}
     names = [
@@ -135,12 +147,12 @@ def fit(
         # A slice may have been named twice, by its size and by its shape.
         requests = list({each.topology and each.topology.name: each for each in requests}.values())
         targets = [_resolve(source, each) for each in requests]
-    warnings: list[str] = []
-    fits = [_fit(*pair, warnings) for pair in zip(targets, requests, strict=True)]
+    fits = [_fit(*pair) for pair in zip(targets, requests, strict=True)]
+    remarks = Remarks([*source.notes, *(remark for each in targets for remark in each.remarks)])
+    unused = {"--headroom": not request.ids and "without --ids there are no limits"}
+    remarks.extend(idle_flags.idle_warnings(request, unused))
     if write_limits is not None:
-        fits = _write_limits(storage.normalize(write_limits), fits, warnings)
-    if headroom is not None and not request.ids:
-        warnings.append("--headroom has no effect here: without --ids there are no limits.")
+        fits = _write_limits(storage.normalize(write_limits), fits, remarks)
     report = Fit(
         source=source.path,
         targets=fits,
@@ -148,9 +160,10 @@ def fit(
             name: found.name if found else None for name, found in _smallest(targets[0]).items()
         },
         headroom=float(request.headroom),
-        remarks=list(Remarks([*source.notes, *warnings, *(r for t in targets for r in t.remarks)])),
+        remarks=list(remarks),
     )
-    warn(report.remarks)
+    log_warnings(report.remarks)
+    request.gate(report.remarks, report)
     return report
 
 
@@ -165,11 +178,10 @@ def _resolve(source: Checkpoint, request: Request) -> Target:
     target = resolve(replace(request, format="tf") if is_assumed else request, source)
     if not target.stacks:
         raise RefusedError("--drop leaves no table to fit.")
-    if is_assumed:
-        target.remarks.assumptions.insert(0, "The job is TensorFlow's (--format).")
-    # Those warnings are about restoring a converted checkpoint, and `fit` writes none.
-    assumptions = (remark for remark in target.remarks if remark.level == "assumption")
-    return replace(target, remarks=Remarks(assumptions))
+    # The other remarks are about a converted checkpoint, and `fit` writes none.
+    assumptions = [remark for remark in target.remarks if remark.level == "assumption"]
+    framework = [FRAMEWORK_ASSUMED()] if is_assumed else []
+    return replace(target, remarks=Remarks([*framework, *assumptions]))
 
 
 def _smallest(target: Target) -> Mapping[str, Topology | None]:
@@ -184,18 +196,18 @@ def _smallest_of_each_kind(source: Checkpoint, request: Request) -> list[Request
     return [replace(request, topology=a or b) for a, b in zip(smallest, largest, strict=True)]
 
 
-def _fit(target: Target, request: Request, warnings: list[str]) -> TargetFit:
+def _fit(target: Target, request: Request) -> TargetFit:
     topology, stacks = request.topology or topology_of(target), limits.sharded_stacks(target)
     generation = memory.generation_of(topology)
     smallest = generation and memory.smallest_slice(stacks, generation)
     if generation and not topology.generation:
-        target.remarks.assumptions.append(
-            f"The devices are {generation.name}'s: no TPU with {topology.cores_per_device} cores "
-            "per device has more memory (--to)."
-        )
-    too_large, refused = memory.why_too_large(stacks, topology), limits.why_refused(topology)
+        assumed = GENERATION_ASSUMED(generation=generation.name, cores=topology.cores_per_device)
+        target.remarks.add(assumed)
+    too_large, cores_refused = memory.too_large(stacks, topology), topology.cores.bit_count() != 1
+    target.remarks.extend(too_large)
+    if cores_refused:
+        target.remarks.add(CORES_REFUSED(slice=topology.name, cores=topology.cores))
     measured = limits.measure(target, topology, request)
-    warnings += filter(None, [too_large, refused])
     return TargetFit(
         slice=topology.name,
         format=target.format.name,
@@ -206,7 +218,7 @@ def _fit(target: Target, request: Request, warnings: list[str]) -> TargetFit:
         hbm_bytes=generation.hbm_bytes if generation else None,
         too_large=bool(too_large),
         smallest_slice=smallest.name if smallest else None,
-        cores_refused=bool(refused),
+        cores_refused=cores_refused,
         batch_size=measured.batch_size,
         batches=measured.batches,
         stacks=measured.stacks,
@@ -215,14 +227,15 @@ def _fit(target: Target, request: Request, warnings: list[str]) -> TargetFit:
     )
 
 
-def _write_limits(folder: str, fits: Sequence[TargetFit], warnings: list[str]) -> list[TargetFit]:
+def _write_limits(folder: str, fits: Sequence[TargetFit], remarks: Remarks) -> list[TargetFit]:
     if storage.stat(folder):
         raise RefusedError(f"--write-limits takes a folder, and {folder} is a file.")
     limits.require_complete([stack for each in fits for stack in each.stacks])
     written = []
     for each in fits:
         place = f"{folder}/{each.slice}" if len(fits) > 1 else folder
-        warnings += filter(None, [configs.why_mixed(place)])
+        if configs.has_other_processes(place):
+            remarks.add(LIMITS_MIXED(folder=place))
         topology = Topology(each.devices, each.cores_per_device)
         written.append(replace(each, files=configs.write_limits(place, each.stacks, topology)))
     return written

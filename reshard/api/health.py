@@ -15,13 +15,13 @@ from reshard.api.reports import Inspection
 from reshard.errors import RefusedError, listing
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import Names, pair_up
-from reshard.model.report import Report, warn
-from reshard.remarks import Remarks
+from reshard.model.report import Report
+from reshard.remarks import Remark, Remarks
+from reshard.remarks.analysis import SLOT_NOT_COMPARED, STATE_NOT_EXAMINED
+from reshard.remarks.core import log_warnings
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint, read_counterpart, select
 from reshard.storage import PathLike
-
-_MOST_WARNINGS = 10
 
 
 def with_stats(report: Inspection, checkpoint: Checkpoint, request: Request) -> Inspection:
@@ -32,9 +32,6 @@ def with_stats(report: Inspection, checkpoint: Checkpoint, request: Request) -> 
     with running.resources(request.running, [checkpoint.path]) as resources:
         stats = table_stats(tables, resources)
     warnings = [*health_warnings(stats), *_unread_state(tables)]
-    warn(warnings[:_MOST_WARNINGS])
-    if more := warnings[_MOST_WARNINGS:]:
-        warn([f"There are {len(more):,} more such warnings, which --json lists."])
     summaries = [replace(table, stats=stats[table.name]) for table in report.tables]
     return replace(report, tables=summaries, remarks=list(Remarks([*report.remarks, *warnings])))
 
@@ -58,9 +55,11 @@ def diff(
     rename: Pairs[str] = None,
     table: Pairs[str] = None,
     slot: Pairs[str] = None,
-    key: str | None = None,
+    key: Pairs[str] = None,
     source_layouts: PathLike | None = None,
     layouts: PathLike | None = None,
+    strict: bool = False,
+    allow: Strings = None,
     memory: Count | None = None,
     workers: Count | None = None,
     dask: str | None = None,
@@ -77,6 +76,7 @@ def diff(
         rename: {old: new}, for the tables that have another name in `b`.
         table, slot, source_layouts: Say where the tables of `a` are, as for `convert`.
         key, layouts: Say where those of `b` are, if it does not describe itself.
+        strict, allow: Raise StrictError at any warning, except those with these codes.
         memory, workers, dask, executor, progress: As for `convert`.
     """
     request = make_request(locals())
@@ -98,9 +98,11 @@ def diff(
     only_in_b = [their_names.label(t) for t in second.tables if t not in paired]
     unread = _unread_state({label: pair[0] for label, pair in pairs.items()})
     remarks = list(Remarks([*first.notes, *second.notes, *_unpaired_slots(pairs), *unread]))
-    warn(remarks)
+    log_warnings(remarks)
     equal = not (only_in_a or only_in_b) and all(change.is_equal for change in changes)
-    return Diff(equal, [first.path, second.path], changes, only_in_a, only_in_b, remarks=remarks)
+    report = Diff(equal, [first.path, second.path], changes, only_in_a, only_in_b, remarks=remarks)
+    request.gate(remarks, report)
+    return report
 
 
 def _require_tables(checkpoint: Checkpoint) -> None:
@@ -125,24 +127,21 @@ def _partners(
     return partners | {ours[i]: theirs[j] for i, j in pair_up(ours, theirs).items()}
 
 
-def _unpaired_slots(pairs: Mapping[str, Sequence[Table]]) -> Iterator[str]:
+def _unpaired_slots(pairs: Mapping[str, Sequence[Table]]) -> Iterator[Remark]:
     for side, which in enumerate(("first", "second")):
         lone: dict[str, list[str]] = {}
         for label, pair in pairs.items():
             for slot in sorted(stored_parts(pair[side]).keys() - stored_parts(pair[1 - side])):
                 lone.setdefault(slot, []).append(label)
         for slot, labels in lone.items():
-            yield (
-                f"Slot {slot!r} of {listing(labels)} is only in the {which} checkpoint, so it is "
-                "not compared."
-            )
+            yield SLOT_NOT_COMPARED(slot=slot, tables=labels, which=which)
 
 
-def _unread_state(tables: Mapping[str, Table]) -> Iterator[str]:
+def _unread_state(tables: Mapping[str, Table]) -> Iterator[Remark]:
     unread = [
         label
         for label, table in tables.items()
         if len(table.foreign_state) > (ROWWISE in stored_parts(table))
     ]
     if unread:
-        yield f"The optimizer state of {listing(unread)} that no slot can hold is not examined."
+        yield STATE_NOT_EXAMINED(tables=unread)

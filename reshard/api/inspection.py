@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,8 @@ from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting
 from reshard.api.reports import Inspection
 from reshard.model.checkpoint import Checkpoint
 from reshard.model.names import Names
-from reshard.model.report import warn
 from reshard.remarks import Remarks
+from reshard.remarks.core import log_warnings
 from reshard.resolve import idle_flags
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
@@ -26,7 +26,10 @@ def inspect(
     only: Strings = None,
     table: Pairs[str] = None,
     slot: Pairs[str] = None,
+    follow: Mapping[str, Strings] | Strings = None,
     source_layouts: PathLike | None = None,
+    strict: bool = False,
+    allow: Strings = None,
     memory: Count | None = None,
     workers: Count | None = None,
     dask: str | None = None,
@@ -38,7 +41,8 @@ def inspect(
     Args:
         stats: Also read the rows, and give each table its `stats`.
         only: Report just these tables, given as names or patterns.
-        table, slot, source_layouts: Say where tables are, as for `convert`.
+        table, slot, follow, source_layouts: Say where tables are, as for `convert`.
+        strict, allow: Raise StrictError at any warning, except those with these codes.
         memory, workers, dask, executor, progress: How to read for `stats`, as for `convert`.
     """
     request = make_request(locals())
@@ -47,11 +51,13 @@ def inspect(
 
 def describe(checkpoint: Checkpoint, request: Request) -> Inspection:
     report = _from_metadata(checkpoint, request)
-    if "--stats" not in request.given:
-        return report
-    from reshard.api.health import with_stats
+    if "--stats" in request.given:
+        from reshard.api.health import with_stats
 
-    return with_stats(report, checkpoint, request)
+        report = with_stats(report, checkpoint, request)
+    log_warnings(report.remarks)
+    request.gate(report.remarks, report)
+    return report
 
 
 def _from_metadata(checkpoint: Checkpoint, request: Request) -> Inspection:
@@ -60,7 +66,6 @@ def _from_metadata(checkpoint: Checkpoint, request: Request) -> Inspection:
     reasons = dict.fromkeys(("--memory", "--workers", "--dask"), unread)
     idle = idle_flags.idle_warnings(request, idle_flags.for_source(checkpoint) | reasons)
     report = replace(report, remarks=list(Remarks([*report.remarks, *idle])))
-    warn(report.remarks)
     if not request.only:
         return report
     names = Names(checkpoint.tables)

@@ -1,10 +1,15 @@
-"""`--flagfile`: flags from a file, one on each line."""
+"""`--flagfile`: flags from a file, one on each line.
+
+Lines come in absl's form, where all that follows `=` is the value, or pasted from a shell. Neither
+library reads both: absl keeps quotes, comments and a byte order mark, and shlex splits a path at
+its spaces and takes an apostrophe for a quote.
+"""
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from reshard import storage, text
 from reshard.errors import RefusedError
@@ -18,15 +23,13 @@ _SECOND_ITEM = re.compile(r"\s(?:--\w|#|//)")
 
 
 def expand(words: Iterable[str], inside: tuple[str, ...] = ()) -> Iterator[str]:
-    """The words, with each `--flagfile` replaced by what the file holds."""
+    """Yields the words, with each `--flagfile` replaced by what the file holds."""
     remaining = iter(words)
     for word in remaining:
         if word == "--":
             yield from (word, *remaining)
         elif match := _FLAG_FILE.fullmatch(word):
             path = storage.normalize(next(remaining, "") if match[1] is None else match[1])
-            if not os.path.exists(path):
-                raise RefusedError(f"--flagfile: there is no file at {path}.")
             # A file that names itself adds nothing the second time.
             yield from () if path in inside else expand(_read(path), (*inside, path))
         else:
@@ -35,8 +38,7 @@ def expand(words: Iterable[str], inside: tuple[str, ...] = ()) -> Iterator[str]:
 
 def _read(path: str) -> Iterator[str]:
     try:
-        with open(path, "rb") as file:
-            lines = text.decode(file.read(), path).rstrip("\x1a").splitlines()
+        lines = text.decode(Path(path).read_bytes(), path).rstrip("\x1a").splitlines()
     except OSError as error:
         raise RefusedError(f"--flagfile: cannot read {path}: {error.strerror}.") from error
     for number, typed in enumerate(lines, start=1):

@@ -1,141 +1,118 @@
-"""The commands and their flags. A flag's name is also its keyword in Python."""
+"""Every flag of every command. A flag's name is also its keyword in Python.
+
+A command offers the flags that its function has a keyword for, so a new flag is one line here.
+"""
 
 from __future__ import annotations
 
-import argparse
-import re
-from typing import Any, NoReturn
-
-from absl import logging as _defines_verbosity  # noqa: F401
-from absl.flags import argparse_flags
-
-from reshard.cli import flag_groups
-from reshard.cli.analysis_flags import diff_flags, fit_flags, limit_flags
-from reshard.cli.flag_groups import SOURCE, many, one, switch
-from reshard.errors import RefusedError, suggestion
-
-_EXAMPLES = """\
-examples:
-  reshard-checkpoint inspect runs/model
-  reshard-checkpoint fit runs/model --to v5p-128 --to v6e-64 --ids sample.npz
-  reshard-checkpoint convert runs/model/ckpt-1000 runs/bigger/ --to v5p-128
-  reshard-checkpoint convert runs/model tables.safetensors --drop-slots
-  reshard-checkpoint verify runs/model runs/bigger
-
-exit status:
-  0 done or equal, 1 different, 2 bad usage or refused, 3 damage or failed I/O
-
-COMMAND --help lists a command's flags.
---flagfile FILE reads flags from a file, one per line. --verbosity 1 logs more.
-"""
+from dataclasses import dataclass
 
 
-class _Parser(argparse_flags.ArgumentParser):  # type: ignore[misc]
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Each command's parser refuses its own unknown flags, since it knows the right ones."""
-        parsed, unknown = super().parse_known_args(args, namespace)
-        for word in unknown:
-            if word.startswith("-"):
-                flag = word.partition("=")[0]
-                known = re.findall(r"^  (?:-h, )?(--[a-z-]+)", self.format_help(), re.MULTILINE)
-                self.error(f"There is no flag {flag}. {suggestion(flag, known)}")
-        return parsed, unknown
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    value: str | None
+    """What the help calls its value. None makes it a switch."""
+    help: str
+    repeats: bool = False
+    only: tuple[str, ...] = ()
+    """The commands that this line is for. They take it in place of any general line."""
 
-    def error(self, message: str) -> NoReturn:
-        if command := re.search(r"COMMAND: invalid choice: '(.*)' \(choose from (.*)\)", message):
-            known = re.findall(r"\w+", command[2])
-            message = f"There is no command {command[1]!r}. {suggestion(command[1], known)}"
-        raise RefusedError(f"{message}\nSee `{self.prog} --help`.")
+    @property
+    def keyword(self) -> str:
+        return self.name.removeprefix("--").replace("-", "_")
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = _Parser(
-        prog="reshard-checkpoint",
-        description="Moves embedding tables between TPU SparseCore layouts and frameworks.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="store_true", help="print the version and exit")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-
-    def command(name: str, operands: str, summary: str) -> argparse.ArgumentParser:
-        description = summary[0].upper() + summary[1:] + "."
-        added: argparse.ArgumentParser = commands.add_parser(
-            name,
-            help=summary,
-            usage=f"%(prog)s {operands}",
-            description=description,
-            allow_abbrev=False,
-        )
-        return added
-
-    inspect = command("inspect", "SRC [flags]", "show a checkpoint's tables, slots and stacks")
-    inspect.add_argument("src", metavar="SRC", help=SOURCE)
-    switch(inspect, "--json", "print JSON")
-    switch(inspect, "--layouts", "print its layouts, as convert --layouts reads them")
-    many(inspect, "--rows", "TABLE:ID,ID,...", "print these rows, with their slots")
-    many(inspect, "--only", "GLOB", "show just these tables")
-    switch(inspect, "--stats", "read the rows: NaNs, the size of the values, untrained rows")
-    flag_groups.source(inspect.add_argument_group("source"))
-    flag_groups.running(inspect)
-
-    summary = "say whether the tables fit a slice, and which id limits they need"
-    fit_flags(command("fit", "SRC [SLICE ...] [flags]", summary))
-
-    convert = command(
-        "convert", "SRC DST [flags]", "write a checkpoint in another layout or format"
-    )
-    convert.add_argument("src", metavar="SRC", help=SOURCE)
-    convert.add_argument(
-        "dst",
-        metavar="DST",
-        help="a new prefix, file or folder/; an extension such as .npy sets the format",
-    )
-    _target_flags(convert)
-    _shared_flags(convert)
-    result = convert.add_argument_group("result")
-    switch(result, "--dry-run", "show the plan and write nothing")
-    switch(result, "--verify", "then compare the result with the source")
-    switch(result, "--overwrite", "replace DST; it stays whole until the new one is")
-    switch(result, "--resume", "finish an interrupted run with the same flags")
-    switch(result, "--set-latest", "make TensorFlow's `checkpoint` file name DST")
-
-    verify = command(
-        "verify", "A [B] [flags]", "check checksums, and compare two checkpoints in any layouts"
-    )
-    verify.add_argument("a", metavar="A", help=SOURCE)
-    verify.add_argument("b", metavar="B", nargs="?", help="must hold what A does, after the edits")
-    one(verify, "--layouts", "FILE", "describe a B that stores no layouts")
-    _shared_flags(verify)
-
-    diff_flags(
-        command("diff", "A B [flags]", "measure how far the tables moved between two checkpoints")
-    )
-
-    demo = command("demo", "[DIR]", "inspect, convert and verify a small real checkpoint")
-    demo.add_argument("folder", metavar="DIR", nargs="?", help="keep the files here")
-    return parser
+def _switch(name: str, help: str, *only: str) -> Flag:
+    return Flag(name, None, help, only=only)
 
 
-def _target_flags(parser: argparse.ArgumentParser) -> None:
-    target = parser.add_argument_group("target")
-    one(target, "--to", "SLICE", "v5p-128, v6e-16, tpu7x-8, ..., or unsharded")
-    flag_groups.other_targets(target)
-    one(target, "--layouts", "FILE", "exactly these layouts; with --into, those of its CKPT")
-    formats = "tf, savedmodel, orbax (JAX), keras, dcp (TorchRec), torchsnapshot, torch, "
-    formats += "safetensors or npy"
-    one(target, "--format", "NAME", formats)
-    one(target, "--step", "N", "the result's step number (default: the source's)")
-    flag_groups.prediction(parser)
-    limit_flags(parser, "store limits computed from this sample: .npz or Parquet")
+def _one(name: str, value: str, help: str, *only: str) -> Flag:
+    return Flag(name, value, help, only=only)
 
 
-def _shared_flags(parser: argparse.ArgumentParser) -> None:
-    switch(parser, "--json", "print the report as JSON")
-    names = flag_groups.tables(parser)
-    one(names, "--into", "CKPT", "the target is a copy of CKPT with our tables in it")
-    switch(names, "--with-dense", "with --into, bring the source's dense weights too")
-    one(names, "--key", "TEMPLATE", "where tables go in the target, as in 'emb.{table}.weight'")
-    flag_groups.edits(parser)
-    flag_groups.running(parser)
+def _many(name: str, value: str, help: str, *only: str) -> Flag:
+    return Flag(name, value, help, repeats=True, only=only)
+
+
+_FORMATS = "tf, savedmodel, orbax, keras, dcp, torchsnapshot, torch, safetensors or npy"
+
+GROUPS = {
+    "what to show": [
+        _switch("--stats", "read the values: NaNs, their size, untrained rows"),
+        _many("--rows", "TABLE:ID,ID,...", "print these rows, with their slots", "inspect"),
+        _switch("--layouts", "print its layouts, as convert --layouts reads them", "inspect"),
+    ],
+    "target": [
+        _one("--to", "SLICE", "v5p-128, v6e-16, tpu7x-8, ..., or unsharded"),
+        _many("--to", "SLICE", "v5p-128, v6e-4x4, ...; by default the smallest that fit", "fit"),
+        _one("--devices", "N", "any topology, with --cores-per-device"),
+        _one("--cores-per-device", "K", "4 on v5p, 2 on v6e and tpu7x"),
+        _one("--like", "CKPT", "exactly the layouts of this checkpoint"),
+        _one("--layouts", "FILE", "exactly these layouts; with --into, those of its CKPT"),
+        _one("--layouts", "FILE", "exactly these layouts", "fit"),
+        _one("--layouts", "FILE", "describe a B that stores no layouts", "verify", "diff"),
+        _one("--into", "CKPT", "a copy of CKPT, with our tables in it"),
+        _switch("--with-dense", "with --into, bring the source's dense weights too"),
+        _many("--key", "[T=]TEMPLATE", "where the target has tables, as in 'emb.{table}.weight'"),
+        _one("--format", "NAME", _FORMATS),
+        _one("--format", "NAME", "the job's: tf, orbax (JAX), keras or dcp (TorchRec)", "fit"),
+        _one("--step", "N", "the result's step number (default: the source's)"),
+    ],
+    "facts that correct the predicted layouts": [
+        _one("--batch-size", "N", "the first feature's samples per device"),
+        _one("--first-table", "T", "the table that the first feature looks up"),
+        _many("--stack", "A,B,C", "these tables share an optimizer and stack"),
+        _switch("--no-stacking", "give every table a stack of its own"),
+        _one("--tf-version", "X.Y", "the job's version of TensorFlow"),
+    ],
+    "id limits": [
+        _one("--ids", "FILE", "compute limits from these real ids (.npz or Parquet)"),
+        _one("--headroom", "F", "add 25% (the default), also typed 1.25 or 0.25; 1 adds nothing"),
+        _one("--write-limits", "DIR", "write the files that FDO clients load"),
+    ],
+    "where tables are": [
+        _many("--only", "GLOB", "take just these tables"),
+        _one("--embedding", "PATH", "take only this embedding, and pass the others through"),
+        _many("--table", "NAME=KEY", "take the plain 2-D tensor KEY for a table"),
+        _many("--slot", "TABLE:SLOT=KEY", "the tensor KEY is that table's optimizer state"),
+        _many("--follow", "T=KEY[:AXIS]", "the tensor KEY goes by that table's ids"),
+        _many("--keep", "KEY", "this tensor only looks like a table's: copy it as it is"),
+        _one("--source-layouts", "FILE", "describe a source that stores no layouts"),
+        _many("--rename", "OLD=NEW", "B has this table under another name", "diff"),
+    ],
+    "edits, which apply in this order and use the source's names": [
+        _many("--drop", "T", "leave a table out"),
+        _many("--row-map", "T=FILE.npy", "new row i is old row map[i]; -1 is a fresh row"),
+        _many("--vocab", "T=OLD,NEW", "rows follow their tokens, one on each line"),
+        _many("--reserved", "T=N", "N rows (mask, OOV) precede the first token"),
+        _many("--resize", "T=ROWS", "grow a table, or cut its last rows"),
+        _many("--widen", "T=WIDTH", "add columns, filled by --init"),
+        _many("--rename", "OLD=NEW", "rename a table"),
+        _many("--add", "T=ROWSxWIDTH", "add a fresh table"),
+        _switch("--expand-rowwise", "make a full accumulator of row-wise Adagrad state"),
+        _one("--optimizer", "NAME", "sgd, adagrad, adagrad_momentum, adam or ftrl"),
+        _switch("--drop-slots", "leave all optimizer state out"),
+        _one("--dtype", "NAME", "cast the tables to float32, float16 or bfloat16"),
+        _one("--init", "KIND", "new rows: zeros, mean or normal[:STD] (default: truncated normal)"),
+        _one("--seed", "N", "for new rows (default: 0)"),
+        _many("--slot-init", "SLOT=VALUE", "fill what is new in a slot with this"),
+    ],
+    "result": [
+        _switch("--dry-run", "show the plan and write nothing"),
+        _switch("--verify", "then compare the result with the source"),
+        _switch("--overwrite", "replace DST; it stays whole until the new one is"),
+        _switch("--resume", "finish an interrupted run with the same flags"),
+        _switch("--set-latest", "make TensorFlow's `checkpoint` file name DST"),
+    ],
+    "for a pipeline": [
+        _switch("--json", "print the report, or the error, as JSON"),
+        _switch("--strict", "fail at any warning that is not allowed"),
+        _many("--allow", "CODE", "with --strict, accept the warnings with this code"),
+    ],
+    "running": [
+        _one("--memory", "SIZE", "the buffer budget (default: 128MiB)"),
+        _one("--workers", "N", "threads (default: the cores, at most 8)"),
+        _one("--dask", "ADDRESS", "run on this Dask cluster"),
+    ],
+}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -9,10 +10,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from reshard.cli.flags import build_parser
-from reshard.errors import RefusedError, ReshardError
+from reshard.cli import terminal
+from reshard.errors import RefusedError, ReshardError, StorageError, StrictError
 
-REFUSED, FAILED, INTERRUPTED = 2, 3, 130
+FAILED_GATE, REFUSED, FAILED, INTERRUPTED = 1, 2, 3, 130
 _M_ARENA_MAX = -8
 _OUT_OF_MEMORY = (
     "Out of memory. Try a smaller --memory. That flag does not bound the plan, which grows with "
@@ -36,13 +37,16 @@ def run() -> None:
 
 
 def _share_one_heap() -> None:
-    """glibc keeps freed memory for each thread, and uploads use hundreds: far beyond --memory."""
+    """Makes all threads allocate from one heap.
+
+    glibc otherwise keeps freed memory for each of the hundreds that upload, far beyond --memory.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
 
 
 def _open_closed_streams() -> None:
-    """Otherwise the next file that is opened would take a closed stream's place."""
+    """Points closed standard streams at /dev/null, so that no file takes their descriptors."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         name = ("stdin", "stdout", "stderr")[descriptor]
         setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
@@ -52,31 +56,38 @@ def _open_closed_streams() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     from absl import flags
 
-    from reshard.cli import analysis_commands, commands, demo, terminal
-    from reshard.cli.flag_files import expand
-    from reshard.cli.sentences import condense_error
+    from reshard.cli import commands, flag_files, parser
 
-    command, arguments = None, {}
+    words, command = list(sys.argv[1:] if argv is None else argv), None
     try:
-        parser = build_parser()
-        arguments = vars(parser.parse_args(list(expand(sys.argv[1:] if argv is None else argv))))
-        named = arguments.pop("command")
-        command = "version" if arguments.pop("version") else named
-        if command is None:
-            parser.print_help(sys.stderr)
-            return REFUSED
+        words = list(flag_files.expand(words))
+        arguments = parser.parse(words)
+        command = arguments.pop("command")
         with terminal.logging_to_stderr(flags.FLAGS["verbosity"].value > -1):
-            homes = {"demo": demo, "fit": analysis_commands, "diff": analysis_commands}
-            status: int = getattr(homes.get(command, commands), command)(**arguments)
+            status: int = getattr(commands, command)(**arguments)
             return status
     except ReshardError as error:
-        whole = arguments.get("json")
-        terminal.complain("error", str(error) if whole else condense_error(str(error)))
-        return REFUSED if isinstance(error, RefusedError) else FAILED
-    except (OSError, MemoryError) as error:
-        terminal.complain("error", _OUT_OF_MEMORY if isinstance(error, MemoryError) else str(error))
-        return FAILED
+        failure, status = error, REFUSED if isinstance(error, RefusedError) else FAILED
+    except OSError as error:
+        failure, status = StorageError(str(error)), FAILED
+    except MemoryError:
+        failure, status = ReshardError(_OUT_OF_MEMORY, code="out-of-memory"), FAILED
     except KeyboardInterrupt:
         hint = " Run it again with --resume to finish." if command == "convert" else ""
-        terminal.complain("error", f"Interrupted.{hint}")
-        return INTERRUPTED
+        failure, status = ReshardError(f"Interrupted.{hint}", code="interrupted"), INTERRUPTED
+    return _fail(failure, status, as_json="--json" in words)
+
+
+def _fail(error: ReshardError, status: int, as_json: bool) -> int:
+    """Tells of the error, and returns the exit status."""
+    report, message = error.report if isinstance(error, StrictError) else None, str(error)
+    if report is not None:
+        # The command ran to its end, and has shown the warnings that the later lines repeat.
+        status, message = FAILED_GATE, message.partition("\n")[0]
+    terminal.complain("error", message if as_json else terminal.with_short_lists(message))
+    if as_json:
+        fields = {} if report is None else report.to_dict()
+        failure = {"code": error.code, "message": str(error), "exit_status": status}
+        with contextlib.suppress(OSError):
+            terminal.say_json({**fields, "error": failure})
+    return status

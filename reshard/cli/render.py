@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from reshard.api.reports import Conversion, Inspection, StackSummary, TableSummary
-from reshard.cli.sentences import condense, count, shorten
-from reshard.cli.terminal import say, say_table
+from reshard.cli.terminal import condense, count, say, say_table
 from reshard.compare.checkpoints import Verification
+from reshard.remarks import Remark, core
 from reshard.units import format_size
 
 _MOST_TABLES = 30
@@ -15,11 +15,15 @@ _MOST_STACKS = 5
 _FEW = 5
 _MOST_TENSORS = 10
 _MOST_SENTENCES = 10
-STACK_NAME = 24
+_TABLE_NAME, STACK_NAME = 60, 24
 _PICTURED_CORES = 16
 _PICTURED_TABLES = 8
 _THE_REST = "--json lists them all"
 PICK_SOME = f"--only GLOB picks some, and {_THE_REST}"
+
+
+def shorten(name: str, longest: int = _TABLE_NAME) -> str:
+    return core.shorten(name, longest)
 
 
 def _shape(shape: Sequence[int]) -> str:
@@ -46,12 +50,15 @@ def _list(heading: str, sentences: Sequence[str]) -> None:
         say(f"  ... and {len(sentences) - _MOST_SENTENCES:,} more; {_THE_REST}.")
 
 
-def remarks(sentences: Mapping[str, Sequence[str]]) -> None:
-    """Lists of sentences, each under its heading."""
-    condensed = {heading: condense(whole) for heading, whole in sentences.items()}
-    for heading, shown in condensed.items():
-        _list(heading, shown)
-    if any(shown != list(sentences[heading]) for heading, shown in condensed.items()):
+def remarks(every: Sequence[Remark]) -> None:
+    """Prints the changes and the assumptions. The warnings go to standard error."""
+    is_shortened = False
+    for level, heading in ("change", "Changes:"), ("assumption", "Assumed:"):
+        chosen = [remark for remark in every if remark.level == level]
+        lines = condense(chosen)
+        _list(heading, lines)
+        is_shortened |= set(lines) != {remark.message for remark in chosen}
+    if is_shortened:
         say("Repeats are shortened here; --json has every sentence whole.")
 
 
@@ -60,7 +67,7 @@ def _stacks(heading: str, stacks: Sequence[StackSummary], with_limits: bool = Fa
     several = len({stack.embedding for stack in stacks}) > 1
     rows = [
         (
-            f"{stack.embedding}:" * several + shorten(stack.name, STACK_NAME),
+            (f"{stack.embedding}:" if several else "") + shorten(stack.name, STACK_NAME),
             len(stack.tables),
             _shape(stack.shape),
             f"{stack.devices} x {stack.cores_per_device}" if stack.devices else "unsharded",
@@ -80,7 +87,7 @@ def _stacks(heading: str, stacks: Sequence[StackSummary], with_limits: bool = Fa
 
 
 def inspection(report: Inspection, brief: bool = False) -> None:
-    """`brief` leaves room for what follows it."""
+    """Prints the report. With `brief` it shows less, to leave room for the statistics."""
     say(report.path)
     say(
         f"{report.format} format, {format_size(report.bytes)}: "
@@ -110,14 +117,14 @@ def inspection(report: Inspection, brief: bool = False) -> None:
 
 
 def _picture(stack: StackSummary, tables: Sequence[TableSummary]) -> None:
-    """The id of each table's first row on each core, with a bar between devices."""
+    """Prints the id of each table's first row on each core, with a bar between devices."""
     assert stack.devices and stack.cores_per_device
     per_device, cores = stack.cores_per_device, stack.devices * stack.cores_per_device
     shown = min(cores, _PICTURED_CORES if cores <= 100 else _PICTURED_CORES // 2)
     rows = {"core": list(range(shown))}
-    for at in sorted(tables, key=lambda table: table.row_offset):
-        label = f"{shorten(at.name)} @{at.row_offset}"
-        rows[label] = [(core - at.rotation) % cores for core in range(shown)]
+    for member in sorted(tables, key=lambda table: table.row_offset):
+        label = f"{shorten(member.name)} @{member.row_offset}"
+        rows[label] = [(core - member.rotation) % cores for core in range(shown)]
     width, label_width = len(str(cores - 1)), max(map(len, rows))
     say()
     name = shorten(stack.name, STACK_NAME)
@@ -125,41 +132,50 @@ def _picture(stack: StackSummary, tables: Sequence[TableSummary]) -> None:
     for label, cells in rows.items():
         devices = [cells[start : start + per_device] for start in range(0, shown, per_device)]
         line = " | ".join(" ".join(f"{cell:>{width}}" for cell in device) for device in devices)
-        say(f"  {label:<{label_width}} | {line} |{' ...' * (shown < cores)}")
+        say(f"  {label:<{label_width}} | {line} |{' ...' if shown < cores else ''}")
 
 
-def conversion(report: Conversion) -> None:
+def conversion(report: Conversion, others_from: str | None) -> None:
     say(f"{report.source} -> {report.destination} ({report.format})")
     _stacks("Before", report.stacks_before)
     _stacks("After", report.stacks_after)
-    remarks({"Changes:": report.changes, "Assumed:": report.assumptions})
+    remarks(report.remarks)
     say()
     size = format_size(report.bytes_to_move)
     if report.dry_run:
         scratch = f", through {format_size(report.scratch_bytes)} of scratch files"
         say(
-            f"Would move {size}{scratch * bool(report.scratch_bytes)}, with "
+            f"Would move {size}{scratch if report.scratch_bytes else ''}, with "
             f"{count(report.workers, 'worker')} in {format_size(report.memory)} of memory. "
             "Nothing was written."
         )
     else:
         reused = f", of which {format_size(report.bytes_reused)} were already there"
-        say(f"Wrote {size} in {report.seconds:.2f} s{reused * bool(report.bytes_reused)}.")
+        say(f"Wrote {size} in {report.seconds:.2f} s{reused if report.bytes_reused else ''}.")
     if report.verification is not None:
-        verification(report.verification)
+        verification(report.verification, others_from)
 
 
-def verification(report: Verification) -> None:
+def verification(report: Verification, others_from: str | None) -> None:
+    """Prints the verdict. `others_from` says whose the other tensors are, if not the source's."""
     checked = f"{format_size(report.bytes_checked)} match their checksums."
     if not report.bytes_checked:
         checked = "No checksums are stored, so none were checked."
     if len(report.paths) == 1:
         say(f"OK: {report.paths[0]} is complete. {checked}")
     elif report.ok:
-        their = "its" if report.tables_compared == 1 else "their"
-        tables = f"{count(report.tables_compared, 'table')} with {their} slots, row by row"
-        others = f", and {count(report.tensors_compared, 'other tensor')}, only as bytes"
-        say(f"Equal: {tables}{others * bool(report.tensors_compared)}. {checked}")
+        say(f"Equal: {_what_was_compared(report, others_from)} {checked}")
     else:
         say(f"Different: {report.paths[0]} and {report.paths[1]}")
-        remarks({"Differences:": [difference.message for difference in report.differences]})
+        _list("Differences:", [difference.message for difference in report.differences])
+
+
+def _what_was_compared(report: Verification, others_from: str | None) -> str:
+    their = "its" if report.tables_compared == 1 else "their"
+    tables = f"{count(report.tables_compared, 'table')} with {their} slots, row by row"
+    others = count(report.tensors_compared, "other tensor")
+    if not report.tensors_compared:
+        return f"{tables}."
+    if others_from:
+        return f"{tables}. The result also has {others}, unchanged from {others_from}."
+    return f"{tables}, and {others}, only as bytes."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -14,12 +15,44 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
-from reshard.cli.sentences import condense
+from reshard.remarks import Remark
 
 _COLORS = {"error": 31, "warning": 33}
 _UNLIMITED = 10_000
 _HELD_SECONDS = 3
 _COLUMN_GAP = 2
+_MOST_ALIKE = 3
+_MOST_ERROR_LINES = 20
+_FIRST_ERROR_LINES, _LAST_ERROR_LINES = 8, 4
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def condense(remarks: Iterable[Remark]) -> list[str]:
+    """Returns the lines for a screen. Of many remarks that are alike, the first stands for all."""
+    groups: dict[tuple[str, str], list[Remark]] = {}
+    for remark in remarks:
+        groups.setdefault((remark.code, remark.group), []).append(remark)
+    lines = []
+    for (code, _), group in groups.items():
+        briefs = [remark.brief or remark.message for remark in group]
+        if len(briefs) > _MOST_ALIKE:
+            briefs = [f"{briefs[0]} ({len(briefs) - 1:,} more like it)"]
+        lines += [f"{brief} [{code}]" if group[0].level == "warning" else brief for brief in briefs]
+    return lines
+
+
+def with_short_lists(message: str) -> str:
+    """Cuts the middle out of each long run of indented lines."""
+    shown = []
+    for indented, run in itertools.groupby(message.split("\n"), lambda line: line.startswith(" ")):
+        lines, middle = list(run), slice(_FIRST_ERROR_LINES, -_LAST_ERROR_LINES)
+        if indented and len(lines) > _MOST_ERROR_LINES:
+            lines[middle] = [f"  ... and {len(lines[middle]):,} more; --json lists them all."]
+        shown += lines
+    return "\n".join(shown)
 
 
 def printable(text: str) -> str:
@@ -30,7 +63,7 @@ def printable(text: str) -> str:
 
 
 def say(text: str = "", indent: int = 0) -> None:
-    """`indent` is that of the lines after the first, where the text is wrapped."""
+    """Prints a line. If it has to be wrapped, its later parts are indented by `indent`."""
     write(sys.stdout, _wrapped(printable(text), sys.stdout, indent) + "\n")
 
 
@@ -39,19 +72,19 @@ def say_json(value: object) -> None:
 
 
 def write(stream: TextIO, data: str | bytes) -> None:
-    """A reader that has left, as `head` does, changes neither the work nor its exit status."""
+    """Writes and flushes. A closed pipe, as `head` leaves one, is not an error."""
     try:
-        if isinstance(data, bytes):
+        if isinstance(data, bytes) and hasattr(stream, "buffer"):
             stream.buffer.write(data)
         else:
-            stream.write(data)
+            stream.write(data.decode() if isinstance(data, bytes) else data)
         stream.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _width(stream: TextIO) -> int:
-    """A pipe has no width to fit, and whoever searches it wants lines unbroken."""
+    """Returns the columns to wrap at. Lines for a pipe stay whole, so that grep finds them."""
     fits = stream.isatty() or "COLUMNS" in os.environ
     return shutil.get_terminal_size().columns if fits else _UNLIMITED
 
@@ -85,23 +118,23 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def _column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
-    """The last columns wrap first, and only at spaces: a name that is cut cannot be copied."""
+    """Narrows the last columns first, and never below a word, so that names can be copied."""
     from rich.cells import cell_len
 
     columns = list(zip(*rows, strict=True))
     widths = [max(1, *map(cell_len, column)) for column in columns]
     excess = sum(widths) + _COLUMN_GAP * (len(widths) - 1) - _width(sys.stdout)
     narrowed = widths.copy()
-    for at in range(len(widths) - 1, 0, -1):
-        longest_word = max(map(cell_len, " ".join(columns[at]).split()), default=1)
-        narrowed[at] = max(longest_word, widths[at] - max(0, excess))
-        excess -= widths[at] - narrowed[at]
+    for index in range(len(widths) - 1, 0, -1):
+        longest_word = max(map(cell_len, " ".join(columns[index]).split()), default=1)
+        narrowed[index] = max(longest_word, widths[index] - max(0, excess))
+        excess -= widths[index] - narrowed[index]
     # Where wrapping cannot make the rows fit, it would only add lines.
     return widths if excess > 0 else narrowed
 
 
 def _with_flags_below(line: str) -> str:
-    """An indented line has flags or a file to copy, so it breaks only before a flag."""
+    """Breaks a long indented line only before a flag, since its flags are there to be copied."""
     fits = len(line) <= _width(sys.stderr)
     return line if fits else re.sub(r"(:|, or) (?=--\w)", r"\1\n    ", line)
 
@@ -123,17 +156,18 @@ class _Complaints(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._held: list[str] = []
+        self._held: list[Remark] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno != logging.WARNING:
+        remark = getattr(record, "remark", None)
+        if remark is None:
             complain(record.levelname.lower(), record.getMessage())
             return
         if not self._held:
             timer = threading.Timer(_HELD_SECONDS, self.flush)
             timer.daemon = True
             timer.start()
-        self._held.append(record.getMessage())
+        self._held.append(remark)
 
     def flush(self) -> None:
         self.acquire()

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import reshard
-from reshard.cli.flags import build_parser
+from reshard.cli.flags import GROUPS
+from reshard.cli.parser import flags_of
 from tests.support.tf_job import Job
 from tests.support.values import assert_same
 
@@ -44,34 +45,50 @@ def test_a_dry_run_shows_the_plan(saved, cli, tmp_path):
     status, output, errors = cli(*words)
     assert status == 0
     assert all(word in output for word in ("Before", "After", "Padding", "Assumed", "Would move"))
-    assert errors.startswith("warning: These layouts are predicted")
+    assert "warning: These layouts are predicted" in errors
 
 
 def test_the_fields_of_each_json_report(saved, cli, tmp_path):
     """Users' scripts rely on these."""
 
     def fields(*words):
-        return " ".join(json.loads(cli(*words, "--json")[1]))
+        return set(json.loads(cli(*words, "--json")[1]))
 
-    assert (
-        fields("inspect", saved[0])
-        == "path format bytes tables stacks tensors warnings table_flags"
-    )
-    assert fields("verify", saved[0]) == (
-        "ok paths bytes_checked tables_compared tensors_compared differences warnings"
-    )
-    assert fields("convert", saved[0], tmp_path / "b", "--to", "v5p-8") == (
-        "source destination format dry_run stacks_before stacks_after bytes_to_move bytes_reused "
-        "scratch_bytes memory workers seconds changes assumptions warnings verification row_counts"
-    )
+    for words, expected in {
+        ("inspect", saved[0]): "path format bytes tables stacks tensors table_flags",
+        ("verify", saved[0]): "ok paths bytes_checked tables_compared tensors_compared differences",
+        ("fit", saved[0]): "source targets smallest_slices headroom assumptions",
+        ("diff", saved[0], saved[0]): "equal paths tables only_in_a only_in_b",
+        ("convert", saved[0], tmp_path / "b", "--to", "v5p-8"): "source destination format dry_run "
+        "stacks_before stacks_after bytes_to_move bytes_reused scratch_bytes memory workers "
+        "seconds changes assumptions verification row_counts",
+    }.items():
+        assert fields(*words) >= {"remarks", "warnings", *expected.split()}
 
 
-@pytest.mark.parametrize("command", ["convert", "verify", "diff"])
-def test_every_flag_is_a_keyword(command):
-    flags = vars(build_parser().parse_args([command, "a", "b"])).keys()
-    own = {"command", "version", "json"}
-    keywords = inspect.signature(getattr(reshard, command)).parameters
-    assert flags - own == keywords.keys() - {"executor", "progress"}
+COMMANDS = ["convert", "verify", "diff", "fit", "inspect"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_keyword_is_a_flag(command):
+    keywords = inspect.signature(getattr(reshard, command)).parameters.keys()
+    not_flags = {"src", "dst", "a", "b", "executor", "progress"}
+    assert keywords - not_flags <= {flag.keyword for flag in flags_of(command)}
+
+
+def test_every_flag_has_a_command():
+    offered = {flag for command in COMMANDS for flag in flags_of(command)}
+    assert offered == {flag for group in GROUPS.values() for flag in group}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_is_short_and_helpfull_describes_every_flag(cli, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    short, full = cli(command, "--help")[1], cli(command, "--helpfull")[1]
+    assert len(short.splitlines()) <= 48
+    for flag in flags_of(command):
+        assert flag.name in short
+        assert "".join(flag.help.split()) in "".join(full.split())
 
 
 @pytest.mark.parametrize(

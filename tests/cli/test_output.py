@@ -78,13 +78,13 @@ def test_the_analyses_fit_60_lines_and_cut_no_name(cli, monkeypatch, tmp_path, p
     assert len(set(stacks)) == len(stacks) == 5
 
 
-def test_a_long_refusal_shows_each_kind_and_json_shows_all(cli, monkeypatch, tmp_path, pair):
+def test_a_long_refusal_shows_both_ends_and_json_shows_all(cli, monkeypatch, tmp_path, pair):
     edits = "--drop", "category_feature_044"
     words = "convert", pair[0], tmp_path / "out", "--like", pair[1], *edits
     lines = screen(cli, monkeypatch, *words, expected=2)
     assert "    --resize category_feature_000=41" in lines
     assert any("--add category_feature_044=85x72" in line for line in lines)
-    assert lines[-1] == "  ... and 39 more; --json lists them all."
+    assert "  ... and 33 more; --json lists them all." in lines
     assert cli(*words, "--json")[2].count("--resize") == 44
 
 

@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from reshard.cli import render
-from reshard.cli.sentences import condense, count, shorten
-from reshard.cli.terminal import say
+from reshard.cli.render import shorten
+from reshard.cli.terminal import count, say
 from reshard.errors import listing
 
 if TYPE_CHECKING:
     from reshard.analysis.changes import SlotChange, TableChange
     from reshard.analysis.stats import SlotStats
     from reshard.api.health import Diff
-    from reshard.api.reports import TableSummary
+    from reshard.api.reports import Inspection
 
 _MOST_ROWS = 24
+_MOST_RESHAPED = 3
 
 
 def _number(value: float | None) -> str:
@@ -32,10 +33,11 @@ def _table(headings: Sequence[str], groups: Sequence[Sequence[Sequence[str]]]) -
         say(f"... and {count(more, 'more table')}; {render.PICK_SOME}.")
 
 
-def stats(tables: Sequence[TableSummary]) -> None:
+def stats(report: Inspection) -> None:
+    render.inspection(report, brief=True)
     sound: list[list[list[str]]] = []
     faulty: list[list[list[str]]] = []
-    for table in tables:
+    for table in report.tables:
         assert table.stats
         untouched, slots = table.stats.untouched_rows, table.stats.slots
         share = "unknown"
@@ -60,8 +62,11 @@ def diff(report: Diff) -> None:
     headings = "Table", "Rows changed", "Largest change", "Relative", "Rows moved most"
     _table(headings, [*map(_change_rows, tables)])
     say()
-    for sentence in condense(_reshaped(t) for t in tables if t.shapes[0] != t.shapes[1]):
-        say(sentence)
+    reshaped = [table for table in tables if table.shapes[0] != table.shapes[1]]
+    for table in reshaped[:_MOST_RESHAPED]:
+        say(_reshaped(table))
+    if more := reshaped[_MOST_RESHAPED:]:
+        say(f"So did {count(len(more), 'more table')}.")
     for path, names in zip(report.paths, (report.only_in_a, report.only_in_b), strict=True):
         if names:
             say(f"Only in {path}: {listing(names)}.")

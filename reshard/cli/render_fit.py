@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from reshard.cli import render
-from reshard.cli.sentences import shorten
+from reshard.cli.render import shorten
 from reshard.cli.terminal import printable, say, write
 from reshard.units import ceil_div, format_size
 
@@ -33,7 +33,7 @@ def fit(report: Fit) -> None:
     measured = [target for target in report.targets if target.batches]
     for target in measured:
         _limits(target, len(measured))
-    render.remarks({"Assumed:": report.assumptions})
+    render.remarks(report.remarks)
     if measured:
         _config(measured, report.headroom)
     else:

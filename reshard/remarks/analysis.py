@@ -1,0 +1,64 @@
+"""Remarks about whether a job will run on a slice, and about the health of a checkpoint."""
+
+from reshard.remarks.core import assumption, warning
+
+DOES_NOT_FIT = warning(
+    "does-not-fit",
+    "The tables do not fit on {slice}: with their slots they take {needed} of each device, and a "
+    "{generation} device has {hbm} of HBM. {advice}",
+)
+CORES_REFUSED = warning(
+    "cores-refused",
+    "{slice} has {cores:,} SparseCores, and the input preprocessing of TensorFlow and JAX refuses "
+    "a number that is not a power of two.",
+)
+RETUNE_LIMITS = warning(
+    "retune-limits",
+    "The job's id limits (max_ids_per_partition and the like) need retuning, since {reason}. With "
+    "limits that are too low it drops ids or stops. {stored}`reshard-checkpoint fit --ids FILE` "
+    "computes them from a sample of ids.",
+)
+IDS_MISSING = warning(
+    "ids-missing",
+    "--ids: {path} has no ids for {names}. A stack with no ids gets no limits, and one with only "
+    "some of its ids gets limits that are too low.",
+)
+COLUMNS_NOT_COUNTED = warning(
+    "ids-not-counted",
+    "--ids: no table or stored feature is named {names}, so those columns are not counted. To say "
+    "that a feature looks up table T, name it T/FEATURE.",
+)
+LIMITS_MIXED = warning(
+    "limits-mixed",
+    "{folder} also holds the statistics of a job's other processes, which an FDO client mixes "
+    "with these. Use an empty folder for --write-limits.",
+)
+FRAMEWORK_ASSUMED = assumption("framework-assumed", "The job is TensorFlow's (--format).")
+GENERATION_ASSUMED = assumption(
+    "generation-assumed",
+    "The devices are {generation}'s: no TPU with {cores} cores per device has more memory (--to).",
+)
+BATCH_IMPLIED = assumption(
+    "batch-assumed",
+    "On {slice} a batch has {samples:,} samples on all devices together, as the stored batch "
+    "implies (--batch-size, which is per device).",
+)
+HEADROOM = assumption(
+    "headroom",
+    "The suggested limits add {percent:g}% to what the sample needs, so they are {factor:g} times "
+    "as large (--headroom).",
+)
+
+NOT_FINITE = warning("not-finite", "{subject} has {cells}, first in {rows}.")
+NOT_FINITE_AFTER_CAST = warning(
+    "not-finite",
+    "After the cast, {subject} has {values} not finite (NaN or infinite). "
+    "`reshard-checkpoint inspect --stats` finds the rows.",
+)
+SLOT_NOT_COMPARED = warning(
+    "not-compared",
+    "Slot {slot!r} of {tables} is only in the {which} checkpoint, so it is not compared.",
+)
+STATE_NOT_EXAMINED = warning(
+    "not-compared", "The optimizer state of {tables} that no slot can hold is not examined."
+)
