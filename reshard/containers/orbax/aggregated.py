@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from reshard import limits, storage
 from reshard.containers.orbax.stored import MAPPING_KEY, SEQUENCE_KEY, Json, Path, parsing, read_all
-from reshard.containers.orbax.zarr_metadata import parse_dtype
+from reshard.containers.orbax.zarr import parse_dtype
 from reshard.errors import ReshardError
 from reshard.model.output import Copy, Part
 from reshard.model.tensor import Blob, Chunk, Extent, Tensor, numpy_dtype
@@ -59,7 +59,7 @@ class Value:
 
 @dataclass(frozen=True)
 class _Joined(Blob):
-    """An array of over 1 GiB is stored in pieces, which need not end with a row."""
+    """The pieces of an array of over 1 GiB, read as one. A piece need not end with a row."""
 
     name: str
     pieces: Sequence[Extent]
@@ -99,7 +99,10 @@ def read_tree(path: str, size: int) -> dict[Path, Value]:
 
 
 def with_placeholders(path: str, size: int, moved: dict[str, Value]) -> list[Part]:
-    """The file without these values, by array name. Orbax would prefer them to the new arrays."""
+    """Returns the file with placeholders for the `moved` values, which go by array name.
+
+    Orbax would otherwise prefer the old values to the new arrays.
+    """
     parts: list[Part] = []
     position = 0
     for name, value in sorted(moved.items(), key=lambda entry: entry[1].stored.offset):

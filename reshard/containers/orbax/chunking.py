@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from reshard.containers.orbax import ocdbt
 from reshard.containers.orbax.items import CHECKSUMS
 from reshard.containers.orbax.stored import read_all, to_json
-from reshard.containers.orbax.zarr_metadata import ZarrArray
+from reshard.containers.orbax.zarr import ZarrArray
 from reshard.errors import RefusedError
 from reshard.model.output import Checksums, Copy, OutputFile, Part, Rows, deal_by_core
 from reshard.model.target import Matrix
@@ -25,7 +25,7 @@ Keyed = tuple[str, Sequence[Part]]
 
 
 def chunk_rows(matrix: Matrix) -> int:
-    """A chunk per core, as object stores need it. A large plain table is cut evenly."""
+    """Returns the height of a chunk: one core's rows, or an even part of a large plain table."""
     count = matrix.cores if matrix.topology else max(1, ceil_div(matrix.nbytes, _FILE_BYTES))
     return max(1, ceil_div(matrix.shape[0], count))
 
@@ -42,6 +42,10 @@ class ChunkStore:
         if not {"", ".", ".."}.isdisjoint(key.split("/")) or "\0" in key:
             raise RefusedError(f"Orbax cannot store an array as {key!r}. --rename the table.")
         self._index[key] = value
+
+    def put_chunk(self, key: str, data: Rows | Copy) -> None:
+        self._add([(key, [data])])
+        self._summed[key] = self.files[-1], 0
 
     def carry(self, values: Mapping[str, Extent], checksums: Mapping[str, int]) -> None:
         """Copies values as they are stored, compressed or not."""
@@ -103,8 +107,8 @@ class ChunkStore:
 
 
 def _chunk(rows: Rows, name: str, array: ZarrArray) -> Keyed:
-    """The last chunk of a plain table may lack a few rows, and is stored at full size."""
+    """Returns a chunk's key and parts. A last chunk that lacks rows is padded to full size."""
     height = array.chunk[0]
     padding = bytes(height * rows.matrix.row_bytes - rows.size)
-    key = f"{name}/{array.chunk_key((rows.start // height, 0))}"
+    key = f"{name}/{array.chunk_key([rows.start // height] + [0] * len(array.shape[1:]))}"
     return key, [rows, padding] if padding else [rows]

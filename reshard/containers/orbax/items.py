@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import base64
-import json
-import math
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from reshard.containers.orbax import aggregated, ocdbt, zarr_metadata
-from reshard.containers.orbax.arrays import ArrayReader, StoredArray
+from reshard.containers.orbax import aggregated, ocdbt, zarr
+from reshard.containers.orbax.shardings import FILE as SHARDING
 from reshard.containers.orbax.steps import TREE_METADATA
 from reshard.containers.orbax.stored import Json, Path, damaged, opaque, parsing, read_json
+from reshard.containers.orbax.zarr import ArrayReader, StoredArray
 from reshard.errors import listing
 from reshard.model.tensor import Extent
 from reshard.storage.base import FileInfo
 
-SHARDING = "_sharding"
 STRINGS = "_strings.json"
 ARRAY_METADATA = "array_metadatas/"
 CHECKSUMS = "_reshard_crc32c"
-"""Ours, and ignored by Orbax, which keeps no checksum of a chunk."""
+"""Our file of the chunks' checksums. Orbax keeps none, and ignores it."""
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 
 
@@ -39,7 +37,8 @@ class Item:
     checksums: Mapping[str, int] = field(default_factory=dict)
     files: frozenset[str] = frozenset()
     """The files that hold all this, relative to the item."""
-    notes: tuple[str, ...] = ()
+    filled_chunks: tuple[str, ...] = ()
+    """The chunks that are not stored, and so read as the fill value."""
     inline: Mapping[Path, aggregated.Value] = field(default_factory=dict)
     """The leaves whose values lie in the aggregate file, and not in zarr."""
 
@@ -52,6 +51,7 @@ class Item:
         return bool(self.settings.get("use_zarr3"))
 
     def label(self, name: str) -> str:
+        """Returns the name of one of its files or arrays as seen from the step."""
         return f"{self.name}/{name}" if self.name else name
 
     def sharding(self, path: Path) -> str | None:
@@ -66,24 +66,8 @@ def sharding_key(path: Path) -> str:
     return base64.urlsafe_b64encode(array_name(path).encode()).decode()
 
 
-def count_devices(sharding: str | None) -> int | None:
-    """Over how many devices the rows of an array were spread, if its sharding says."""
-    stored = json.loads(sharding or "{}")
-    axes = next(iter(stored.get("partition_spec") or ()), None)
-    if not axes:
-        return None
-    sizes = dict(zip(stored["axis_names"], stored["shape"], strict=True))
-    return math.prod(int(sizes[axis]) for axis in ([axes] if isinstance(axes, str) else axes))
-
-
-def count_mesh(sharding: str | None, axis: str) -> int | None:
-    """The devices of an array's mesh, if this is the mesh's only axis."""
-    stored = json.loads(sharding or "{}")
-    return int(stored["shape"][0]) if stored.get("axis_names") == [axis] else None
-
-
 def read_item(step: str, name: str, files: Mapping[str, FileInfo]) -> Item:
-    """`files` are those below the item's folder, by relative path."""
+    """Reads the metadata of one tree. `files` go by their path below the item's folder."""
     folder = f"{step}/{name}".rstrip("/")
     settings, leaves, structure = _read_structure(folder, files)
     inline = {path: value for path, value in structure.items() if value.kind in ("array", "other")}
@@ -104,7 +88,7 @@ def read_item(step: str, name: str, files: Mapping[str, FileInfo]) -> Item:
     else:
         values = ocdbt.read_index(folder, files) if typed or ocdbt.MANIFEST in files else {}
     # A job's own type handler may give its arrays any type name.
-    described = f"/{zarr_metadata.file_name(zarr3)}"
+    described = f"/{zarr.file_name(zarr3)}"
     paths = [at for at in elsewhere if at in typed or array_name(at) + described in values]
     labels = {
         array_name(path): posixpath.join(name, array_name(path)) for path in (*paths, *inline)
@@ -124,20 +108,16 @@ def read_item(step: str, name: str, files: Mapping[str, FileInfo]) -> Item:
     own |= {TREE_METADATA, SHARDING, CHECKSUMS, *([aggregated.FILE] if structure else [])}
     own |= set(filter(ocdbt.is_part, files) if uses_ocdbt else values)
     arrays = {path: by_name[array_name(path)] for path in leaves if array_name(path) in by_name}
-    notes = tuple(
-        f"{len(reader.filled):,} chunks, such as {chunk}, are not stored and read as zeros. Older "
-        "Orbax leaves out chunks of zeros, so a lost one would look the same."
-        for chunk in reader.filled[:1]
-    )
+    filled = tuple(reader.filled)
     return Item(
-        name, settings, leaves, arrays, values, shardings, checksums, frozenset(own), notes, inline
+        name, settings, leaves, arrays, values, shardings, checksums, frozenset(own), filled, inline
     )
 
 
 def _read_structure(
     folder: str, files: Mapping[str, FileInfo]
 ) -> tuple[Json, dict[Path, Json], dict[Path, aggregated.Value]]:
-    """An item's settings and leaves, and those of its leaves that an older Orbax aggregated."""
+    """Returns an item's settings, its leaves, and the values that an older Orbax aggregated."""
     structure, file = {}, f"{folder}/{aggregated.FILE}"
     if aggregated.FILE in files and aggregated.starts_a_tree(file):
         structure = aggregated.read_tree(file, files[aggregated.FILE].size)

@@ -35,15 +35,15 @@ def is_part(relative: str) -> bool:
 
 
 def read_index(folder: str, files: Mapping[str, FileInfo]) -> dict[str, Extent]:
-    """`files` are those below the folder, by relative path."""
+    """Returns where the value of each key lies. `files` go by their path below the folder."""
     tensorstore = import_extra("tensorstore", "jax", "Reading an Orbax checkpoint")
-    desk = tensorstore.KvStore.open("memory://").result()
+    memory = tensorstore.KvStore.open("memory://").result()
 
     def decode(data: bytes, path: str, is_node: bool) -> Any:
-        desk["node" if is_node else MANIFEST] = data
+        memory["node" if is_node else MANIFEST] = data
         location = f"btreenode::node:0:{len(data)}" if is_node else None
         try:
-            return tensorstore.ocdbt.dump(desk, location).result()
+            return tensorstore.ocdbt.dump(memory, location).result()
         except ValueError as error:
             raise damaged(path, "its index has a wrong checksum or cannot be decoded") from error
 
@@ -86,7 +86,7 @@ def data_file(number: int) -> str:
 
 
 def encode_index(values: Mapping[str, bytes | Place]) -> dict[str, bytes]:
-    """The files of a database of one version and one node, by relative path."""
+    """Returns the files of a database of one version and one node, by relative path."""
     limits.require(len(values), _MOST_KEYS_PER_NODE, "Chunks in one Orbax item")
     keys = sorted(key.encode() for key in values)
     in_order = [values[key.decode()] for key in keys]

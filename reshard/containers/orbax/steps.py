@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from reshard import storage
 from reshard.containers.orbax import aggregated
@@ -13,7 +15,11 @@ from reshard.model.output import work_folder
 STEP_METADATA = "_CHECKPOINT_METADATA"
 TREE_METADATA = "_METADATA"
 COMMIT_FILE = "commit_success.txt"
-_SIGNS = {STEP_METADATA, TREE_METADATA, COMMIT_FILE, "manifest.ocdbt", "embedding_spec"}
+SPEC_ITEM, PROTO_FILE = "embedding_spec", "proto.pbtxt"
+LAYOUTS_NOTE, HISTORY_NOTE = "_reshard_layouts.pbtxt", "_reshard_history"
+NOTES = (LAYOUTS_NOTE, HISTORY_NOTE)
+"""Our own files in a step's folder. Orbax ignores them, and saves each step to a new folder."""
+_SIGNS = {STEP_METADATA, TREE_METADATA, COMMIT_FILE, "manifest.ocdbt", SPEC_ITEM}
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _STEP = re.compile(r"(.*_|)(\d{1,18})", re.DOTALL)
 _START_TIME = re.compile(rb'"init_timestamp_nsecs":\s*\d')
@@ -22,13 +28,13 @@ _MOST_CANDIDATES = 16
 
 
 def split_name(name: str) -> tuple[str, int] | None:
-    """The prefix and the number in the name of a step's folder."""
+    """Returns the prefix and the number in the name of a step's folder."""
     match = _STEP.fullmatch(name)
     return (match[1], int(match[2])) if match else None
 
 
 def numbered(folder: str) -> list[str]:
-    """The subfolders that are named like steps, the latest first."""
+    """Returns the subfolders that are named like steps, the latest first."""
     names = [name for name, file in storage.children(folder).items() if not file]
     steps = {name: parts[1] for name in names if (parts := split_name(name))}
     return sorted(steps, key=steps.__getitem__, reverse=True)
@@ -62,7 +68,7 @@ def recognizes(path: str) -> bool:
 
 
 def _is_finished(step: str) -> bool:
-    """Orbax either renames a finished step into place, or writes it in place and marks it last."""
+    """Tells whether a step is whole. Orbax renames it into place, or else marks it last."""
     if _UNFINISHED in posixpath.basename(step):
         return False
     if storage.stat(f"{step}/{COMMIT_FILE}"):
@@ -83,13 +89,23 @@ def _is_from_old_orbax(step: str) -> bool:
 
 
 def _is_just_begun(step: str, earlier: list[str]) -> bool:
-    """A step that is written in place has no metadata at first, unlike the one before it."""
+    """Tells whether a step lacks the marks of the one before, as one written in place does."""
     marked = (storage.stat(f"{step}/{name}") for name in (COMMIT_FILE, STEP_METADATA))
     return not any(marked) and any(storage.stat(f"{at}/{COMMIT_FILE}") for at in earlier[:1])
 
 
-def resolve(path: str) -> tuple[str, list[str]]:
-    """The step's folder, and notes on how it was chosen."""
+@dataclass(frozen=True)
+class Choice:
+    """The step that a path stands for."""
+
+    step: str
+    among_several: bool = False
+    unfinished: Sequence[str] = ()
+    """The later steps that were passed over."""
+
+
+def choose(path: str) -> Choice:
+    """Takes a step as it is, and the latest finished step of a manager's folder."""
     if storage.stat(path):
         raise _refusal_of_msgpack(path)
     if is_step(path):
@@ -97,8 +113,8 @@ def resolve(path: str) -> tuple[str, list[str]]:
             raise RefusedError(
                 f"{path} was never saved to the end: it has no {COMMIT_FILE}. Name a finished step."
             )
-        return path, []
-    names, notes = numbered(path), list[str]()
+        return Choice(path)
+    names, unfinished = numbered(path), list[str]()
     if len({parts[0] for name in names if (parts := split_name(name))}) > 1:
         raise RefusedError(f"{path} holds several series of steps. Name one of {listing(names)}.")
     folders = [f"{path}/{name}" for name in names]
@@ -106,10 +122,29 @@ def resolve(path: str) -> tuple[str, list[str]]:
         if not is_step(step):
             continue
         if _is_finished(step) and not _is_just_begun(step, folders[place + 1 :]):
-            latest = [f"Using {step}, the latest step in {path}."] if len(names) > 1 else []
-            return step, latest + notes
-        notes.append(f"{step} is passed over: it is still being saved, or its job stopped.")
+            return Choice(step, len(names) > 1, unfinished)
+        unfinished.append(step)
     raise RefusedError(f"{path} holds no step that was saved to the end.")
+
+
+def new_step(folder: str, number: int, models: Iterable[str]) -> str:
+    """Returns the path of a new step, named like the first of `models` that is a numbered step."""
+    if is_step(folder):
+        raise RefusedError(
+            f"{folder} is a step. Name the manager's folder that the new step goes into."
+        )
+    if storage.stat(folder):
+        raise RefusedError(f"{folder} is a file, and Orbax steps go into a folder.")
+    matches = (_STEP.fullmatch(posixpath.basename(model)) for model in models)
+    prefix, digits = next((match.groups() for match in matches if match), ("", "0"))
+    return f"{folder}/{prefix}{number:0{len(digits) if digits.startswith('0') else 0}}"
+
+
+def later_step(folder: str, number: int) -> str | None:
+    """Returns the name of the folder's latest step, if its number is above `number`."""
+    latest = next(iter(numbered(folder)), "")
+    parts = split_name(latest)
+    return latest if parts and parts[1] > number else None
 
 
 def _refusal_of_msgpack(path: str) -> RefusedError:

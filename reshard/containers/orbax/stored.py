@@ -16,12 +16,14 @@ from reshard.model.tensor import Blob, Chunk, Extent, Memory, Tensor
 Json = dict[str, Any]
 Path = tuple[str, ...]
 """The keys that lead to a leaf of a tree."""
+Leaves = dict[str, dict[str, Path]]
+"""Paths in groups, such as by stack and then by slot."""
 SEQUENCE_KEY, MAPPING_KEY = 1, 2
 
 
 @contextlib.contextmanager
 def parsing(what: str) -> Iterator[None]:
-    """For code that takes the structure of stored metadata on trust."""
+    """Reports `what` as damaged if code that trusts its structure fails."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -56,7 +58,7 @@ def part_of(extent: Extent, start: int, size: int) -> Extent:
 
 
 def read_all(extents: Sequence[Extent]) -> list[bytes]:
-    """In one batch, which an object store serves concurrently."""
+    """Reads small extents in one batch, which an object store serves concurrently."""
     total = sum(extent.size for extent in extents)
     limits.require(total, limits.METADATA_BYTES, "Bytes of array metadata")
     buffers = [memoryview(bytearray(extent.size)) for extent in extents]
@@ -73,5 +75,5 @@ def read_all(extents: Sequence[Extent]) -> list[bytes]:
 
 
 def opaque(key: str, extent: Extent) -> Tensor:
-    """Bytes that are only copied and compared."""
+    """Returns a tensor of bytes that are only copied and compared."""
     return Tensor.of(key, "uint8", 1, [extent.size], [Chunk((0,), (extent.size,), extent)])

@@ -14,12 +14,13 @@ from reshard.layout.jax_stacking import rotation_step
 from reshard.layout.table import TableLayout, by_stack
 from reshard.layout.topology import CORES_PER_DEVICE, Topology
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec
+from reshard.remarks.jax import DEVICES_OF_SPEC
 
 
 def layouts_from_spec(
     data: bytes, origin: str, assumptions: list[str], topology: Topology | None = None
 ) -> dict[str, list[TableLayout]] | None:
-    """From a binary spec, or one in text or JSON. None if the data is not a spec at all.
+    """Returns the layouts of a spec in binary, text or JSON, or None if the data is no spec.
 
     A spec places every row, but does not say how many devices its cores make up. That is taken
     from `topology`, or else from the rotations, and then stated in `assumptions`.
@@ -60,14 +61,10 @@ def _parse(data: bytes, origin: str) -> EmbeddingSpec | None:
 
 
 def _likely_topology(layouts: list[TableLayout], origin: str, assumptions: list[str]) -> Topology:
-    """By default, each table of a stack is rotated one device further than the last."""
+    """Infers the devices from the rotations, which by default grow by one device a table."""
     cores = layouts[0].cores
     steps = {rotation_step(stack) for stack in by_stack(layouts).values() if stack[1:]}
     per_device = next((n for n in CORES_PER_DEVICE if steps == {n} and cores % n == 0), cores)
     topology = Topology(cores // per_device, per_device)
-    assumptions.append(
-        f"{origin} gives {cores} cores but no devices, so they count as {topology}. The rows lie "
-        "alike either way, but TensorFlow, TorchRec and Keras need the right number of devices "
-        "(--to, beside the spec)."
-    )
+    assumptions.append(DEVICES_OF_SPEC(path=origin, cores=cores, topology=topology).message)
     return topology

@@ -11,9 +11,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from reshard.containers.orbax.items import Item
 from reshard.containers.orbax.stored import Path, read_all
-from reshard.conventions.jax.trees import OUR_SLOTS, Home
+from reshard.conventions.jax.trees import OUR_SLOTS
+from reshard.conventions.keras_rs import orbax_trees as keras_trees
 from reshard.errors import RefusedError, listing
-from reshard.formats.orbax import keras_trees
+from reshard.formats.orbax.homes import Home
 from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 from reshard.model.target import EditedTable, Stack
 

@@ -5,19 +5,18 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from google.protobuf import text_format
 from google.protobuf.message import Message
 
-from reshard import limits, storage
+from reshard import limits
 from reshard.containers.orbax.stored import damaged, parsing
 from reshard.layout.table import TableLayout, find_fault
 from reshard.layout.topology import Topology
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, FeatureSpec, StackSpec, TableSpec
 
-ITEM, FILE = "embedding_spec", "proto.pbtxt"
-_SIGN = b"stacked_table_specs"
+SIGN = b"stacked_table_specs"
 _FIELD = re.compile(r'"(?:\\.|[^"\\\n])*"|#.*|\b(\w+)\s*(?::?\s*(\{)|:)|(\})')
 _GEOMETRY: dict[str, type[Message]] = {
     "stacked_table_specs": StackSpec,
@@ -26,29 +25,30 @@ _GEOMETRY: dict[str, type[Message]] = {
 }
 
 
-def read_spec(path: str, notes: list[str]) -> tuple[EmbeddingSpec, list[str]] | None:
-    """With its unknown fields that could move rows. None if the file holds some other message."""
-    data = storage.read_file(path)
-    if _SIGN not in data and not path.endswith(f"/{ITEM}/{FILE}"):
-        return None
+@dataclass(frozen=True)
+class SpecFile:
+    message: EmbeddingSpec
+    complaint: str = ""
+    """What a strict parser says of fields that this release does not know."""
+    unknown_geometry: Sequence[str] = ()
+    """Those of the unknown fields that could move rows."""
+
+
+def parse_spec(data: bytes, path: str) -> SpecFile:
     with parsing(path):
         text = data.decode("utf-8-sig")
         try:
-            return text_format.Parse(text, EmbeddingSpec()), []
+            return SpecFile(text_format.Parse(text, EmbeddingSpec()))
         except text_format.Error as unknown:
             try:
                 spec = text_format.Parse(text, EmbeddingSpec(), allow_unknown_field=True)
             except text_format.Error as error:
                 raise ValueError(error) from error
-            notes.append(
-                f"{path} is damaged, or from a newer jax-tpu-embedding. Its unknown fields are "
-                f"ignored, and a rewritten spec lacks them: {str(unknown)[:200]}"
-            )
-            return spec, _unknown_geometry(text)
+            return SpecFile(spec, str(unknown)[:200], _unknown_geometry(text))
 
 
 def _unknown_geometry(text: str) -> list[str]:
-    """The fields of stacks, tables and features that we do not know. Optimizers move no row."""
+    """Lists the unknown fields of stacks, tables and features. An optimizer's move no row."""
     inside, unknown = [""], []
     for name, opens, closes in _FIELD.findall(text):
         known = _GEOMETRY.get(inside[-1])
@@ -66,14 +66,14 @@ def count_feature_samples(feature: FeatureSpec) -> int:
 
 
 def count_samples(stack: StackSpec, table: TableSpec) -> int:
-    """On all devices together."""
+    """Counts a table's samples on all devices together."""
     if not table.feature_specs:
         return stack.total_sample_count // len(stack.table_specs)
     return sum(map(count_feature_samples, table.feature_specs))
 
 
 def layouts_of(stacks: Sequence[StackSpec], devices: int, path: str) -> list[TableLayout]:
-    """As in TensorFlow, only the first feature's table tells the batch."""
+    """Returns the tables' layouts. As in TensorFlow, only the first one states the batch."""
     with parsing(path):
         layouts = [_layout(s, table, devices) for s in stacks for table in s.table_specs]
     if fault := find_fault(layouts):

@@ -19,7 +19,7 @@ Member = tuple[EditedTable, TableLayout]
 
 
 def describe_stacks(stacks: Sequence[Stack], history: History) -> list[StackSpec]:
-    """For the stacks of one embedding. Stacks and tables come in feature order."""
+    """Returns the spec of one embedding's stacks, with stacks and tables in feature order."""
     members = [member for stack in stacks for member in stack.members]
     last = len(history.ranks)
     members.sort(key=lambda m: (not m[1].features, history.ranks.get(m[0].source, last)))
@@ -36,7 +36,7 @@ def describe_stacks(stacks: Sequence[Stack], history: History) -> list[StackSpec
 
 
 def set_id_limits(spec: StackSpec, limits: IdLimits) -> None:
-    """The library takes the limits of a table that lies alone from the table."""
+    """Sets a stack's limits, and those of a lone table, since the library reads that one's."""
     tables = spec.table_specs if len(spec.table_specs) == 1 else []
     holders: list[StackSpec | TableSpec] = [spec, *tables]
     for holder in holders:

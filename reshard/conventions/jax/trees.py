@@ -1,19 +1,13 @@
-"""Where a tree keeps stacks: `<stack>.table` and `<stack>.slot.<name>`, or as keras-rs does."""
+"""Where a JAX job's tree keeps stacks: at `<stack>.table` and `<stack>.slot.<name>`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from reshard.containers.orbax.items import Item, count_devices
-from reshard.containers.orbax.stored import MAPPING_KEY, SEQUENCE_KEY, Json, Path, damaged
-from reshard.formats.orbax import keras_trees
-from reshard.formats.orbax.keras_trees import Leaves
+from reshard.containers.orbax.items import Item
+from reshard.containers.orbax.stored import MAPPING_KEY, SEQUENCE_KEY, Json, Leaves, Path
 from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
-from reshard.layout.table import TableLayout
-from reshard.model.checkpoint import DEFAULT_EMBEDDING
-from reshard.model.tensor import Tensor
 
 TABLE, SLOT = "table", "slot"
 NNX_TAIL = ("embedding_table", "value")
@@ -26,127 +20,13 @@ _JAX_SLOTS = {
     "linears": "linear",
 }
 OUR_SLOTS = {theirs: ours for ours, theirs in _JAX_SLOTS.items()}
+NO_SLOTS = {"value_type": "None", "skip_deserialize": True}
+"""The value of the empty leaf that a stack with SGD has in place of slots."""
+_MIRRORED_KEYS = 3
 
 
-@dataclass(frozen=True, eq=False)
-class Home:
-    """The mapping in a tree that holds the stacks of one embedding."""
-
-    item: Item
-    path: Path
-    paths: Leaves
-    keras: bool = False
-    """Whether its leaves are named by keras-rs, and not by jax-tpu-embedding."""
-
-    @cached_property
-    def stacks(self) -> Mapping[str, Mapping[str, Tensor]]:
-        """By name, and then by slot."""
-        return {
-            stack: {slot: self.item.arrays[at].tensor for slot, at in slots.items()}
-            for stack, slots in self.paths.items()
-        }
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {stack: slots[PARAMETERS].shape for stack, slots in self.stacks.items()}
-
-    @property
-    def leaves(self) -> list[Path]:
-        if self.keras:
-            return [path for slots in self.paths.values() for path in slots.values()]
-        depth = len(self.path)
-        inside = (path for path in self.item.leaves if path[:depth] == self.path)
-        return [path for path in inside if path[depth + 1 :] and path[depth] in self.paths]
-
-    @property
-    def strays(self) -> list[Path]:
-        """Arrays below a stack that are neither its table nor a slot."""
-        known = {path for slots in self.paths.values() for path in slots.values()}
-        return [at for at in self.leaves if at in self.item.arrays and at not in known]
-
-    @property
-    def first_table(self) -> Path:
-        return next(iter(self.paths.values()))[PARAMETERS]
-
-    @property
-    def sharding(self) -> str | None:
-        return self.item.sharding(self.first_table)
-
-    @property
-    def devices(self) -> int | None:
-        """Over how many its stacks were spread, if the checkpoint says."""
-        if self.keras:
-            return keras_trees.count_job_devices(self.item, self.first_table)
-        return count_devices(self.sharding)
-
-    @property
-    def saved_as_dicts(self) -> bool:
-        """A job's own variables list the table first. The keys of a dict are sorted."""
-        return self.leaves[0][len(self.path) + 1] == SLOT
-
-
-def below_stack(slot: str) -> Path:
-    return (TABLE,) if slot == PARAMETERS else (SLOT, _JAX_SLOTS.get(slot, slot))
-
-
-def stack_of(leaf: Path) -> Path:
-    """The path of the stack that a leaf belongs to, or else its own."""
-    if leaf[-2:-1] == (SLOT,):
-        return leaf[:-2]
-    return leaf[:-1] if leaf[-1:] in ((TABLE,), (SLOT,)) else leaf
-
-
-def new_leaf(parents: Sequence[Json], names: Path, value: Json) -> Json:
-    """`parents` are stored keys, and `names` follow them. Older slots are a plain tuple."""
-    keys = [{"key": name, "key_type": MAPPING_KEY} for name in names]
-    if names[-2:-1] == (SLOT,) and names[-1].isdigit():
-        keys[-1]["key_type"] = SEQUENCE_KEY
-    return {"key_metadata": [*parents, *keys], "value_metadata": value}
-
-
-def find_homes(
-    items: Mapping[str, Item], own_layouts: Mapping[str, Sequence[TableLayout]]
-) -> dict[str, Home]:
-    """By embedding: the path of the layer, less what the library adds below it."""
-    homes = [_home(item, *at) for item in items.values() for at in _find_stacks(item).items()]
-    for item in items.values():
-        homes += [_home(item, *at, keras=True) for at in keras_trees.find_stacks(item).items()]
-    named = {_name(home, short=True): home for home in homes}
-    if len(named) < len(homes):
-        named = {_name(home, short=False): home for home in homes}
-    # Nothing but our own layouts file marks the tables that we unsharded in a Keras tree.
-    for embedding, layouts in own_layouts.items():
-        name, path = split_embedding(embedding, items)
-        if embedding in named or name not in items or not path:
-            continue
-        if plain := keras_trees.find_plain(items[name], path, (at.name for at in layouts)):
-            named[embedding] = _home(items[name], path, plain, keras=True)
-    return named
-
-
-def split_embedding(embedding: str, items: Mapping[str, Item]) -> tuple[str, Path]:
-    """Its item, and the path of its layer there."""
-    name, *layer = ("", *embedding.split("/")) if "" in items else embedding.split("/")
-    return name, tuple(layer)
-
-
-def _name(home: Home, short: bool) -> str:
-    path = home.path
-    for tail in (NNX_TAIL[1:], _HOLDERS) if short and not home.keras else ():
-        path = path[:-1] if path and path[-1] in tail else path
-    return "/".join(filter(None, (home.item.name, *path))) or DEFAULT_EMBEDDING
-
-
-def _home(item: Item, path: Path, stacks: Leaves, keras: bool = False) -> Home:
-    for stack, slots in stacks.items():
-        if PARAMETERS not in slots:
-            raise damaged(f"Item {item.name!r}", f"stack {stack!r} has slots, but no table")
-        if absent := [at for at in slots.values() if at not in item.arrays]:
-            raise damaged(f"Item {item.name!r}", f"{'.'.join(absent[0])} is not an array")
-    return Home(item, path, stacks, keras)
-
-
-def _find_stacks(item: Item) -> dict[Path, Leaves]:
+def find_stacks(item: Item) -> dict[Path, Leaves]:
+    """Returns the leaves of the stacks, by the path of the mapping that holds them."""
     slots: dict[Path, dict[str, Path]] = {}
     for path in item.leaves:
         if path[-1:] == (SLOT,) and path not in item.arrays:
@@ -161,3 +41,70 @@ def _find_stacks(item: Item) -> dict[Path, Leaves]:
             paths = {PARAMETERS: path, **dict(sorted(slots.get(stack, {}).items()))}
             found.setdefault(stack[:-1], {})[stack[-1]] = paths
     return found
+
+
+def layer_of(holder: Path) -> Path:
+    """Returns the path of the stacks' mapping without the keys that the library adds."""
+    for tail in (NNX_TAIL[1:], _HOLDERS):
+        holder = holder[:-1] if holder and holder[-1] in tail else holder
+    return holder
+
+
+def below_stack(slots: Sequence[str]) -> list[Path]:
+    """Returns the keys that lead from a stack to each slot, and to an empty leaf if it has none."""
+    paths: list[Path] = [
+        (TABLE,) if s == PARAMETERS else (SLOT, _JAX_SLOTS.get(s, s)) for s in slots
+    ]
+    return paths if paths[1:] else [*paths, (SLOT,)]
+
+
+def new_leaf(parents: Sequence[Json], names: Path, value: Json) -> Json:
+    """Returns the metadata of a leaf that lies at `names` below the stored keys `parents`."""
+    keys = [{"key": name, "key_type": MAPPING_KEY} for name in names]
+    # Older releases keep the slots in a plain tuple.
+    if names[-2:-1] == (SLOT,) and names[-1].isdigit():
+        keys[-1]["key_type"] = SEQUENCE_KEY
+    return {"key_metadata": [*parents, *keys], "value_metadata": value}
+
+
+def find_masked(item: Item, holder: Path, stacks: Collection[str]) -> dict[Path, list[Path]]:
+    """Finds the empty leaves that an Optax state has for stacks that it masks out.
+
+    They go by the path of the mapping that mirrors `holder`.
+    """
+    tail = holder[-_MIRRORED_KEYS:]
+    mirrors: dict[Path, list[Path]] = {}
+    for path in item.leaves if tail else ():
+        for depth in range(max(len(tail), len(path) - 3), len(path)):
+            if path[depth] in stacks and path[depth - len(tail) : depth] == tail:
+                mirrors.setdefault(path[:depth], []).append(path)
+    return {
+        above: paths for above, paths in mirrors.items() if item.arrays.keys().isdisjoint(paths)
+    }
+
+
+def find_loose_stacks(arrays: Mapping[str, Path], stacks: Collection[str]) -> Iterator[str]:
+    """Yields the keys of those arrays that lie where stacks are kept, judging by their paths.
+
+    A job may have flattened its tree, by joining the keys of each path.
+    """
+    words = {key: tuple(re.split(r"[/.]", "/".join(path))) for key, path in arrays.items()}
+    with_slots = {path[:-2] for path in words.values() if path[-2:-1] == (SLOT,)}
+    whole_stacks = with_slots & {path[:-1] for path in words.values() if path[-1] == TABLE}
+    for key, path in words.items():
+        if _is_in_holder(path, stacks) or _stack_of(path) in whole_stacks:
+            yield key
+
+
+def _stack_of(leaf: Path) -> Path:
+    """Returns the path of the stack that a leaf belongs to, or else its own."""
+    if leaf[-2:-1] == (SLOT,):
+        return leaf[:-2]
+    return leaf[:-1] if leaf[-1:] in ((TABLE,), (SLOT,)) else leaf
+
+
+def _is_in_holder(path: Path, stacks: Collection[str]) -> bool:
+    if LINEN_HOLDER in path[:-1]:
+        return True
+    below = (path[n:] for n in range(len(path)) if path[:n][-2:] == NNX_TAIL)
+    return any(rest[0] in stacks or rest[1:] == (TABLE,) for rest in below)

@@ -29,16 +29,19 @@ class Orbax(Format):
         return read(path, options)
 
     def write(self, request: WriteRequest) -> Output:
-        from reshard.formats.orbax.writer import StepOutput
+        from reshard.formats.orbax.writer import write
 
-        return StepOutput(request)
+        return write(request)
 
     def rehome(
         self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
     ) -> Sequence[EditedTable]:
-        from reshard.formats.orbax.rehoming import rehome
+        from reshard.formats.orbax.homes import rehome
+        from reshard.formats.orbax.reader import StepCheckpoint
 
-        return rehome(tables, source, key)
+        if isinstance(source, StepCheckpoint):
+            return rehome(tables, source.stored, source.homes, key)
+        return rehome(tables, None, {}, key)
 
     def predict(
         self,
@@ -50,9 +53,11 @@ class Orbax(Format):
     ) -> list[TableLayout]:
         from reshard.conventions.jax import prediction
         from reshard.conventions.keras_rs import prediction as keras_rs
-        from reshard.formats.orbax.rehoming import is_for_keras
+        from reshard.formats.orbax.homes import is_for_keras
+        from reshard.formats.orbax.reader import StepCheckpoint
 
-        rules = keras_rs if is_for_keras(tables[0].embedding, source) else prediction
+        homes = source.homes if isinstance(source, StepCheckpoint) else {}
+        rules = keras_rs if is_for_keras(tables[0].embedding, homes) else prediction
         return list(rules.predict(tables, topology, hints, source, remarks))
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:

@@ -1,57 +1,56 @@
-"""Reads one step: its items, its embeddings, and whatever else it holds."""
+"""Reads one step: its embeddings, the plain tables that are asked for, and all else it holds."""
 
 from __future__ import annotations
 
-import posixpath
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from reshard import limits, storage
-from reshard.containers.orbax import aggregated, ocdbt, steps
-from reshard.containers.orbax import items as tree_items
+from reshard.containers.orbax import steps
 from reshard.containers.orbax.items import Item
-from reshard.containers.orbax.stored import Json, damaged, opaque, parsing, read_json
-from reshard.conventions.jax import plain_tables, spec
-from reshard.conventions.jax.find_layouts import Describer, Description
-from reshard.conventions.jax.trees import Home, find_homes
-from reshard.conventions.keras_rs.config import layer_configs
+from reshard.containers.orbax.reader import Step, read_step
+from reshard.containers.orbax.stored import parsing
+from reshard.conventions.jax import optimizer_state, spec, trees
+from reshard.conventions.keras_rs import orbax_trees as keras_trees
+from reshard.conventions.keras_rs.names import parse_variable
 from reshard.conventions.keras_rs.stacking import LayerConfig
-from reshard.errors import DamagedError, listing
-from reshard.formats.orbax import keras_trees
-from reshard.formats.orbax.own_layouts import LAYOUTS
-from reshard.formats.orbax.own_layouts import read as read_own_layouts
+from reshard.errors import DamagedError, RefusedError, listing
+from reshard.formats.orbax.homes import Home, find_homes
+from reshard.formats.orbax.layouts import Description, StepLayouts, decode_note
 from reshard.model.checkpoint import Checkpoint, IdLimits, ReadOptions, Table
-from reshard.model.tensor import Extent, Tensor
+from reshard.model.tensor import FLOAT_DTYPES, Tensor
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
-from reshard.storage.base import FileInfo
+from reshard.remarks import Remark
+from reshard.remarks import jax as remarks
+from reshard.remarks.core import Names
 
-_TREE_HANDLERS = ("StandardCheckpointHandler", "PyTreeCheckpointHandler", ".PyTreeHandler")
-_BOOKKEEPING = (steps.STEP_METADATA, steps.COMMIT_FILE, LAYOUTS)
+_VALUE = ".value"
+_TABLE_WEIGHTS = (keras_trees.PLAIN, "embedding")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StepCheckpoint(Checkpoint):
-    metadata: Json
-    items: Mapping[str, Item]
+    stored: Step
     homes: Mapping[str, Home]
     descriptions: Mapping[str, Description]
     """By embedding, as `homes` is. An embedding that cannot be read has none."""
     spec_files: Mapping[str, EmbeddingSpec]
-    keras_layers: Mapping[str, LayerConfig | None]
-    """The homes of keras-rs, each with its entry in the model's config."""
+    keras_layers: Mapping[str, LayerConfig]
+    """The entry in the model's config of each embedding that has one."""
     keras_config: str | None
     """That config, if it lists tables."""
     kept: frozenset[str]
-    """The keys of `--keep`."""
+
+    @property
+    def items(self) -> Mapping[str, Item]:
+        return self.stored.items
 
     def id_limits(self) -> dict[tuple[str, str], IdLimits]:
         return {
-            (embedding, at.stack_name): IdLimits(
-                at.max_ids_per_partition, at.max_unique_ids_per_partition
+            (embedding, stack.stack_name): IdLimits(
+                stack.max_ids_per_partition, stack.max_unique_ids_per_partition
             )
-            for embedding, at in self._sharded_specs()
-            if at.max_ids_per_partition
+            for embedding, stack in self._sharded_specs()
+            if stack.max_ids_per_partition
         }
 
     def features(self) -> dict[tuple[str, str], dict[str, int]]:
@@ -73,23 +72,12 @@ class StepCheckpoint(Checkpoint):
 
 
 def read(path: str, options: ReadOptions) -> StepCheckpoint:
-    step, notes = steps.resolve(path)
-    files = storage.walk(step)
-    limits.require(len(files), limits.DATA_FILES, f"Files in {step}")
-    metadata = read_json(f"{step}/{steps.STEP_METADATA}") if steps.STEP_METADATA in files else {}
-    items = _read_items(step, files, metadata, notes)
-    own_layouts = read_own_layouts(step) if LAYOUTS in files else {}
-    homes = find_homes(items, own_layouts)
-    keras_layers, keras_config = _keras_layers(step, files, homes)
-    candidates = (file for file in files if file.partition("/")[2] == spec.FILE)
-    specs = {file: at for file in candidates if (at := spec.read_spec(f"{step}/{file}", notes))}
-    spec_files = {file: message for file, (message, _) in specs.items()}
-    unknown = {file: fields for file, (_, fields) in specs.items()}
-    describer = Describer(
-        step, dict(spec_files), unknown, own_layouts, keras_layers, options, notes
-    )
-    descriptions = {n: d for n, home in homes.items() if (d := describer.describe(n, home))}
-    _require_specs_fit(step, spec_files, homes, descriptions)
+    choice = steps.choose(path)
+    step = read_step(choice.step)
+    note = decode_note(step.read(steps.LAYOUTS_NOTE), f"{step.path}/{steps.LAYOUTS_NOTE}")
+    homes = find_homes(step.items, note)
+    layouts = StepLayouts(step, homes, note, options)
+    descriptions, obstacles = layouts.descriptions, layouts.obstacles
     try:
         tables = [
             Table(name, layout, homes[name].stacks[layout.stack])
@@ -97,132 +85,104 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
             for layout in description.layouts
         ]
     except DamagedError as error:
-        raise DamagedError(f"{step}: {error}") from error
-    used = {tensor.key for table in tables for tensor in table.all_tensors}
-    others = _all_tensors(step, files, items, spec_files)
-    others = {key: tensor for key, tensor in others.items() if key not in used}
-    stack_names = {stack for home in homes.values() for stack in home.paths}
-    loose = plain_tables.find_loose_stacks(items, homes, stack_names)
+        raise DamagedError(f"{step.path}: {error}") from error
+    used = {tensor.key for table in tables for tensor in table.all_tensors} | layouts.specs.keys()
+    others = {key: tensor for key, tensor in step.tensors().items() if key not in used}
+    loose = _loose_stacks(step, homes, others)
     if unexplained := [key for key in loose if key not in options.keep]:
-        describer.obstacles.append(
-            f"{step}: {listing(unexplained)} lies where SparseCore stacks are kept, but not as a "
-            "table beside its slots, so its rows cannot be followed. Save the layer's variables "
-            "as they are. If it holds no rows, --keep KEY copies it as it is."
+        obstacles.append(
+            f"{step.path}: {listing(unexplained)} lies where SparseCore stacks are kept, but not "
+            "as a table beside its slots, so its rows cannot be followed. Save the layer's "
+            "variables as they are. If it holds no rows, --keep KEY copies it as it is."
         )
-    requested = plain_tables.requested_tables(options, others, homes, descriptions, loose)
-    for name, tensor in requested.items():
+    for name, tensor in _requested_tables(options, others, homes, descriptions, loose).items():
         tables.append(Table.from_tensor(name, tensor))
         others.pop(tensor.key, None)
+    with parsing(f"{step.path}/{steps.HISTORY_NOTE}"):
+        history = (step.read(steps.HISTORY_NOTE) or b"").decode() or None
     return StepCheckpoint(
         format="orbax",
-        path=step,
+        path=step.path,
         tables=tables,
-        bookkeeping=[others.pop(keras_trees.CONFIG_FILE)] if keras_config else [],
+        bookkeeping=[others.pop(keras_trees.CONFIG_FILE)] if layouts.keras_config else [],
         others=others,
-        files={f"{step}/{file}": info for file, info in files.items()},
-        notes=notes,
-        obstacles=describer.obstacles,
-        used_given_layouts=describer.used_given_layouts,
+        files={f"{step.path}/{file}": info for file, info in step.files.items()},
+        history=history,
+        notes=[*_notes(path, choice, step), *layouts.notes],
+        obstacles=obstacles,
+        used_given_layouts=layouts.describer.used_given_layouts,
         knows_devices=all(description.knows_devices for description in descriptions.values()),
-        table_hints=plain_tables.table_hints(items, others),
-        metadata=metadata,
-        items=items,
+        table_hints=_table_hints(step, others),
+        stored=step,
         homes=homes,
         descriptions=descriptions,
-        spec_files=spec_files,
-        keras_layers=keras_layers,
-        keras_config=keras_config,
+        spec_files={file: parsed.message for file, parsed in layouts.specs.items()},
+        keras_layers=layouts.keras_layers,
+        keras_config=layouts.keras_config,
         kept=options.keep,
     )
 
 
-def _read_items(
-    step: str, files: Mapping[str, FileInfo], metadata: Json, notes: list[str]
-) -> dict[str, Item]:
-    by_folder: dict[str, dict[str, FileInfo]] = {"": dict(files)}
-    for file, info in files.items():
-        folder, _, rest = file.partition("/")
-        if rest:
-            by_folder.setdefault(folder, {})[rest] = info
-    with parsing(f"{step}/{steps.STEP_METADATA}"):
-        stored = metadata.get("item_handlers") or {}
-        handlers = {"": stored} if isinstance(stored, str) else dict(stored)
-        trees = {name for name, handler in handlers.items() if handler.endswith(_TREE_HANDLERS)}
-    if spec.ITEM in by_folder and spec.ITEM in handlers and spec.FILE not in by_folder[spec.ITEM]:
-        raise damaged(step, f"{spec.ITEM}/{spec.FILE} is missing")
-    # People delete items to save room, and Orbax restores those that remain.
-    if absent := [name for name in handlers if name not in by_folder and name not in files]:
-        notes.append(f"{step} was saved with the item {listing(absent)}, which is missing now.")
-    trees -= set(absent)
-    for name, inside in by_folder.items():
-        old = aggregated.FILE in inside and aggregated.starts_a_tree(
-            posixpath.join(step, name, aggregated.FILE)
-        )
-        if old or steps.TREE_METADATA in inside or ocdbt.MANIFEST in inside:
-            trees.add(name)
-    names = [""] if "" in trees else sorted(trees)
-    items = {name: tree_items.read_item(step, name, by_folder.get(name, {})) for name in names}
-    notes += [note for item in items.values() for note in item.notes]
-    return items
+def _notes(path: str, choice: steps.Choice, step: Step) -> Iterator[Remark]:
+    if choice.among_several:
+        yield remarks.LATEST_STEP_CHOSEN(path=step.path, folder=path)
+    yield from (remarks.UNFINISHED_STEP(path=later) for later in choice.unfinished)
+    if step.missing_items:
+        yield remarks.ITEM_MISSING(path=step.path, items=Names(step.missing_items))
+    for item in step.items.values():
+        if chunks := item.filled_chunks:
+            yield remarks.CHUNKS_NOT_STORED(count=len(chunks), chunk=chunks[0])
 
 
-def _keras_layers(
-    step: str, files: Mapping[str, FileInfo], homes: Mapping[str, Home]
-) -> tuple[dict[str, LayerConfig | None], str | None]:
-    layers = {name: "".join(home.path[-1:]) for name, home in homes.items() if home.keras}
-    config = keras_trees.read_config(step, files) if layers else None
-    listed = layer_configs(config, f"{step}/{keras_trees.CONFIG_FILE}") if config else {}
-    # Layers of one name in two parts of a model cannot be told apart in its config.
-    uses = Counter(layers.values())
-    found = {
-        name: listed.get(layer) if uses[layer] == 1 else None for name, layer in layers.items()
+def _loose_stacks(step: Step, homes: Mapping[str, Home], others: Mapping[str, Tensor]) -> list[str]:
+    """Returns the keys of arrays that are named like stacks, but belong to no home."""
+    at_home = {(home.item, path) for home in homes.values() for path in home.leaves}
+    arrays = {
+        key: place[1]
+        for key, place in step.places.items()
+        if place not in at_home and key in others and others[key].shape
     }
-    return found, config if any(found.values()) else None
+    stacks = {stack for home in homes.values() for stack in home.paths}
+    of_jax = set(trees.find_loose_stacks(arrays, stacks))
+    return [key for key in arrays if key in of_jax or parse_variable(key.rpartition("/")[2])]
 
 
-def _require_specs_fit(
-    step: str,
-    spec_files: Mapping[str, EmbeddingSpec],
+def _requested_tables(
+    options: ReadOptions,
+    others: Mapping[str, Tensor],
     homes: Mapping[str, Home],
     descriptions: Mapping[str, Description],
-) -> None:
-    """Each stack of a spec is stored, and with the shape that it has there."""
-    stored = {
-        (stack, tensor.shape[-1:], tensor.nbytes // tensor.itemsize)
-        for home in homes.values()
-        for stack, slots in home.stacks.items()
-        for tensor in slots.values()
-    }
-    for file, message in spec_files.items():
-        used = {s.stack_name for d in descriptions.values() if d.spec_file == file for s in d.specs}
-        if not message.stacked_table_specs:
-            raise damaged(f"{step}/{file}", "it describes no stack")
-        for stack in message.stacked_table_specs:
-            name, rows, width = stack.stack_name, stack.stack_vocab_size, stack.stack_embedding_dim
-            if name not in used and (name, (width,), rows * width) not in stored:
-                raise damaged(
-                    step,
-                    f"stack {name!r} is missing: {file} gives it the shape {(rows, width)}, "
-                    "and none is stored",
-                )
-
-
-def _all_tensors(
-    step: str,
-    files: Mapping[str, FileInfo],
-    items: Mapping[str, Item],
-    spec_files: Mapping[str, EmbeddingSpec],
+    loose_stacks: Collection[str],
 ) -> dict[str, Tensor]:
-    """The arrays, and as plain bytes every other value and file, such as a JSON item."""
-    tensors: dict[str, Tensor] = {}
-    known = set(spec_files)
-    for item in items.values():
-        tensors |= {array.tensor.key: array.tensor for array in item.arrays.values()}
-        known |= set(map(item.label, item.files))
-        spare = item.values.keys() - {key for array in item.arrays.values() for key in array.keys}
-        tensors |= {item.label(k): opaque(item.label(k), item.values[k]) for k in sorted(spare)}
-    for file, info in files.items():
-        folder, name = posixpath.split(file)
-        if not (file in known or name in _BOOKKEEPING or folder.endswith("descriptor")):
-            tensors[file] = opaque(file, Extent(f"{step}/{file}", 0, info.size))
-    return tensors
+    """Returns the tensors that `--table` names, and refuses one that is a SparseCore stack."""
+    dealt, taken = set(loose_stacks), set[str]()
+    for name, home in homes.items():
+        plain = name in descriptions and not descriptions[name].layouts[0].topology
+        arrays = home.item.arrays
+        keys = (arrays[path].tensor.key for path in home.leaves if path in arrays)
+        (taken if plain else dealt).update(keys)
+    wrong = [key for key in options.tables.values() if not dealt.isdisjoint((key, key + _VALUE))]
+    # A target's keys are only where its tables might be, and the user may not have typed them.
+    if wrong and not options.tables_optional:
+        raise RefusedError(
+            f"--table: {listing(wrong)} is a SparseCore stack. Its rows are dealt over the cores, "
+            "so they are not in id order. Leave the flag out."
+        )
+    wanted = {n: key for n, key in options.tables.items() if key not in taken and key not in wrong}
+    return replace(options, tables=wanted).find_tables(others, _VALUE)
+
+
+def _table_hints(step: Step, others: Mapping[str, Tensor]) -> dict[str, str]:
+    """Returns the keys of the weights of Keras's and Flax's embedding layers, by layer."""
+    layers = {}
+    for key, (item, path) in step.places.items():
+        path = path[:-1] if path[-1:] == ("value",) else path
+        if not (path and path[-1] in _TABLE_WEIGHTS and key in others):
+            continue
+        is_matrix = len(others[key].shape) == 2 and others[key].dtype in FLOAT_DTYPES
+        if is_matrix and not optimizer_state.is_optimizer_state((item.name, *path)):
+            layers[key] = path[:-1] or path
+    hints = {layer[-1]: key for key, layer in layers.items()}
+    if len(hints) == len(layers):
+        return hints
+    return {"_".join(layer): key for key, layer in layers.items()}

@@ -1,111 +1,171 @@
-"""Writes one step into a manager's folder: new stacks, a spec to match, and all else as it was."""
+"""Writes one step into a manager's folder: new stacks, and the files that describe them."""
 
 from __future__ import annotations
 
+import copy
 import posixpath
-from collections.abc import Mapping
 
-from reshard import storage
-from reshard.containers.destinations import FolderOutput
+from google.protobuf import text_format
+
 from reshard.containers.orbax import steps
-from reshard.containers.orbax.ownership import StepFiles
-from reshard.containers.orbax.steps import COMMIT_FILE, STEP_METADATA
-from reshard.containers.orbax.stored import Json, to_json
+from reshard.containers.orbax.stored import read_json, to_json
+from reshard.containers.orbax.writer import StepOutput
+from reshard.conventions.jax.history import History
+from reshard.conventions.jax.spec_writer import describe_stacks, set_id_limits
+from reshard.conventions.keras_rs.config import edited_config
+from reshard.conventions.keras_rs.orbax_trees import CONFIG_FILE, CONFIG_KEY, RECORD_KEY
 from reshard.errors import RefusedError
-from reshard.formats.orbax.own_layouts import LAYOUTS
+from reshard.formats.orbax.homes import is_for_keras
+from reshard.formats.orbax.layouts import encode_note
 from reshard.formats.orbax.placement import Placement
 from reshard.formats.orbax.reader import StepCheckpoint
-from reshard.formats.orbax.write_spec import keras_config, own_layouts, spec_files
-from reshard.model.output import Checksums, Copy, OutputFile, WriteRequest
-from reshard.model.tensor import Extent
-
-_HANDLERS = "orbax.checkpoint._src.handlers"
-_TREE_HANDLER = f"{_HANDLERS}.standard_checkpoint_handler.StandardCheckpointHandler"
-_PROTO_HANDLER = f"{_HANDLERS}.proto_checkpoint_handler.ProtoCheckpointHandler"
-_COMMITTED = b"Checkpoint commit was successful"
+from reshard.model.output import WriteRequest
+from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
+from reshard.remarks.jax import LATER_STEP, STALE_CONFIG
 
 
-class StepOutput(FolderOutput):
-    uses_step = True
-
-    def __init__(self, request: WriteRequest) -> None:
-        base = request.base
-        assert base is None or isinstance(base, StepCheckpoint)
-        # On a disk, older Orbax writes no commit file, and its steps can be replaced too.
-        super().__init__(_step_path(request), COMMIT_FILE if request.streaming else STEP_METADATA)
-        placement = Placement(request, base)
-        self.table_keys, self.slot_keys = placement.table_keys, placement.slot_keys
-        specs, described = spec_files(request, base, placement)
-        self.uses_id_limits = bool(described & placement.stacks.keys())
-        small = specs | own_layouts(base, placement, described)
-        small |= keras_config(request, base, placement)
-        self._stores, stale, self.files = {}, {LAYOUTS}, []
-        for edit in placement.edits.values():
-            item = edit.item
-            old_folder = f"{base.path}/{item.name}".rstrip("/") if base else None
-            small |= {item.label(name): data for name, data in edit.metadata(old_folder).items()}
-            folder = f"{self.draft}/{item.name}".rstrip("/")
-            self._stores[item] = edit.store(folder, request.streaming)
-            if base and old_folder:
-                self.files += edit.aggregate_file(old_folder, base.files, folder)
-            stale |= set(map(item.label, item.files))
-        handlers = dict.fromkeys(placement.edits, _TREE_HANDLER)
-        handlers |= {posixpath.dirname(file): _PROTO_HANDLER for file in specs}
-        kept = {path[len(base.path) + 1 :]: path for path in base.files} if base else {}
-        self._carried, self._old_files = kept.keys(), StepFiles(self.path)
-        folders = {"", *handlers, *(name.partition("/")[0] for name in kept if "/" in name)}
-        for folder in sorted(folders if "" not in handlers else {""}, reverse=True):
-            if not folder or f"{folder}/{COMMIT_FILE}" not in kept:
-                small[posixpath.join(folder, COMMIT_FILE)] = _COMMITTED
-        self._small = small | {STEP_METADATA: _step_metadata(base, handlers)}
-        self.files += [file for store in self._stores.values() for file in store.files]
-        self.files += [
-            OutputFile(f"{self.draft}/{name}", [Copy(Extent(path, 0, base.files[path].size))])
-            for name, path in kept.items()
-            if base and name not in stale and name not in self._small
-        ]
-
-    def owns(self, name: str) -> bool:
-        """A file that came along from the source counts too, since this run writes it again."""
-        return name in self._carried or self._old_files.owns(name)
-
-    def metadata(self, checksums: Checksums) -> Mapping[str, bytes]:
-        files = {
-            item.label(name): data
-            for item, store in self._stores.items()
-            for name, data in store.metadata(checksums).items()
-        }
-        return files | self._small
+def write(request: WriteRequest) -> StepOutput:
+    base, path = request.base, _step_path(request)
+    assert base is None or isinstance(base, StepCheckpoint)
+    placement = Placement(request, base)
+    edit = placement.edit
+    specs, described = _spec_files(request, base, placement)
+    edit.files |= specs | _layouts_note(base, placement, described)
+    if base and not request.into and CONFIG_FILE in base.stored.files:
+        edit.files |= _keras_config(request, base, placement)
+    if request.history is not None:
+        edit.files[steps.HISTORY_NOTE] = request.history.encode()
+    # The job's record describes the old stacks, and our layouts note takes its place.
+    custom = edit.metadata.get("custom_metadata")
+    if isinstance(custom, dict):
+        edit.metadata["custom_metadata"] = {k: v for k, v in custom.items() if k != RECORD_KEY}
+    output = StepOutput(path, edit, request.streaming)
+    output.table_keys, output.slot_keys = placement.table_keys, placement.slot_keys
+    output.uses_id_limits = bool(described & placement.stacks.keys())
+    return output
 
 
 def _step_path(request: WriteRequest) -> str:
-    folder = request.destination
-    origins = (at.path for at in (request.base, request.source) if isinstance(at, StepCheckpoint))
-    name = next(filter(steps.split_name, map(posixpath.basename, origins)), "0")
-    prefix, number = (steps.split_name(name) or ("", 0))[0], request.step
-    digits = name.removeprefix(prefix)
-    name = f"{prefix}{number:0{len(digits) if digits.startswith('0') else 0}}"
-    if steps.is_step(folder):
-        raise RefusedError(
-            f"{folder} is a step. Name the manager's folder that the new step goes into."
-        )
-    if storage.stat(folder):
-        raise RefusedError(f"{folder} is a file, and Orbax steps go into a folder.")
-    for latest in steps.numbered(folder)[:1]:
-        if (steps.split_name(latest) or ("", 0))[1] > number:
-            request.remarks.warnings.append(
-                f"{folder} holds the later step {latest}, so a job would resume from that and not "
-                f"from {name}. --step chooses the number."
+    folder, origins = request.destination, (request.base, request.source)
+    models = [origin.path for origin in origins if isinstance(origin, StepCheckpoint)]
+    path = steps.new_step(folder, request.step, models)
+    if later := steps.later_step(folder, request.step):
+        request.remarks.add(LATER_STEP(folder=folder, later=later, name=posixpath.basename(path)))
+    return path
+
+
+def _spec_files(
+    request: WriteRequest, base: StepCheckpoint | None, placement: Placement
+) -> tuple[dict[str, bytes], set[str]]:
+    """Returns the spec files that change, and the embeddings that a spec describes."""
+    old = base.descriptions if base else {}
+    file_of = {name: found.spec_file for name, found in old.items() if found.spec_file}
+    up_to_date = (old[n].specs[0].num_sparsecores == old[n].layouts[0].cores for n in file_of)
+    if request.into and all(up_to_date):
+        return _with_new_limits(base, file_of, placement) if base else {}, set(file_of)
+    files = _remaining_specs(base, file_of, set(placement.vacated)) if base else {}
+    history, described = History(request.source), set()
+    for number, (embedding, stacks) in enumerate(placement.stacks.items()):
+        homes = [t.source.embedding for stack in stacks for t, _ in stack.members if t.source]
+        file = next((file_of[name] for name in (embedding, *homes) if name in file_of), None)
+        if base is None:
+            file = f"{steps.SPEC_ITEM}{f'_{number + 1}' if number else ''}/{steps.PROTO_FILE}"
+        if file is None or is_for_keras(embedding, placement.homes):
+            continue
+        described.add(embedding)
+        measured = {stack.name: stack.id_limits for stack in stacks}
+        for stack in describe_stacks(stacks, history):
+            if limits := measured[stack.stack_name]:
+                set_id_limits(stack, limits)
+            if files.setdefault(file, {}).setdefault(stack.stack_name, stack) != stack:
+                raise RefusedError(
+                    f"{file} would describe stack {stack.stack_name!r} in two ways, since "
+                    f"{embedding!r} shares it with another embedding. Convert both alike."
+                )
+    texts = {}
+    for file, by_name in files.items():
+        if not by_name:
+            for_keras = any(
+                is_for_keras(embedding, placement.homes) for embedding in placement.stacks
             )
-    return f"{folder}/{name}"
+            raise RefusedError(
+                f"--key leaves no table for JAX's {file} to describe. To move these tables to "
+                "keras-rs, give --into with a checkpoint of that job."
+                if for_keras
+                else f"--drop leaves no table for {file} to describe."
+            )
+        message = EmbeddingSpec(stacked_table_specs=by_name.values())
+        texts[file] = text_format.MessageToString(message).encode()
+    return texts, described
 
 
-def _step_metadata(base: StepCheckpoint | None, handlers: dict[str, str]) -> bytes:
-    blank: Json = {"metrics": {}, "performance_metrics": {}, "custom_metadata": {}}
-    stored = base.metadata if base and base.metadata else blank
-    old = stored.get("item_handlers") or {}
-    if "" in handlers:
-        return to_json({**stored, "item_handlers": old or _TREE_HANDLER})
-    if base and not old:
-        return to_json({**stored, "item_handlers": None})
-    return to_json({**stored, "item_handlers": handlers | old})
+def _with_new_limits(
+    base: StepCheckpoint, file_of: dict[str, str], placement: Placement
+) -> dict[str, bytes]:
+    """Returns those specs of `--into` that get measured limits. The rest of them is right."""
+    changed: dict[str, EmbeddingSpec] = {}
+    for embedding, file in file_of.items():
+        measured = {s.name: s.id_limits for s in placement.stacks.get(embedding, ())}
+        if any(measured.values()):
+            message = changed.setdefault(file, copy.deepcopy(base.spec_files[file]))
+            for stack in message.stacked_table_specs:
+                if limits := measured.get(stack.stack_name):
+                    set_id_limits(stack, limits)
+    return {file: text_format.MessageToString(m).encode() for file, m in changed.items()}
+
+
+def _remaining_specs(
+    base: StepCheckpoint, file_of: dict[str, str], leaving: set[str]
+) -> dict[str, dict[str, StackSpec]]:
+    """Returns what remains of the specs that these embeddings leave, by file and stack."""
+    users: dict[tuple[str, str], set[str]] = {}
+    for name, file in file_of.items():
+        for stack in base.descriptions[name].specs:
+            users.setdefault((file, stack.stack_name), set()).add(name)
+    gone = {entry for entry, names in users.items() if names <= leaving}
+    return {
+        file: {
+            stack.stack_name: stack
+            for stack in base.spec_files[file].stacked_table_specs
+            if (file, stack.stack_name) not in gone
+        }
+        for name, file in file_of.items()
+        if name in leaving
+    }
+
+
+def _layouts_note(
+    base: StepCheckpoint | None, placement: Placement, described: set[str]
+) -> dict[str, bytes]:
+    """Returns our note if there is no spec, or if a spec could be taken for another embedding's."""
+    old = base.descriptions if base else {}
+    layouts = {name: old[name].layouts for name in old if name not in placement.vacated}
+    for name, stacks in placement.stacks.items():
+        layouts[name] = [layout for stack in stacks for layout in stack.layouts]
+    if not layouts or (len(layouts) == 1 and layouts.keys() <= described):
+        return {}
+    return {steps.LAYOUTS_NOTE: encode_note(layouts)}
+
+
+def _keras_config(
+    request: WriteRequest, base: StepCheckpoint, placement: Placement
+) -> dict[str, bytes]:
+    """Returns the model's config with the new tables, since `load_model` builds layers from it."""
+    unlisted = [
+        table.name
+        for stack in request.stacks
+        for table, layout in stack.members
+        if table.source and table.source.plain
+        if layout.topology or table.shape != table.source.shape
+    ]
+    if unlisted:
+        request.remarks.add(STALE_CONFIG(tables=unlisted))
+    if not base.keras_config:
+        return {}
+    layers = {
+        base.homes[name].path[-1]: placement.stacks.get(name, [])
+        for name in placement.vacated
+        if name in base.keras_layers
+    }
+    config = edited_config(base.keras_config, layers, request.remarks).decode()
+    return {CONFIG_FILE: to_json(read_json(f"{base.path}/{CONFIG_FILE}") | {CONFIG_KEY: config})}

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from reshard.containers.orbax.items import STRINGS, Item, count_devices, count_mesh
-from reshard.containers.orbax.stored import Path, parsing, read_json
+from reshard.containers.orbax.items import STRINGS, Item
+from reshard.containers.orbax.shardings import count_devices, count_mesh
+from reshard.containers.orbax.stored import Leaves, Path
 from reshard.conventions.keras_rs.names import parse_variable, variable_name
 from reshard.layout.optimizers import PARAMETERS
-from reshard.storage.base import FileInfo
 
 CONFIG_FILE, CONFIG_KEY = f"model_config/{STRINGS}", "config"
+RECORD_KEY = "reshard_layouts"
+"""Where our callback records the layouts in a step's custom metadata, by the layer's name."""
 MESH_AXIS = "sparsecore"
 PLAIN = "embeddings"
 """The weight of an `Embedding` layer, which is what keras-rs makes of a table off SparseCore."""
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
-
-Leaves = dict[str, dict[str, Path]]
-"""By stack, and then by slot."""
 
 
 def is_keras(path: Sequence[str]) -> bool:
     return any(key in _WEIGHTS for key in path)
 
 
-def leaf(stack: str, slot: str, sharded: bool) -> Path:
-    """Below the layer. Keras ignores the slots of a plain table, since its optimizer has others."""
+def below_layer(stack: str, slot: str, sharded: bool) -> Path:
+    """Returns the keys that lead from a layer to a stack or a slot.
+
+    Keras ignores the slots of a plain table, since its optimizer has others.
+    """
     name = variable_name(stack, slot)
     if sharded:
         return (name,)
@@ -33,7 +35,7 @@ def leaf(stack: str, slot: str, sharded: bool) -> Path:
 
 
 def find_stacks(item: Item) -> dict[Path, Leaves]:
-    """By the path of each layer."""
+    """Returns the leaves of the stacks, by the path of their layer."""
     found: dict[Path, Leaves] = {}
     for path in item.arrays:
         if path and (parsed := parse_variable(path[-1])):
@@ -42,7 +44,7 @@ def find_stacks(item: Item) -> dict[Path, Leaves]:
 
 
 def find_plain(item: Item, layer: Path, tables: Iterable[str]) -> Leaves:
-    """The tables that `leaf` put below a layer unsharded."""
+    """Returns the leaves of the tables that we stored below a layer unsharded."""
     found: Leaves = {name: {} for name in tables}
     for path in item.arrays:
         if path[:-2] == layer and path[-2] in found and path[-1].startswith(PLAIN):
@@ -53,7 +55,7 @@ def find_plain(item: Item, layer: Path, tables: Iterable[str]) -> Leaves:
 
 
 def count_job_devices(item: Item, table: Path) -> int | None:
-    """keras-rs spreads a stack over a mesh of all devices, whatever its recorded partitioning."""
+    """Counts the job's devices. A stack lies on all of them, whatever its partitioning says."""
     sharding = item.sharding(table)
     if sharding:
         return count_mesh(sharding, MESH_AXIS) or count_devices(sharding)
@@ -62,9 +64,6 @@ def count_job_devices(item: Item, table: Path) -> int | None:
     return rows // share if 0 < share < rows and rows % share == 0 else None
 
 
-def read_config(step: str, files: Mapping[str, FileInfo]) -> str | None:
-    if CONFIG_FILE not in files:
-        return None
-    with parsing(f"{step}/{CONFIG_FILE}"):
-        config = read_json(f"{step}/{CONFIG_FILE}").get(CONFIG_KEY)
-    return config if isinstance(config, str) else None
+def layer_of_plain_table(weight: Path) -> Path:
+    """Returns the `DistributedEmbedding` that holds a plain table off SparseCore, or would."""
+    return weight[:-2] if weight[3:] else (weight[0], "embedding")
