@@ -64,6 +64,15 @@ def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def objects(value: object) -> Iterator[dict[str, Any]]:
+    """Yields every mapping in decoded JSON, however deep it lies."""
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    for child in value if isinstance(value, list) else ():
+        yield from objects(child)
+
+
 def opaque(key: str, extent: Extent, dtype: str = "bytes") -> Tensor:
     """Bytes that are only ever copied and compared."""
     return Tensor.of(key, dtype, 0, (), [Chunk((), (), extent)])

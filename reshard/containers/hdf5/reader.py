@@ -21,14 +21,14 @@ h5py = import_extra("h5py", "keras", "A Keras file")
 
 _BUFFER_BYTES = 32 * KIB
 _HELD_BYTES = 32 * MIB
-"""What may be decoded into memory, for the datasets that are not one run of bytes."""
+"""The most that is decoded into memory, for the datasets that are not one run of bytes."""
 _HEAP, _HEAP_ENTRY = b"GCOL\x01", struct.Struct("<H6xQ")
 # h5py reports the library's failures as any of these.
 _HDF5_ERRORS = (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError)
 
 
 class _Guarded(io.BufferedReader):
-    """HDF5 loops for ever over a heap of strings that has a zeroed entry, so we look first."""
+    """Checks each heap of strings as it is read, since HDF5 loops for ever on a zeroed entry."""
 
     def readinto(self, buffer: Any) -> int:
         start, count = self.tell(), super().readinto(buffer)
@@ -38,21 +38,21 @@ class _Guarded(io.BufferedReader):
         return count
 
     def _check_heap(self, start: int) -> None:
-        """Its header has the form of an entry. The entry numbered 0 is the free space."""
-        at, stop = start + _HEAP_ENTRY.size, start + self._entry(start)[1]
-        while at + _HEAP_ENTRY.size <= stop:
-            number, size = self._entry(at)
+        # The header has the form of an entry, and the entry numbered 0 is the free space.
+        offset, stop = start + _HEAP_ENTRY.size, start + self._entry(start)[1]
+        while offset + _HEAP_ENTRY.size <= stop:
+            number, size = self._entry(offset)
             if not number and size < _HEAP_ENTRY.size:
-                raise ValueError(f"its heap of strings is broken at byte {at:,}")
-            at += _HEAP_ENTRY.size + round_up(size, 8) if number else size
+                raise ValueError(f"its heap of strings is broken at byte {offset:,}")
+            offset += _HEAP_ENTRY.size + round_up(size, 8) if number else size
 
-    def _entry(self, at: int) -> tuple[int, ...]:
-        self.seek(at)
+    def _entry(self, offset: int) -> tuple[int, ...]:
+        self.seek(offset)
         return _HEAP_ENTRY.unpack(self.read(_HEAP_ENTRY.size).ljust(_HEAP_ENTRY.size, b"\0"))
 
 
 def read_hdf5(extent: Extent) -> tuple[Tree, dict[str, Tensor]]:
-    """`extent` is a whole file, or a member of an archive."""
+    """Reads the tree and the tensors of a whole file, or of a member of an archive."""
     path = extent.file_name
     with storage.store_for(path).reader() as reader:
         window = Window(reader, path, extent.offset, extent.size)
@@ -69,6 +69,8 @@ def read_hdf5(extent: Extent) -> tuple[Tree, dict[str, Tensor]]:
 
 
 class _Walk:
+    """Collects the groups and datasets of an open file."""
+
     def __init__(self, extent: Extent) -> None:
         self.tree = Tree()
         self.tensors: dict[str, Tensor] = {}

@@ -1,8 +1,7 @@
-"""What an HDF5 file holds, and how Keras arranges a model's variables in it."""
+"""The groups and datasets of an HDF5 file, and the paths at which Keras stores variables."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,16 +9,11 @@ from typing import Any
 import numpy as np
 
 from reshard.model.output import Copy, Rows
-from reshard.model.target import Matrix
-from reshard.model.tensor import Tensor
 
 VARS = "vars"
-OFF_SPARSECORE = "_default_device_embedding_layers"
-"""Below a `DistributedEmbedding`, the ordinary layers that hold its other tables."""
-_VARIABLE = re.compile(r"(?:(.*)/)?vars/(\d{1,9})", re.DOTALL)
 
 Attributes = Mapping[str, tuple[Any, "np.dtype[Any]"]]
-"""Each value, with the type in which it is stored."""
+"""Each attribute's value, with the type in which it is stored."""
 
 
 @dataclass(frozen=True)
@@ -30,15 +24,14 @@ class Dataset:
     """None for text, which HDF5 keeps in a heap of its own, and for a dataset with no cells."""
     attributes: Attributes = field(default_factory=dict)
     value: Any = None
-    """Stands in for `data`."""
+    """The cells themselves, where `data` is None."""
 
     @classmethod
-    def of(cls, matrix: Matrix) -> Dataset:
-        rows = Rows(matrix, 0, matrix.shape[0])
-        if matrix.dtype == "bfloat16":
+    def of(cls, shape: tuple[int, ...], dtype: str, data: Copy | Rows) -> Dataset:
+        if dtype == "bfloat16":
             # HDF5 has no such type, so Keras stores raw bytes and names the type beside them.
-            return cls(matrix.shape, np.dtype("V2"), rows, {"dtype": text_attribute("bfloat16")})
-        return cls(matrix.shape, np.dtype(matrix.dtype), rows)
+            return cls(shape, np.dtype("V2"), data, {"dtype": _text_attribute("bfloat16")})
+        return cls(shape, np.dtype(dtype), data)
 
     @property
     def nbytes(self) -> int:
@@ -48,19 +41,39 @@ class Dataset:
 @dataclass
 class Tree:
     groups: dict[str, Attributes] = field(default_factory=dict)
-    """By path. The root's is ""."""
+    """The attributes of each group, by its path. The root's path is ""."""
     datasets: dict[str, Dataset] = field(default_factory=dict)
 
     def attribute(self, group: str, name: str) -> str | None:
+        """Returns an attribute of a group, if it is there and is text."""
+        return next(iter(self.texts(group, name)), None)
+
+    def texts(self, group: str, name: str) -> list[str]:
+        """Returns the text in an attribute of a group, which may be a list."""
         value = self.groups.get(group, {}).get(name, (None,))[0]
-        return value if isinstance(value, str) else None
+        entries = value.ravel() if isinstance(value, np.ndarray) else [value]
+        found = (e.decode(errors="replace") if isinstance(e, bytes) else e for e in entries)
+        return [entry for entry in found if isinstance(entry, str)]
+
+    def set_attribute(self, group: str, name: str, text: str | None) -> None:
+        """Sets an attribute of a group, or removes it if `text` is None."""
+        attributes = self.groups[group] = dict(self.groups.get(group, {}))
+        if text is None:
+            attributes.pop(name, None)
+        else:
+            attributes[name] = _text_attribute(text)
 
     def layer_name(self, layer: str) -> str | None:
-        """The name that the job gave it. Its path comes from an attribute or a class instead."""
+        """Returns the name that the job gave a layer. Its path comes from an attribute or class."""
         return self.attribute(join(layer, VARS), "name")
 
+    @property
+    def is_legacy(self) -> bool:
+        """Whether the file has the form of Keras 2, which names variables and numbers none."""
+        return any("layer_names" in self.groups.get(path, {}) for path in ("", "model_weights"))
 
-def text_attribute(text: str) -> tuple[str, np.dtype[Any]]:
+
+def _text_attribute(text: str) -> tuple[str, np.dtype[Any]]:
     return text, np.dtype(object, metadata={"vlen": str})
 
 
@@ -72,15 +85,6 @@ def variable_path(layer: str, index: int) -> str:
     return join(layer, VARS, index)
 
 
-def variables_by_layer(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
-    """The variables that each layer or optimizer owns itself, in the order of its own list."""
-    numbered: dict[str, dict[int, Tensor]] = {}
-    for path, tensor in tensors.items():
-        if match := _VARIABLE.fullmatch(path):
-            numbered.setdefault(match[1] or "", {})[int(match[2])] = tensor
-    return {layer: [found[n] for n in sorted(found)] for layer, found in numbered.items()}
-
-
-def is_optimizer(variables: list[Tensor]) -> bool:
-    """Every Keras optimizer begins its list with a count of steps."""
-    return variables[0].shape == () and variables[0].dtype.startswith("int")
+def layer_of(path: str) -> str:
+    """Returns the path of the layer that owns the numbered variable at `path`."""
+    return path.rpartition("/")[0].removesuffix(VARS).removesuffix("/")

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from reshard.containers.parsing import count, counts, expect, parsing, text
+from reshard.containers.parsing import count, counts, expect, objects, parsing, text
 from reshard.conventions.keras_rs.stacking import LayerConfig, TableConfig
 from reshard.errors import listing
 from reshard.layout import optimizers
 from reshard.model.target import Stack
 from reshard.remarks import Remarks
+from reshard.remarks.keras import CONFIG_OUT_OF_DATE, CONFIG_UPDATED
 
 Json = dict[str, Any]
 KIND = "a Keras model's config"
@@ -37,24 +38,15 @@ _SETTINGS: dict[str, dict[str, float]] = {
 
 
 def layer_configs(config_json: bytes | str, origin: str) -> dict[str, LayerConfig]:
-    """By the layer's name. A name that two layers have says nothing, and is left out."""
+    """Returns each layer's config by its name, but leaves out a name that two layers have."""
     with parsing(origin, KIND):
         layers = list(_layers(json.loads(config_json)))
         uses = Counter(text(layer["name"]) for layer in layers)
         return {layer["name"]: _parse(layer) for layer in layers if uses[layer["name"]] == 1}
 
 
-def objects(value: object) -> Iterator[Json]:
-    """Every mapping in a config, however deep."""
-    if isinstance(value, dict):
-        yield value
-        value = list(value.values())
-    for child in value if isinstance(value, list) else ():
-        yield from objects(child)
-
-
 def _layers(model: object) -> Iterator[Json]:
-    return (at for at in objects(model) if {"name", "tables", "feature_configs"} <= at.keys())
+    return (each for each in objects(model) if {"name", "tables", "feature_configs"} <= each.keys())
 
 
 def _untupled(value: Any) -> Any:
@@ -63,7 +55,7 @@ def _untupled(value: Any) -> Any:
 
 
 def _features(nested: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Json]]:
-    """Each feature with its path, in the order in which Keras flattens them."""
+    """Yields each feature with its path, in the order in which Keras flattens them."""
     nested = _untupled(nested)
     if isinstance(nested, dict) and isinstance(nested.get("name"), str):
         yield ".".join(path), nested
@@ -131,14 +123,14 @@ def _optimizer(stored: Any) -> tuple[str | None, Hashable]:
 def edited_config(
     config_json: bytes | str, layers: Mapping[str, Sequence[Stack]], remarks: Remarks
 ) -> bytes:
-    """The config with the tables' new names, shapes and stacks. `layers` is by the layer's name."""
+    """Returns the config with the new names, shapes and stacks of the layers that are named."""
     model = json.loads(config_json)
     for layer in _layers(model):
         if layer["name"] in layers:
             _edit_layer(layer, layers[layer["name"]], remarks)
     if model == json.loads(config_json):
         return config_json.encode() if isinstance(config_json, str) else config_json
-    remarks.changes.append("Updated the model's config.")
+    remarks.add(CONFIG_UPDATED())
     return json.dumps(model).encode()
 
 
@@ -163,17 +155,14 @@ def _edit_layer(layer: Json, stacks: Sequence[Stack], remarks: Remarks) -> None:
         elif names_are_stale or set(_parse(layer).layouts(topology)) != layouts:
             known = {entry["name"] for entry in layer["tables"]}
             shared = (stack for stack in stacks if stack.name != stack.layouts[0].name)
-            listed = ([at.name for at in stack.layouts if at.name in known] for stack in shared)
+            listed = ([t.name for t in stack.layouts if t.name in known] for stack in shared)
             layer["table_stacking"] = list(filter(None, listed)) or None
     if causes := _stale_parts(layer, stacks):
-        remarks.warnings.append(
-            f"The config of layer {layer['name']!r} is out of date: {'; '.join(causes)}. Build the "
-            "model in code and call load_weights, since load_model would build the old one."
-        )
+        remarks.add(CONFIG_OUT_OF_DATE(layer=layer["name"], causes="; ".join(causes)))
 
 
 def _stale_parts(layer: Json, stacks: Sequence[Stack]) -> list[str]:
-    """What only the model's own code can put right."""
+    """Lists the changes that the config cannot follow, since they lie in the model's code."""
     tables = {table.name: table for stack in stacks for table, _ in stack.members}
     configured = {table.name: table for table in _parse(layer).tables}
     sharded = any(stack.topology for stack in stacks)

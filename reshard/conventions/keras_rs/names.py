@@ -10,6 +10,8 @@ from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 from reshard.layout.table import TableLayout, by_stack
 
 ITERATION = "iteration"
+OFF_SPARSECORE = "_default_device_embedding_layers"
+"""The attribute of the layer that holds its other tables, as ordinary layers."""
 OPTIMIZERS = {name: optimizers.SLOTS[name] for name in ("sgd", "adagrad", "adam", "ftrl")}
 """The optimizers that keras-rs accepts, each with its slots in the order of their variables."""
 
@@ -29,15 +31,15 @@ def variable_name(stack: str, slot: str) -> str:
 
 
 def parse_variable(name: str) -> tuple[str, str] | None:
-    """The stack and the slot that a variable holds, if it is one of those."""
+    """Returns the stack and the slot that a variable holds, or None for any other variable."""
     if match := _VARIABLE.fullmatch(name):
         return match["stack"], _OUR_SLOTS.get(match["slot"], match["slot"]) or PARAMETERS
     return None
 
 
 def in_variable_order(layouts: Iterable[TableLayout]) -> list[list[TableLayout]]:
-    """The layer meets its tables in name order, and makes a stack when it meets its first."""
-    return sorted(by_stack(layouts).values(), key=lambda stack: min(at.name for at in stack))
+    """Groups layouts into stacks, sorted as the layer sorts them: by their least table name."""
+    return sorted(by_stack(layouts).values(), key=lambda stack: min(t.name for t in stack))
 
 
 def initial_value(slot: str) -> float:

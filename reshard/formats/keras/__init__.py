@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from reshard import storage
+from reshard.containers.hdf5 import LEGACY_SUFFIXES, SUFFIXES
 from reshard.containers.paths import files_ending
 from reshard.formats.base import Format
 from reshard.layout.table import TableLayout
@@ -14,20 +15,17 @@ from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, StackingHints
 from reshard.remarks import Remarks
 
-WEIGHTS, INDEX, ARCHIVE = ".weights.h5", ".weights.json", ".keras"
-LEGACY = (".h5", ".hdf5")
-
 
 class Keras(Format):
     name = "keras"
-    suffixes = (WEIGHTS, INDEX, ARCHIVE)
+    suffixes = SUFFIXES
     holds_stacks = True
     prefers_stacks = True
     zero_accumulators = False
 
     def recognizes(self, path: str) -> bool:
         if storage.stat(path):
-            return path.endswith((*self.suffixes, *LEGACY))
+            return path.endswith((*self.suffixes, *LEGACY_SUFFIXES))
         return bool(files_ending(path, self.suffixes))
 
     def read(self, path: str, options: ReadOptions) -> Checkpoint:
@@ -43,7 +41,7 @@ class Keras(Format):
     def rehome(
         self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
     ) -> Sequence[EditedTable]:
-        from reshard.formats.keras.placement import rehome
+        from reshard.formats.keras.tree_edits import rehome
 
         return rehome(tables, source, key)
 

@@ -1,9 +1,9 @@
-"""What we record in a file that we write, so that it describes itself. Keras ignores it."""
+"""The note in a Keras file that describes its tables. Keras ignores it, and never copies it."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,18 +11,15 @@ from reshard.containers.hdf5.tree import Tree
 from reshard.containers.parsing import count, expect, json_object, parsing, text
 from reshard.conventions.keras_rs.names import OPTIMIZERS
 from reshard.conventions.keras_rs.stacking import lay_out_stack
+from reshard.conventions.keras_rs.stacks import DescribedStack
 from reshard.errors import RefusedError
-from reshard.layout.table import TableLayout, find_fault
+from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.table import find_fault
 from reshard.layout.topology import Topology
 
-ATTRIBUTE = "_reshard_tables"
+ATTRIBUTE, HISTORY = "_reshard_tables", "_reshard_history"
+"""The attributes of the root group that hold the note, and the checkpoint's history."""
 VERSION = 1
-
-
-@dataclass(frozen=True)
-class NotedStack:
-    layouts: Sequence[TableLayout]
-    optimizer: str
 
 
 @dataclass(frozen=True)
@@ -32,19 +29,26 @@ class NotedTable:
     layer: str
     name: str
     keys: Mapping[str, str]
-    """By slot, PARAMETERS included."""
+    """The key of each slot, PARAMETERS included."""
 
 
 @dataclass
 class Note:
-    stacks: dict[str, list[NotedStack]] = field(default_factory=dict)
-    """By layer, in the order of their variables."""
-    tables: list[NotedTable] = field(default_factory=list)
+    stacks: dict[str, list[DescribedStack]] = field(default_factory=dict)
+    """The stacks of each layer, in the order of their variables."""
+    tables: dict[str, NotedTable] = field(default_factory=dict)
+    """The unsharded tables, by their keys."""
+    by_job: bool = False
+    """Whether the job wrote it as it saved, and not a conversion."""
 
-    def serialize(self) -> str:
+    def serialize(self) -> str | None:
+        """Returns the note as JSON, or None if it says nothing."""
         stacks = {layer: list(map(_to_json, noted)) for layer, noted in self.stacks.items()}
-        tables = [vars(table) for table in self.tables]
-        return json.dumps({"version": VERSION, "stacks": stacks, "tables": tables}, sort_keys=True)
+        tables = [vars(table) for table in self.tables.values()]
+        note = {"version": VERSION, "stacks": stacks, "tables": tables}
+        if self.by_job:
+            note["by_job"] = True
+        return json.dumps(note, sort_keys=True) if stacks or tables else None
 
 
 def read_note(tree: Tree, path: str) -> Note:
@@ -56,7 +60,7 @@ def read_note(tree: Tree, path: str) -> Note:
             raise RefusedError(f"{path} was written by a newer sparsecore-reshard. Upgrade it.")
         stacks = {k: list(map(_from_json, v)) for k, v in expect(note["stacks"], dict).items()}
         for noted in stacks.values():
-            if fault := find_fault(at for stack in noted for at in stack.layouts):
+            if fault := find_fault(layout for stack in noted for layout in stack.layouts):
                 raise ValueError(fault)
         tables = [
             NotedTable(
@@ -66,10 +70,10 @@ def read_note(tree: Tree, path: str) -> Note:
             )
             for table in note["tables"]
         ]
-    return Note(stacks, tables)
+        return Note(stacks, {t.keys[PARAMETERS]: t for t in tables}, note.get("by_job") is True)
 
 
-def _to_json(stack: NotedStack) -> dict[str, object]:
+def _to_json(stack: DescribedStack) -> dict[str, object]:
     first = stack.layouts[0]
     assert first.topology
     return {
@@ -81,9 +85,9 @@ def _to_json(stack: NotedStack) -> dict[str, object]:
     }
 
 
-def _from_json(stack: Any) -> NotedStack:
+def _from_json(stack: Any) -> DescribedStack:
     topology = Topology(count(stack["devices"]), count(stack["cores_per_device"]))
     shapes = {text(name): (count(rows), count(width)) for name, rows, width in stack["tables"]}
     if text(stack["optimizer"]) not in OPTIMIZERS:
         raise ValueError(f"keras-rs has no optimizer {stack['optimizer']!r}")
-    return NotedStack(lay_out_stack(text(stack["name"]), shapes, topology), stack["optimizer"])
+    return DescribedStack(lay_out_stack(text(stack["name"]), shapes, topology), stack["optimizer"])

@@ -2,114 +2,122 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from reshard.containers.hdf5.files import CONFIG, Stored, open_stored
-from reshard.containers.hdf5.tree import VARS, join, variable_path, variables_by_layer
+from reshard.containers.hdf5.files import CONFIG, MODEL_WEIGHTS, SHARD, ModelFiles, open_model
+from reshard.containers.hdf5.tree import VARS, layer_of
 from reshard.containers.parsing import opaque, parsing
-from reshard.conventions.keras import plain
-from reshard.conventions.keras_rs import stacks
-from reshard.conventions.keras_rs.config import layer_configs
-from reshard.conventions.keras_rs.finding import Undescribed
-from reshard.conventions.keras_rs.names import ITERATION
+from reshard.conventions.keras.config import ModelConfig
+from reshard.conventions.keras.variables import ModelVariables
+from reshard.conventions.keras_rs.config import KIND, layer_configs
 from reshard.conventions.keras_rs.stacking import LayerConfig
-from reshard.conventions.keras_rs.stacks import StackedLayer
+from reshard.conventions.keras_rs.stacks import StackedLayer, find_stacked_layer
 from reshard.errors import DamagedError, RefusedError, listing
-from reshard.formats.keras.note import Note, read_note
+from reshard.formats.describer import Describer
+from reshard.formats.keras.note import HISTORY, Note, read_note
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.tensor import Tensor
+from reshard.remarks import keras as kinds
+from reshard.remarks.core import Names, Remark
+from reshard.remarks.requests import LATEST_CHOSEN
 
-_TPU_LAYER = re.compile(r"(distributed|tpu)_embedding(_\d+)?")
+_TPU_LAYER = re.compile(r"(distributed|(partial_)?tpu)_embedding(_\d+)?")
+_TPU_CLASSES = ("DistributedEmbedding", "TPUEmbedding", "PartialTPUEmbedding")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class KerasCheckpoint(Checkpoint):
-    stored: Stored
+    stored: ModelFiles
+    variables: ModelVariables
     note: Note
     layers: Mapping[str, StackedLayer]
-    """Those that hold stacks, by path."""
+    """The layers that hold stacks, by path."""
     keras_layers: Mapping[str, LayerConfig | None]
-    unclaimed: Sequence[Tensor]
-    """An optimizer's variables that can belong only to a stack, and that no flag accounts for."""
+    """The config of each of those layers, if the model's has it."""
 
     @property
     def is_legacy(self) -> bool:
-        return _is_legacy(self.stored)
+        return self.stored.tree.is_legacy
 
 
 def read(path: str, options: ReadOptions) -> KerasCheckpoint:
-    stored = open_stored(path)
-    path, note = stored.path, read_note(stored.tree, stored.path)
-    configs = layer_configs(stored.config, f"{CONFIG} of {path}") if stored.config else {}
-    variables = _numbered_variables(stored)
-    layers = _stacked_layers(stored, variables, configs, note, options)
-    by_layer = {layer: configs.get(stored.tree.layer_name(layer) or "") for layer in layers}
-    tables, obstacles = _noted_plain_tables(stored, note), []
-    described = _by_path(options, stored, layers)
-    for name, layer in layers.items():
-        try:
-            if name in note.stacks:
-                tables += stacks.noted_tables(layer, note.stacks[name], path)
-            else:
-                tables += stacks.described_tables(layer, by_layer[name], described, path)
-        except Undescribed as request:
-            obstacles.append(str(request))
+    stored = open_model(path)
+    tree, note = stored.tree, read_note(stored.tree, stored.path)
+    configs = layer_configs(stored.config or "{}", f"{CONFIG} of {stored.path}")
+    with parsing(stored.path, KIND):
+        model = ModelConfig(stored.config)
+        variables = ModelVariables(tree, stored.tensors, stored.variables(), model)
+    found = itertools.starmap(find_stacked_layer, variables.layers.items())
+    possible = {layer.path: layer for layer in found if layer}
+    layers = _stacked_layers(stored, variables, possible, configs, note, options)
+    by_layer = {layer: configs.get(tree.layer_name(layer) or "") for layer in layers}
+    reader = _StackReader(stored.path, note, _with_layouts_by_path(options, stored, layers))
+    stacked = [table for key, own in layers.items() for table in reader.tables(own, by_layer[key])]
+    hints = variables.table_hints()
     # Not even --keep makes a table of what may be a stack.
-    possible = filter(None, (stacks.find_stacked_layer(*entry) for entry in variables.items()))
-    in_stacks = {matrix.key for layer in possible for matrix in layer.matrices}
-    hints = plain.table_hints(stored, variables)
-    tables = _with_named(
-        tables, _named(stored, hints, in_stacks, options), stored, variables, options
-    )
-    taken = {tensor.key for table in tables for tensor in table.all_tensors}
-    others = _others(stored, layers, taken)
-    missing = _left_out(stored, configs)
-    accounted = {*options.keep, *options.slots.values()}
+    in_stacks = {matrix for layer in possible.values() for matrix in layer.matrices}
+    plain = _plain_tables(stored, note, _named_tensors(stored, hints, in_stacks, options))
+    tables = [*plain, *stacked]
+    others = _others(stored, layers, tables)
+    stacks = dict.fromkeys(table.tensors[PARAMETERS] for table in stacked)
+    claims = variables.stack_claims(stacks, in_stacks)
+    for table in plain:
+        if table.plain:
+            claims += variables.claims(table.tensors[PARAMETERS], stored.first_rows)
+    missing = _tables_not_saved(stored, variables, configs, model)
+    has_tables = bool(tables or hints)
     return KerasCheckpoint(
         format="keras",
-        path=path,
+        path=stored.path,
         tables=tables,
         others=others,
+        claims=[claim for claim in claims if claim.part.tensor.key in others],
         files=stored.files,
+        assets=stored.assets,
+        history=tree.attribute("", HISTORY),
         bookkeeping=[opaque(name, extent) for name, extent in stored.companions.items()],
-        notes=[*stored.notes, *(missing if tables or hints else ())],
-        obstacles=[*obstacles, *(() if tables or hints else missing)],
-        used_given_layouts=not layers.keys() <= note.stacks.keys(),
+        notes=[
+            *_how_chosen(path, stored),
+            *reader.describer.notes,
+            *(missing if has_tables else ()),
+        ],
+        obstacles=[*reader.obstacles, *(each.message for each in missing if not has_tables)],
+        used_given_layouts=reader.describer.used_given_layouts,
         table_hints={name: key for name, key in hints.items() if key in others},
         stored=stored,
+        variables=variables,
         note=note,
         layers=layers,
         keras_layers=by_layer,
-        unclaimed=[t for t in _state_of_stacks(layers, variables) if t.key not in accounted],
     )
 
 
-def _numbered_variables(stored: Stored) -> dict[str, list[Tensor]]:
-    variables = variables_by_layer(stored.tensors)
-    for layer, own in variables.items():
-        if [tensor.key for tensor in own] != [variable_path(layer, n) for n in range(len(own))]:
-            raise DamagedError(
-                f"{stored.path} is damaged: a variable of {layer!r} is missing from its numbered "
-                "list. Use another copy of it."
-            )
-    return variables
+def _how_chosen(path: str, stored: ModelFiles) -> list[Remark]:
+    """Says which file is read, where that is not plain from the path that was given."""
+    if path == stored.path or stored.path == f"{path}/{MODEL_WEIGHTS}":
+        return []
+    if path in stored.files and SHARD.fullmatch(path):
+        return [kinds.WHOLE_SET_READ(path=path)]
+    return [LATEST_CHOSEN(path=stored.path, folder=path)]
 
 
 def _stacked_layers(
-    stored: Stored,
-    variables: plain.Variables,
+    stored: ModelFiles,
+    variables: ModelVariables,
+    possible: Mapping[str, StackedLayer],
     configs: Mapping[str, LayerConfig],
     note: Note,
     options: ReadOptions,
 ) -> dict[str, StackedLayer]:
+    """Returns the layers that may hold stacks, but for those that `--keep` says do not."""
     layers = {}
-    for path, own in variables.items():
-        config = configs.get(stored.tree.layer_name(path) or "")
-        layer = stacks.find_stacked_layer(path, own)
+    for path, own in variables.layers.items():
+        config, layer = configs.get(stored.tree.layer_name(path) or ""), possible.get(path)
         certain = path in note.stacks or bool(config and config.tables)
         if layer and (certain or layer.matrices[0].key not in options.keep):
             layers[path] = layer
@@ -126,8 +134,10 @@ def _stacked_layers(
     return layers
 
 
-def _by_path(options: ReadOptions, stored: Stored, layers: Collection[str]) -> ReadOptions:
-    """A layouts file may call a layer by its name, since a job does not know its path."""
+def _with_layouts_by_path(
+    options: ReadOptions, stored: ModelFiles, layers: Collection[str]
+) -> ReadOptions:
+    """Lets a layouts file call a layer by its name, since a job does not know its path."""
     names = {path: stored.tree.layer_name(path) or "" for path in layers}
     uses = Counter(names.values())
     by_name = {
@@ -138,109 +148,106 @@ def _by_path(options: ReadOptions, stored: Stored, layers: Collection[str]) -> R
     return replace(options, layouts={**by_name, **options.layouts})
 
 
-def _noted_plain_tables(stored: Stored, note: Note) -> list[Table]:
-    tables = []
-    with parsing(stored.path, "the checkpoint that sparsecore-reshard wrote"):
-        for noted in note.tables:
-            tensors = {slot: stored.tensors[key] for slot, key in noted.keys.items()}
-            layout = Table.from_tensor(noted.name, tensors[PARAMETERS]).layout
-            tables.append(Table(noted.layer, layout, tensors))
-    return tables
+class _StackReader:
+    """Finds the tables of each stacked layer, by the file's note or else by the user's layouts."""
+
+    def __init__(self, path: str, note: Note, options: ReadOptions) -> None:
+        self.describer = Describer(path, options)
+        self._path, self._note, self._options = path, note, options
+        self._questions: list[str] = []
+
+    @property
+    def obstacles(self) -> list[str]:
+        return [*self.describer.obstacles, *self._questions]
+
+    def tables(self, layer: StackedLayer, config: LayerConfig | None) -> list[Table]:
+        """Returns a layer's tables, or none if `obstacles` now asks the user to describe them."""
+        facts = layer.stored_stacks(config)
+        if noted := self._note.stacks.get(layer.path):
+            by_job = self._note.by_job
+            record = "the job's record of its layouts" if by_job else "the note of its layouts"
+            recorded = [layout for stack in noted for layout in stack.layouts]
+            self.describer.layouts(
+                replace(facts, recorded=recorded, recorded_in=record, binding=by_job)
+            )
+            with parsing(self._path, "the checkpoint that its note describes"):
+                return layer.tables(noted)
+        if not (layouts := self.describer.layouts(facts)):
+            return []
+        if (stacks := layer.with_optimizers(layouts, config, self._options)) is None:
+            raise self.describer.misfit(facts, layouts)
+        if all(stack.optimizer for stack in stacks):
+            return layer.tables(stacks)
+        self._questions.append(layer.request_for_optimizer(self._path, self._options))
+        return []
 
 
-def _named(
-    stored: Stored, hints: Mapping[str, str], in_stacks: set[str], options: ReadOptions
+def _named_tensors(
+    stored: ModelFiles, hints: Mapping[str, str], in_stacks: set[Tensor], options: ReadOptions
 ) -> dict[str, Tensor]:
-    """The tensors of `--table`. A key may be just the path or the name of an embedding layer."""
+    """Finds the tensors of `--table`. A key may be just the path or the name of a layer."""
     by_layer_name = {name: stored.tensors[key] for name, key in hints.items()}
     named = options.find_tables(by_layer_name | stored.tensors, f"/{VARS}/0")
     for name, tensor in named.items():
-        if tensor.key in in_stacks and not options.tables_optional:
+        if tensor in in_stacks and not options.tables_optional:
             raise RefusedError(
                 f"--table {name}: {tensor.key!r} is a SparseCore stack, whose rows are not in id "
                 "order. Leave the flag out; `reshard-checkpoint inspect` says how to read it."
             )
-    return {name: tensor for name, tensor in named.items() if tensor.key not in in_stacks}
-
-
-def _with_named(
-    tables: list[Table],
-    named: Mapping[str, Tensor],
-    stored: Stored,
-    variables: plain.Variables,
-    options: ReadOptions,
-) -> list[Table]:
-    by_key = {table.tensors[PARAMETERS].key: table for table in tables}
-    spoken_for = {*options.keep, *options.slots.values(), *(t.key for t in named.values())}
-    if len({tensor.key for tensor in named.values()}) < len(named):
+    named = {name: tensor for name, tensor in named.items() if tensor not in in_stacks}
+    if len(set(named.values())) < len(named):
         raise RefusedError("Two tables would be one tensor. Give each --table its own key.")
-    for name, tensor in named.items():
-        table = Table.from_tensor(name, tensor)
-        if known := by_key.get(tensor.key):
-            tables = [replace(t, layout=table.layout) if t is known else t for t in tables]
-            continue
-        proven = plain.with_proven_state(table, stored, variables)
-        is_free = spoken_for.isdisjoint(proven.tensors[slot].key for slot in proven.slots)
-        tables = [*tables, proven if is_free else table]
-    return tables
+    return named
+
+
+def _plain_tables(stored: ModelFiles, note: Note, named: Mapping[str, Tensor]) -> list[Table]:
+    """Returns the unsharded tables that we wrote, and those that `--table` names or renames."""
+    tables = {tensor: Table.from_tensor(name, tensor) for name, tensor in named.items()}
+    ours = []
+    with parsing(stored.path, "the checkpoint that sparsecore-reshard wrote"):
+        for noted in note.tables.values():
+            tensors = {slot: stored.tensors[key] for slot, key in noted.keys.items()}
+            weights = tensors[PARAMETERS]
+            table = tables.pop(weights, None) or Table.from_tensor(noted.name, weights)
+            ours.append(Table(noted.layer, table.layout, tensors))
+    return [*ours, *tables.values()]
 
 
 def _others(
-    stored: Stored, layers: Mapping[str, StackedLayer], taken: set[str]
+    stored: ModelFiles, layers: Mapping[str, StackedLayer], tables: Sequence[Table]
 ) -> dict[str, Tensor]:
-    """What follows the stacks gets a key that stays the same when their number changes."""
-    keys = {}
-    for path, layer in layers.items():
-        keys[layer.iteration.key] = join(path, ITERATION)
-        keys |= {t.key: join(path, f"{ITERATION}+{n}") for n, t in enumerate(layer.after, 1)}
+    taken = {tensor for table in tables for tensor in table.tensors.values()}
+    keys = {t.key: key for layer in layers.values() for key, t in layer.lasting_keys.items()}
     return {
         keys.get(key, key): replace(tensor, key=keys[key]) if key in keys else tensor
         for key, tensor in stored.tensors.items()
-        if key not in taken
+        if tensor not in taken
     }
 
 
-def _state_of_stacks(
-    layers: Mapping[str, StackedLayer], variables: plain.Variables
-) -> list[Tensor]:
-    """Gradient accumulation, for one, keeps a variable for each stack."""
-    matrices = {matrix for layer in layers.values() for matrix in layer.matrices}
-    return [
-        state
-        for _, matrix in sorted({matrix.shape: matrix for matrix in matrices}.items())
-        if matrices.issuperset(plain.owners_of_shape(matrix.shape, variables))
-        for found in plain.state_of(matrix, variables).values()
-        for state in found
-    ]
-
-
-def _is_legacy(stored: Stored) -> bool:
-    groups = stored.tree.groups
-    return any("layer_names" in groups.get(path, {}) for path in ("", "model_weights"))
-
-
-def _left_out(stored: Stored, configs: Mapping[str, LayerConfig]) -> list[str]:
-    """On TensorFlow the tables belong to an object that Keras does not look into."""
+def _tables_not_saved(
+    stored: ModelFiles,
+    variables: ModelVariables,
+    configs: Mapping[str, LayerConfig],
+    model: ModelConfig,
+) -> list[Remark]:
+    """Names the SparseCore layers whose tables Keras left out, as it does on TensorFlow."""
     tree = stored.tree
-    advice = "Only a tf.train.Checkpoint of the layer holds them."
-    if _is_legacy(stored):
-        return [f"{stored.path} is a Keras 2 file, which never holds SparseCore tables. {advice}"]
-    empty = []
-    for group in tree.groups:
-        layer, _, last = group.rpartition("/")
-        name = tree.layer_name(layer) or ""
-        config = configs.get(name)
-        by_name = _TPU_LAYER.fullmatch(name) or _TPU_LAYER.fullmatch(layer.rpartition("/")[2])
-        if last == VARS and (config or by_name):
-            # There the layer's only variable is a dummy of one cell.
-            own = [t for key, t in stored.tensors.items() if key.startswith(f"{group}/")]
-            on_sparsecore = own or (config and config.tables)
-            below = (key for key in stored.tensors if key.startswith(f"{layer}/"))
-            if all(len(t.shape) != 2 for t in own) and (on_sparsecore or not any(below)):
-                empty.append(layer)
-    if not empty:
-        return []
-    return [
-        f"{stored.path} holds no SparseCore tables for {listing(empty)}: keras-rs leaves them out "
-        f"on the TensorFlow backend, and before the layer is built. {advice}"
-    ]
+    if tree.is_legacy:
+        names = [
+            name for group in ("", "model_weights") for name in tree.texts(group, "layer_names")
+        ]
+        found = {*filter(_TPU_LAYER.fullmatch, names), *model.layers_of_class(_TPU_CLASSES)}
+        kind, empty = kinds.TABLES_NOT_IN_LEGACY_FILE, sorted(found)
+    else:
+        kind, empty = kinds.TABLES_NOT_SAVED, []
+        for layer in (layer_of(f"{group}/") for group in tree.groups if group.endswith(f"/{VARS}")):
+            name = tree.layer_name(layer) or ""
+            config, own = configs.get(name), variables.layers.get(layer, [])
+            by_name = _TPU_LAYER.fullmatch(name) or _TPU_LAYER.fullmatch(layer.rpartition("/")[2])
+            # On TensorFlow, the layer's only variable is a dummy of one cell.
+            if (config or by_name) and all(len(tensor.shape) != 2 for tensor in own):
+                below = (key for key in stored.tensors if key.startswith(f"{layer}/"))
+                if own or (config and config.tables) or not any(below):
+                    empty.append(layer)
+    return [kind(path=stored.path, layers=Names(empty))] if empty else []

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import reshard
+from reshard.containers.hdf5 import writer
 from reshard.containers.zip import writing
 from reshard.errors import DamagedError, RefusedError
-from reshard.formats.keras import writer
 from tests.formats.keras.fixtures import (
     ARCHIVE,
     EXPECTED,

@@ -1,0 +1,185 @@
+"""The config of a whole Keras model: its layers' sizes, its optimizers and its vocabularies."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from reshard.containers.parsing import objects
+
+Json = dict[str, Any]
+
+_INTEGER = re.compile(r"-?[0-9]+")
+_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
+# The fields that give the shape of a layer's first variable, in an Embedding, in a table that
+# keras-rs keeps off SparseCore, and in a Dense layer, which takes its rows from its input.
+_SIZES = (("input_dim", "output_dim"), ("vocabulary_size", "embedding_dim"), (None, "units"))
+
+
+class ModelConfig:
+    """A config, which the methods change in place. A file with none has an empty one."""
+
+    def __init__(self, stored: bytes | str | None) -> None:
+        self._stored = stored or "{}"
+        self._model = json.loads(self._stored)
+        self._by_name: dict[str, list[Json]] = {}
+        self._classes: list[tuple[str, Json]] = []
+        for entry in objects(self._model):
+            if isinstance(name := entry.get("name"), str):
+                self._by_name.setdefault(name, []).append(entry)
+            if isinstance(entry.get("class_name"), str) and isinstance(entry.get("config"), dict):
+                self._classes.append((entry["class_name"], entry["config"]))
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self._model != json.loads(self._stored))
+
+    def serialize(self) -> bytes:
+        return json.dumps(self._model).encode()
+
+    def layers_of_class(self, classes: Collection[str]) -> list[str]:
+        """Returns the names of the layers that have one of these classes."""
+        return [str(own.get("name")) for kind, own in self._classes if kind in classes]
+
+    def is_embedding(self, name: str) -> bool:
+        return any(entry.keys() >= set(_SIZES[0]) for entry in self._by_name.get(name, ()))
+
+    def optimizers(self) -> list[tuple[str, Json]]:
+        """Returns the class and the settings of each optimizer that keeps state of its own."""
+        return [
+            (kind, settings)
+            for kind, settings in self._classes
+            if "learning_rate" in settings and "inner_optimizer" not in settings
+        ]
+
+    def resize(self, name: str, old: Sequence[int], new: Sequence[int]) -> bool:
+        """Gives the named layer the sizes of its new matrix. Returns whether it was found."""
+        found = [
+            (entry, fields)
+            for entry in self._by_name.get(name, ())
+            for fields in _SIZES
+            if len(old) == len(fields)
+            and all(
+                entry.get(field) == before if field else before == after
+                for field, before, after in zip(fields, old, new, strict=True)
+            )
+        ]
+        if len(found) == 1:
+            entry, fields = found[0]
+            entry.update({field: size for field, size in zip(fields, new, strict=True) if field})
+        return len(found) == 1
+
+    def lookups(self) -> list[Lookup]:
+        return [
+            Lookup(settings, is_integer=kind == "IntegerLookup")
+            for kind, settings in self._classes
+            if kind in _LOOKUPS
+        ]
+
+    def embeddings_fed_by(self, name: str) -> set[str]:
+        """Returns the layers that take a layer's output, if those are all embedding layers.
+
+        The result is empty otherwise, and for a subclassed model, whose config shows no calls.
+        """
+        fed = self._callers.get(name, set())
+        return fed if all(map(self.is_embedding, fed)) else set()
+
+    @cached_property
+    def _callers(self) -> dict[object, set[str]]:
+        """The layers that take the output of each layer. "" stands for a model's own output."""
+        callers: dict[object, set[str]] = {}
+        for kind, model in self._classes:
+            layers, previous = model.get("layers"), None
+            for layer in layers if isinstance(layers, list) else ():
+                name = str(layer["config"].get("name"))
+                inputs = [previous] if kind == "Sequential" else _leaves(layer.get("inbound_nodes"))
+                for source in inputs:
+                    callers.setdefault(source, set()).add(name)
+                previous = name
+            for source in _leaves(model.get("output_layers")):
+                callers.setdefault(source, set()).add("")
+        return callers
+
+
+def _leaves(value: object) -> list[object]:
+    """Returns the plain values in nested JSON. Keras 2 and 3 nest a layer's inputs differently."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    return (
+        [leaf for each in value for leaf in _leaves(each)] if isinstance(value, list) else [value]
+    )
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A lookup layer. One that was given a list has it in its settings, and others in an asset."""
+
+    settings: Json
+    is_integer: bool = False
+
+    @classmethod
+    def unlisted(cls, name: str) -> Lookup:
+        """Stands for a layer that has an asset, and that a subclassed model's config leaves out."""
+        return cls({"name": name, "mask_token": None, "num_oov_indices": 0})
+
+    @property
+    def name(self) -> str:
+        return str(self.settings.get("name"))
+
+    @property
+    def gives_ids(self) -> bool:
+        """False for a layer that gives counts or one-hot vectors, which no table looks up."""
+        return bool(self.settings.get("output_mode", "int") == "int")
+
+    @property
+    def _listed(self) -> list[str] | None:
+        stored = self.settings.get("vocabulary")
+        if isinstance(stored, dict):
+            stored = stored["config"]["value"]  # A tuple or an array.
+        return [str(token) for token in stored] if isinstance(stored, list) else None
+
+    @property
+    def _reserved(self) -> list[str]:
+        """The mask and the tokens for unknown words, which have the first ids."""
+        # A TextVectorization has no such settings, and always reserves these two.
+        mask, unknown = self.settings.get("mask_token", ""), self.settings.get("oov_token", "[UNK]")
+        unknowns: list[str] = [str(unknown)] * self.settings.get("num_oov_indices", 1)
+        return unknowns if mask is None else [str(mask), *unknowns]
+
+    def tokens(self, asset: bytes | None) -> list[str]:
+        """Returns the token of each id, or nothing if the vocabulary is in a file elsewhere."""
+        listed, reserved = self._listed, self._reserved
+        if listed is None:
+            lines = (asset or b"").decode(errors="surrogateescape").splitlines()
+            return [] if self.settings.get("vocabulary") else lines
+        return listed if listed[: len(reserved)] == reserved else [*reserved, *listed]
+
+    def successor(self, tokens: list[str], old: list[str], new: Iterable[str]) -> list[str] | None:
+        """Returns the tokens with `new` for the `old` at their end, if Keras can load that."""
+        if not old or tokens[-len(old) :] != old:
+            return None
+        result, reserved = [*tokens[: -len(old)], *new], self._reserved
+        own = result[len(reserved) :]
+        if result[: len(reserved)] != reserved or not set(reserved).isdisjoint(own):
+            return None
+        if self.is_integer and not all(map(_INTEGER.fullmatch, own)):
+            return None
+        # Keras splits an asset at any kind of line break.
+        if self._listed is None and "\n".join(result).splitlines() != result:
+            return None
+        return result
+
+    def replace(self, tokens: Sequence[str]) -> bytes:
+        """Sets the token of each id. Returns the asset that a layer with no list would have."""
+        if self.settings.get("vocabulary_size") is not None:
+            self.settings["vocabulary_size"] = len(tokens)
+        if self.settings.get("max_tokens") is not None:
+            self.settings["max_tokens"] = max(self.settings["max_tokens"], len(tokens))
+        if self._listed is not None:
+            own = tokens[len(self._reserved) :]
+            self.settings["vocabulary"] = list(map(int, own)) if self.is_integer else list(own)
+        return "\n".join(tokens).encode(errors="surrogateescape")

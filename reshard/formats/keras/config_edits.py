@@ -1,0 +1,123 @@
+"""Keeps the config and the vocabularies of a whole model true to its new weights."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Mapping, Sequence
+
+from reshard import storage
+from reshard.containers.parsing import parsing
+from reshard.conventions.keras.config import Lookup, ModelConfig
+from reshard.conventions.keras_rs.config import KIND, edited_config
+from reshard.formats.keras.reader import KerasCheckpoint
+from reshard.layout.optimizers import PARAMETERS
+from reshard.model.followers import Role
+from reshard.model.output import WriteRequest
+from reshard.model.target import Stack
+from reshard.remarks import keras as kinds
+from reshard.remarks.core import Names
+
+_VOCABULARY = "vocabulary.txt"
+
+
+class ConfigEditor:
+    """Works out the new `config` of a model, and the new `assets` of its lookup layers."""
+
+    def __init__(
+        self, base: KerasCheckpoint, request: WriteRequest, by_layer: Mapping[str, Sequence[Stack]]
+    ) -> None:
+        """`by_layer` has the new stacks of each `DistributedEmbedding`, by its path."""
+        assert base.stored.config is not None
+        self.config = base.stored.config
+        self.assets: dict[str, bytes] = {}
+        self._base, self._request, self._remarks = base, request, request.remarks
+        self._tables = [table for stack in request.stacks for table, _ in stack.members]
+        if not request.into:
+            layers = {base.stored.tree.layer_name(p) or "": new for p, new in by_layer.items()}
+            self.config = edited_config(self.config, layers, self._remarks)
+        with parsing(base.path, KIND):
+            self._model = ModelConfig(self.config)
+            self._resize_layers()
+            self._replace_vocabularies()
+        if self._model.is_changed:
+            self._remarks.add(kinds.CONFIG_UPDATED())
+            self.config = self._model.serialize()
+
+    def _resize_layers(self) -> None:
+        """Gives new sizes to the layers of plain tables, and to those that follow a table."""
+        base, unlisted, wider = self._base, [], []
+        resized: dict[str, bool] = {}
+        for table in self._tables:
+            old = table.replaces
+            if not old or old.shape == table.shape:
+                continue
+            if old.layout.topology and base.keras_layers[old.embedding]:
+                continue
+            layer = base.variables.layer_name(old.tensors[PARAMETERS].key)
+            resized[layer] = True
+            if not self._model.resize(layer, old.shape, table.shape):
+                unlisted.append(table.name)
+            elif table.is_widened:
+                wider.append(table.name)
+        for key, new in self._request.put.items():
+            if new.follows and new.follows[1].role in (Role.WEIGHTS, Role.COPY):
+                layer, shape = base.variables.layer_name(key), new.follows[1].tensor.shape
+                if shape != new.shape and not resized.get(layer) and base.variables.is_weight(key):
+                    resized[layer] = self._model.resize(layer, shape, new.shape)
+        unlisted += [layer for layer, found in resized.items() if not found]
+        if unlisted:
+            self._remarks.add(kinds.CONFIG_LACKS_SIZES(names=Names(unlisted)))
+        if wider:
+            self._remarks.add(kinds.LATER_LAYERS_KEEP_WIDTH(tables=wider))
+
+    def _replace_vocabularies(self) -> None:
+        """Gives NEW to each lookup layer that has OLD, and warns of others that may be stale."""
+        mapped = [table for table in self._tables if table.row_map and table.replaces]
+        layers = {
+            self._base.variables.layer_name(table.replaces.tensors[PARAMETERS].key): table.name
+            for table in mapped
+            if table.replaces
+        }
+        stale = []
+        for lookup, assets in self._lookups() if mapped else ():
+            fed = self._model.embeddings_fed_by(lookup.name)
+            tables = {layers[layer] for layer in fed & layers.keys()}
+            by_hand = not self._request.assets.keys().isdisjoint(assets)
+            if by_hand or not lookup.gives_ids or (fed and not tables):
+                continue
+            if not self._replace_vocabulary(lookup, assets, tables):
+                stale.append(lookup.name)
+        if stale:
+            names = [table.name for table in mapped]
+            self._remarks.add(kinds.LOOKUPS_STAY(tables=names, layers=Names(stale)))
+
+    def _lookups(self) -> list[tuple[Lookup, list[str]]]:
+        """Returns each lookup layer with the assets that hold its vocabulary."""
+        assets: dict[str, list[str]] = {}
+        for asset in self._base.assets:
+            path, name = posixpath.split(asset)
+            if name == _VOCABULARY:
+                # A TextVectorization stores it again for the lookup layer inside it.
+                path = path.removesuffix("/_lookup_layer")
+                assets.setdefault(self._base.stored.tree.layer_name(path) or path, []).append(asset)
+        listed = [(lookup, assets.get(lookup.name, [])) for lookup in self._model.lookups()]
+        unlisted = assets.keys() - {lookup.name for lookup, _ in listed}
+        return listed + [(Lookup.unlisted(name), assets[name]) for name in sorted(unlisted)]
+
+    def _replace_vocabulary(self, lookup: Lookup, assets: Sequence[str], tables: set[str]) -> bool:
+        """Returns whether it did. `tables` are those that the layer is known to feed, if any."""
+        extents = [self._base.assets[asset] for asset in assets]
+        texts = {storage.read_range(each.file_name, each.offset, each.size) for each in extents}
+        tokens = lookup.tokens(texts.pop() if len(texts) == 1 else None)
+        results = {
+            tuple(new): change.table
+            for change in self._request.vocabularies
+            if change.table in tables or not tables
+            if (new := lookup.successor(tokens, list(change.old()), change.new()))
+        }
+        if len(results) != 1:
+            return False
+        ((new_tokens, table),) = results.items()
+        self.assets |= dict.fromkeys(assets, lookup.replace(new_tokens))
+        self._remarks.add(kinds.LOOKUP_REPLACED(layer=lookup.name, table=table))
+        return True
