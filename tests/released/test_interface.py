@@ -25,6 +25,11 @@ ONLY_THE_TYPE_IS_KEPT = {
     *("assumptions", "changes", "message", "warnings"),
     *("bytes_checked", "bytes_to_move", "scratch_bytes", "seconds", "workers"),
 }
+# Results that were wrong in a release, with their right values.
+CORRECTED = {
+    # JAX aborts a job whose buffer is larger than its partitions together, here 8 of 8 ids.
+    "report.targets[0].stacks[1].suggested.buffer_size_per_core": 64,
+}
 for_each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.commit)
 
 
@@ -41,13 +46,15 @@ def assert_contains(found, released, where="report"):
         assert len(found) == len(released), where
         for index, value in enumerate(released):
             assert_contains(found[index], value, f"{where}[{index}]")
+    elif ".config." in where:
+        assert found, where  # Lines to paste, which may be reworded. `suggested` has their figures.
     elif ".files[" in where:
         # The files of limits are named after the time at which they were written.
         assert re.sub(r"\d{10,}", "TIME", found) == re.sub(r"\d{10,}", "TIME", released), where
     elif isinstance(released, float):
         assert found == pytest.approx(released, rel=1e-6, abs=0), where
     else:
-        assert found == released, where
+        assert found in (released, CORRECTED.get(where, released)), where
 
 
 def with_stored_paths(text, dst):
