@@ -14,7 +14,7 @@ from reshard.engine.row_transform import Overflow
 from reshard.engine.run import Resources, Run
 from reshard.engine.sinks import FileSink
 from reshard.engine.tasks import Outcome
-from reshard.errors import DamagedError, RefusedError, StorageError
+from reshard.errors import DamagedError, RefusedError, StorageError, StrictError
 from reshard.model.output import Output
 from reshard.plan.parts import part_extent
 from reshard.plan.work import Plan
@@ -66,11 +66,13 @@ def write_checkpoint(
     resume: bool,
     marker_before: FileInfo | None,
     is_finished: Callable[[], bool],
+    before_publishing: Callable[[Mapping[str, int]], None] = lambda _: None,
 ) -> tuple[int, Mapping[str, int]]:
     """Returns the bytes that an earlier run had already moved, and `Run.not_finite`.
 
     `origin` is the source checkpoint's path. `marker_before` is the marker as it was when `output`
     was made. `is_finished` tells whether the destination already holds just this result.
+    `before_publishing` is given `Run.not_finite`, and may raise StrictError to discard the result.
     """
     journal = Journal(output.work)
     with lock(output.work) as require_lock:
@@ -87,11 +89,26 @@ def write_checkpoint(
         written = [file.path for phase in plan.phases for file in phase.files]
         storage.store_for(output.path).abort_uploads(written)
         require_lock()
+        try:
+            before_publishing(run.not_finite)
+        except StrictError:
+            _clear(output, journal)
+            raise
         journal.mark_publishing()
         _keep_access(output)
-        output.commit(lambda file, index: run.written.total(part_extent(file, index)))
+        if resume:
+            _remove_drafts(output)
+        with local.drafts_in(output.work):
+            output.commit(lambda file, index: run.written.total(part_extent(file, index)))
         _finish(output, journal)
         return run.bytes_reused, run.not_finite
+
+
+def _remove_drafts(output: Output) -> None:
+    """Removes the drafts of small files that an older release, when killed, left in the result."""
+    for folder in (f"{output.work}/draft", output.path):
+        for name in filter(local.is_draft, local.walk(folder)):
+            storage.remove(f"{folder}/{name}")
 
 
 def _keep_access(output: Output) -> None:
@@ -187,7 +204,8 @@ def _clear(output: Output, journal: Journal) -> None:
 
 @stat_cache.remembering()
 def _finish(output: Output, journal: Journal) -> None:
-    output.tidy()
+    with local.drafts_in(output.work):
+        output.tidy()
     _empty(output.work, journal)
 
 

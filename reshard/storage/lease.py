@@ -21,7 +21,7 @@ from typing_extensions import Self
 
 from reshard import storage
 from reshard.errors import RefusedError, ReshardError, StorageError
-from reshard.storage import interruption
+from reshard.storage import interruption, local
 
 RENEW_SECONDS = 8.0
 EXPIRE_SECONDS = 40.0
@@ -45,7 +45,8 @@ class Lease:
         self._run = f"{_machine()}-{os.getpid()}-{_start_time(os.getpid())}-{secrets.token_hex(8)}"
         self._number, self._renewed_at, self._lost = 0, 0.0, False
         self._renewing, self._released = threading.RLock(), threading.Event()
-        self._own_tickets: set[str] = set()
+        self._remove_on_release: set[str] = set()
+        self._drafts: set[str] = set()
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -71,23 +72,26 @@ class Lease:
 
     def _put(self, number: int) -> set[str]:
         """Gives the tickets that are there afterwards."""
-        self._own_tickets.add(self._ticket(number))
+        self._remove_on_release.add(self._ticket(number))
         storage.put(f"{self._folder}/{self._ticket(number)}", b"sparsecore-reshard\n")
         return self._tickets()
 
     def _tickets(self) -> set[str]:
-        # A file system also shows the hidden draft of a ticket that is being put.
-        return {name for name in storage.children(self._folder) if not name.startswith(".")}
+        names = set(storage.children(self._folder))
+        self._drafts = set(filter(local.is_draft, names))
+        return {name for name in names if not name.startswith(".")}
 
     def _remove(self, *tickets: str) -> None:
         storage.store_for(self._folder).remove_files(f"{self._folder}/{name}" for name in tickets)
-        self._own_tickets -= set(tickets)
+        self._remove_on_release -= set(tickets)
 
     def _acquire(self) -> None:
         for _ in range(_ROUNDS):
             self._number, self._renewed_at = self._number + 1, time.time()
             rivals = self._put(self._number) - {self._ticket(self._number)}
             if not rivals:
+                # A ticket's draft that outlasts this whole run was left by a killed one.
+                self._remove_on_release |= self._drafts
                 return
             self._remove(self._ticket(self._number))
             self._wait_for(rivals)
@@ -143,7 +147,7 @@ class Lease:
         self._released.set()
         with self._renewing, contextlib.suppress(ReshardError):
             _runs_in_process.discard(self._run)
-            self._remove(*self._own_tickets)
+            self._remove(*self._remove_on_release)
 
 
 def _is_alive(ticket: str) -> bool | None:

@@ -7,11 +7,13 @@ import ctypes
 import errno
 import math
 import os
+import re
 import resource
 import secrets
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import BinaryIO, ClassVar
 
 from reshard.errors import StorageError
@@ -22,11 +24,20 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 # macOS refuses a single transfer of 2 GiB or more.
 _LARGEST_TRANSFER = 1 << 30
 _MOST_OPEN = 64
+_DRAFT_NAME = re.compile(r"\..*\.[0-9a-f]+\.draft", re.DOTALL)
+
+_draft_folder: ContextVar[str | None] = ContextVar("draft_folder", default=None)
 
 
 def failure(action: str, path: str, error: OSError) -> StorageError:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    advice = " Free some space, then run again with --resume." if full else ""
+    advice = ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        advice = " Free some space, then run again with --resume."
+    elif error.errno in (errno.ENOSYS, errno.ENOTSUP) and error.filename2:
+        advice = (
+            " This mount cannot rename a file, so nothing can be published on it in one step. "
+            "Name the destination by its bucket's URL."
+        )
     return StorageError(f"Cannot {action} {path}: {error.strerror or error}.{advice}")
 
 
@@ -36,6 +47,21 @@ def reporting(action: str, path: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise failure(action, path, error) from error
+
+
+@contextlib.contextmanager
+def drafts_in(folder: str) -> Iterator[None]:
+    """Makes `put` write its drafts in `folder`, so that a kill leaves none beside the file."""
+    token = _draft_folder.set(folder)
+    try:
+        yield
+    finally:
+        _draft_folder.reset(token)
+
+
+def is_draft(path: str) -> bool:
+    """Returns whether this is the hidden file that `put` fills before it renames it."""
+    return _DRAFT_NAME.fullmatch(os.path.basename(path)) is not None
 
 
 class LocalStore(Store):
@@ -60,6 +86,7 @@ class LocalStore(Store):
 
     def put(self, path: str, data: bytes) -> None:
         folder, name = os.path.split(path)
+        folder = _draft_folder.get() or folder
         draft = os.path.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.draft")
         make_folders(folder)
         try:

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import errno
 import os
 from collections import Counter
 
@@ -42,6 +43,41 @@ def test_the_mount_table_is_read(tmp_path, monkeypatch):
     for name in ("my bucket/ram/file", "disk"):
         local.create(f"{tmp_path}/{name}", 1 << 20)
     assert (tmp_path / "my bucket/ram/file").stat().st_blocks == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "system_type", "is_bucket"),
+    [
+        ("my-models", "fuse", True),  # gcsfuse on GKE
+        ("_", "fuse", True),  # the same, with every bucket
+        ("blobfuse2", "fuse", True),
+        ("mountpoint-s3", "fuse", True),
+        ("s3fs", "fuse.s3fs", True),
+        ("/dev/fuse", "fuse", False),
+        ("/dev/sdb1", "fuseblk", False),
+        ("fusectl", "fusectl", False),
+        ("me@host:/data", "fuse.sshfs", False),
+        ("JuiceFS:data", "fuse.juicefs", False),
+    ],
+)
+def test_which_mounts_are_buckets(source, system_type, is_bucket, tmp_path, monkeypatch):
+    (tmp_path / "table").write_text(f"{source} {tmp_path}/data {system_type} rw,user_id=0 0 0\n")
+    monkeypatch.setattr(mounts, "TABLE", tmp_path / "table")
+    store = storage.store_for(f"{tmp_path}/data/run/ckpt")
+    assert store.seekable == store.renames_folders != is_bucket
+
+
+def test_a_mount_that_cannot_rename_is_told_before_any_row_moves(steps, mount, monkeypatch):
+    def unsupported(path, new_path):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS), path, None, new_path)
+
+    monkeypatch.setattr(os, "replace", unsupported)
+    progress = []
+    with pytest.raises(StorageError, match=r"cannot rename a file.*bucket's URL"):
+        reshard.convert(
+            steps[1], mount / "ckpt", to="v6e-1", progress=lambda *p: progress.append(p)
+        )
+    assert progress == os.listdir(mount) == []
 
 
 @pytest.mark.parametrize("writer", WRITERS)

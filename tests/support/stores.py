@@ -135,6 +135,10 @@ class Bucket:
         listing = self._call("GET", f"/storage/v1/b/{self.name}/o?prefix={quote(prefix)}")
         return sorted(item["name"] for item in json.loads(listing)["items"])
 
+    def begin_upload(self, key):
+        """Starts a multipart upload on S3, and leaves it unfinished."""
+        self._call("POST", f"{self._path(key)}?uploads", b"")
+
     def open_uploads(self):
         """The keys of unfinished multipart uploads. Only S3 lists them, or charges for them."""
         return self._s3_keys("uploads") if self.scheme == "s3" else []

@@ -92,9 +92,10 @@ class RemoteStore(Store):
 
     def remove(self, path: str) -> None:
         if not stat_cache.current().is_absent(path):
-            bucket, key = split(path)
-            keys = [k for k in self._list(path, deep=True) if k == key or k.startswith(f"{key}/")]
-            self.remove_files(f"{self._scheme}://{bucket}/{key}" for key in keys)
+            # An S3 directory bucket lists only prefixes that end in a slash.
+            keys = self._list(f"{path}/", deep=True)
+            paths = [f"{self._scheme}://{split(path)[0]}/{key}" for key in keys]
+            self.remove_files([*paths, path] if self.stat(path) else paths)
 
     def remove_files(self, paths: Iterable[str]) -> None:
         client = self._client

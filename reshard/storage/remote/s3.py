@@ -135,7 +135,9 @@ class S3Client(Client):
 
     def abort_uploads(self, urls: Collection[str]) -> None:
         keys = {split(url)[1] for url in urls}
-        bucket, prefix = split(os.path.commonprefix(list(urls)))  # noqa: RUF071 - keys, not folders
+        bucket, shared = split(os.path.commonprefix(list(urls)))  # noqa: RUF071 - keys, not paths
+        # A directory bucket lists only prefixes that end in a slash.
+        prefix = shared[: shared.rfind("/") + 1]
         pages = self._s3.get_paginator("list_multipart_uploads")
         for page in pages.paginate(Bucket=bucket, Prefix=prefix):
             for found in page.get("Uploads", ()):
