@@ -12,17 +12,18 @@ from typing import Any
 
 from reshard import storage
 from reshard.analysis.readiness import cast_warnings, prepare_for_job
-from reshard.api import destination_checks, running
+from reshard.api import destination_checks, running, unused_flags
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.api.reports import Conversion, StackSummary, summarize_stacks
 from reshard.api.verification import compare_result, holds_result
 from reshard.engine import publish
 from reshard.errors import RefusedError, StorageError
-from reshard.model.output import Output, WriteRequest
+from reshard.model.output import Output, Rows, WriteRequest
 from reshard.model.report import warn
+from reshard.model.target import Stack
 from reshard.plan.build import build_plan
-from reshard.resolve import idle_flags
-from reshard.resolve.means import with_means
+from reshard.remarks import Remark
+from reshard.resolve.init_mean import with_means
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
 from reshard.resolve.target import Target, resolve
@@ -138,17 +139,17 @@ def convert(
         output, inputs = describe_output(target, request, dst), _inputs(target, request)
         publish.require_distinct(output, [*inputs, *_consulted(target, request)])
         marker = storage.stat(output.marker)
-        target.remarks.warnings.extend(
-            destination_checks.check(output, target, overwrite, resume, dry_run)
-        )
+        target.remarks.extend(destination_checks.check(output, target, overwrite, resume, dry_run))
+        if not (dry_run or set_latest):
+            target.remarks.extend(destination_checks.becomes_latest(output, target, src))
     remarks, reused, verification = target.remarks, 0, None
-    remarks.extend(_idle(request, target, output, dry_run))
+    remarks.extend(_unused_flags(request, target, output, dry_run))
     request.gate(remarks)
     with running.resources(request.running, [output.path, *inputs], not dry_run) as resources:
         target = target if dry_run else replace(target, stacks=with_means(target.stacks))
         scratch = publish.scratch_folder(output)
         plan = build_plan(
-            output.as_stored(target.stacks),
+            [*output.as_stored(target.stacks), *_stored_followers(target, output)],
             output.files,
             scratch,
             resources.memory,
@@ -168,8 +169,6 @@ def convert(
                 is_finished=lambda: holds_result(output, target, request, resources),
             )
             late = cast_warnings(not_finite)
-            if not set_latest:
-                late += destination_checks.became_latest(output, target.source.path, src)
             warn(late)
             remarks.extend(late)
             verification = compare_result(output, target, request, resources) if verify else None
@@ -219,7 +218,8 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
             replaced=target.replaced,
             streaming=not storage.store_for(destination).seekable,
             remarks=target.remarks,
-            removed=_removed(target),
+            removed=target.removed,
+            put={move.key: move.new_tensor for move in target.followers},
             key=request.key,
             table_keys=request.table_keys,
             step=target.step,
@@ -229,10 +229,11 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
     )
 
 
-def _removed(target: Target) -> frozenset[str]:
-    if target.base is target.source:
-        return frozenset(t.key for table in target.replaced for t in table.all_tensors)
-    return frozenset(t.key for table in target.replaced for t in table.tensors.values())
+def _stored_followers(target: Target, output: Output) -> list[Stack]:
+    """Leaves out a copy that the files do not hold, since it shares its table's storage."""
+    parts = (part for file in output.files if target.followers for part in file.parts)
+    stored = {part.matrix for part in parts if isinstance(part, Rows)}
+    return [move.stack for move in target.followers if move.stack.matrices[0] in stored]
 
 
 def _require_possible_size(target: Target, destination: str) -> None:
@@ -263,8 +264,8 @@ def _consulted(target: Target, request: Request) -> list[str]:
     return [*files, *(target.like.files if target.like else ())]
 
 
-def _idle(request: Request, target: Target, output: Output, dry_run: bool) -> list[str]:
-    reasons = idle_flags.for_target(request, target) | {
+def _unused_flags(request: Request, target: Target, output: Output, dry_run: bool) -> list[Remark]:
+    reasons = unused_flags.for_target(request, target) | {
         "--step": not output.uses_step and f"{output.path} is not named after a step",
         "--set-latest": not output.uses_set_latest and "only TensorFlow has a `checkpoint` file",
         "--ids": not output.uses_id_limits
@@ -272,4 +273,4 @@ def _idle(request: Request, target: Target, output: Output, dry_run: bool) -> li
         "--headroom": not request.ids and "without --ids no limits are computed",
         "--verify": dry_run and "a dry run writes nothing to compare",
     }
-    return idle_flags.idle_warnings(request, reasons)
+    return unused_flags.warnings(request, reasons)

@@ -2,44 +2,57 @@
 
 from __future__ import annotations
 
-import contextlib
 import posixpath
 
 from reshard import formats, storage
-from reshard.containers import destinations
+from reshard.containers import destinations, series
 from reshard.engine import leftovers, publish
 from reshard.errors import RefusedError, ReshardError
 from reshard.model.output import Output
+from reshard.remarks import Remark, Remarks, requests
 from reshard.resolve.target import Target
 
 
 def check(
     output: Output, target: Target, overwrite: bool, resume: bool, dry_run: bool
-) -> list[str]:
-    """Gives warnings. What is in a real run's way is one of them in a dry run."""
+) -> list[Remark]:
+    """Refuses a destination that is in the way. A dry run gets a warning instead."""
     for checkpoint in filter(None, (target.source, target.base)):
         destinations.require_outside(output, checkpoint)
     try:
         publish.require_free(output, overwrite, resume)
         if dry_run and isinstance(output, destinations.FolderOutput):
             output.require_only_own_files()
-        return leftovers.check_resumable(output, target.source.path) if resume else []
+        return list(
+            Remarks(leftovers.check_resumable(output, target.source.path) if resume else [])
+        )
     except RefusedError as refusal:
         if not dry_run:
             raise
-        return [f"A real run would be refused: {refusal}"]
+        return [requests.WOULD_BE_REFUSED(refusal=refusal)]
 
 
-def became_latest(output: Output, source: str, named: storage.PathLike) -> list[str]:
-    """A warning if the source's folder now stands for the result. `named` is SRC as given."""
-    folder = posixpath.dirname(output.path)
-    homes = posixpath.dirname(source), storage.normalize(named)
-    if storage.canonical(folder) in map(storage.canonical, homes):
-        # A folder that now holds several unrelated checkpoints stands for none of them.
-        with contextlib.suppress(ReshardError):
-            if f"{formats.read(folder).path}/".startswith(f"{output.path}/"):
-                return [
-                    f"{output.path} is now the latest checkpoint in {folder}, so whatever is given "
-                    f"that folder takes it and not {source}. Move it away if it is only an export."
-                ]
-    return []
+def becomes_latest(output: Output, target: Target, named: storage.PathLike) -> list[Remark]:
+    """Returns a remark if the source's folder will stand for the result. `named` is SRC."""
+    folder, name = posixpath.split(output.path)
+    homes = posixpath.dirname(target.source.path), storage.normalize(named)
+    if storage.canonical(folder) not in map(storage.canonical, homes):
+        return []
+    try:
+        latest = formats.read(folder)
+        latest_name = latest.path.removeprefix(f"{folder}/").partition("/")[0]
+        # TensorFlow's `checkpoint` file decides, where there is one.
+        if latest.format != target.format.name or storage.stat(f"{folder}/checkpoint"):
+            return []
+        if series.latest_path(folder, [latest_name, name]) != output.path:
+            return []
+    except ReshardError:
+        # A folder that holds several unrelated checkpoints stands for none of them.
+        return []
+    # With --into one of the run's own steps, the result is meant for that run.
+    host = target.base if target.base is not target.source else None
+    is_rollback = host and storage.canonical(posixpath.dirname(host.path)) == storage.canonical(
+        folder
+    )
+    kind = requests.ROLLED_BACK if is_rollback else requests.BECOMES_LATEST
+    return [kind(path=output.path, folder=folder, source=target.source.path)]

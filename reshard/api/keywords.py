@@ -21,7 +21,7 @@ from reshard.layout.topology import Topology, parse_slice
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.target import StackingHints
 from reshard.remarks import catalogue
-from reshard.resolve.request import Edits, GivenLayouts, Request, Running, Vocabularies
+from reshard.resolve.request import EDIT_FLAGS, Edits, GivenLayouts, Request, Running, Vocabularies
 from reshard.resolve.row_maps import open_row_map
 from reshard.resolve.sources import read_layouts_file, read_spec
 from reshard.units import KIB, MIB, format_size, parse_count, parse_size
@@ -48,7 +48,13 @@ _SWITCHES = {
     "allow_shrink",
     "verify",
 }
+_CHANGES = {
+    *(flag.removeprefix("--").replace("-", "_") for flag in EDIT_FLAGS),
+    *("no_stacking", "stack", "batch_size", "first_table", "tf_version", "format", "key"),
+}
 _FOLLOW_FORM = "--follow T=KEY[:AXIS]"
+_RENAME_FORM, _ADD_FORM = "--rename OLD=NEW", "--add T=ROWSxWIDTH"
+_SECOND_PAIR = re.compile(r"[^=]+=[^=]*[,; ][^=]+=")
 _KEY_OF_ONE = re.compile(r"[^={}]+=.")
 _TARGETS = ("to", "devices", "like", "into")
 
@@ -76,6 +82,7 @@ def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMO
     key, table_keys = _keys(given.get("key"))
     return Request(
         given=frozenset(map(_flag, given)),
+        asks_for_change=not given.keys().isdisjoint(_CHANGES),
         reading=_reading(given),
         only=_list(given.get("only")),
         with_dense="with_dense" in given,
@@ -168,6 +175,9 @@ def _pairs(value: Pairs[Value], form: str, at_last_equals: bool = False) -> dict
         name, _, setting = text.rpartition("=") if at_last_equals else text.partition("=")
         if not name or not setting:
             raise RefusedError(f"{text!r} does not have the form {form}.")
+        if _SECOND_PAIR.match(text) and form in (_RENAME_FORM, _ADD_FORM):
+            flag = form.partition(" ")[0]
+            raise RefusedError(f"{flag} takes one pair, and {text!r} has several. Repeat the flag.")
         if pairs.setdefault(name, setting) != setting:
             raise RefusedError(f"{form} is given twice for {name!r}.")
     return pairs
@@ -271,7 +281,7 @@ def _edits(given: Mapping[str, Any]) -> Edits:
     row_maps = _pairs(given.get("row_map"), "--row-map T=FILE.npy")
     resizes = _pairs(given.get("resize"), "--resize T=ROWS", at_last_equals=True)
     widths = _pairs(given.get("widen"), "--widen T=WIDTH", at_last_equals=True)
-    additions = _pairs(given.get("add"), "--add T=ROWSxWIDTH", at_last_equals=True)
+    additions = _pairs(given.get("add"), _ADD_FORM, at_last_equals=True)
     slot_values = _pairs(given.get("slot_init"), "--slot-init SLOT=VALUE")
     init, deviation = _init(given["init"]) if "init" in given else (None, None)
     return Edits(
@@ -281,14 +291,14 @@ def _edits(given: Mapping[str, Any]) -> Edits:
         widen={name: parse_count(width, f"--widen {name}") for name, width in widths.items()},
         expand_rowwise="expand_rowwise" in given,
         resize={name: parse_count(rows, f"--resize {name}") for name, rows in resizes.items()},
-        rename=_pairs(given.get("rename"), "--rename OLD=NEW"),
+        rename=_pairs(given.get("rename"), _RENAME_FORM),
         add={name: _shape(shape, f"--add {name}") for name, shape in additions.items()},
         optimizer=parse_optimizer(given["optimizer"]) if given.get("optimizer") else None,
         drop_slots=bool(given.get("drop_slots")),
         dtype=_dtype(given["dtype"]) if "dtype" in given else None,
         init=init,
         init_deviation=deviation,
-        seed=_count(given, "seed", least=0) or 0,
+        seed=_count(given, "seed", least=0),
         slot_init={slot: _number(v, f"--slot-init {slot}") for slot, v in slot_values.items()},
     )
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from reshard.api import running
+from reshard.api import running, unused_flags
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
-from reshard.compare.checkpoints import Verification, check, compare
+from reshard.compare.checkpoints import Expected, ExpectedFollower, Verification, check, compare
 from reshard.engine.run import Resources
 from reshard.errors import DamagedError, RefusedError
 from reshard.layout.optimizers import identify
@@ -18,9 +18,8 @@ from reshard.model.names import pair_up
 from reshard.model.output import Output
 from reshard.model.report import warn
 from reshard.remarks import Remarks
-from reshard.resolve import idle_flags
-from reshard.resolve.means import with_means
-from reshard.resolve.named_slots import with_named_slots
+from reshard.resolve.init_mean import with_means
+from reshard.resolve.ownership import judge
 from reshard.resolve.request import EDIT_FLAGS, GivenLayouts, Request
 from reshard.resolve.sources import counterpart_options, read_checkpoint, read_counterpart, select
 from reshard.resolve.target import Target, resolve
@@ -91,7 +90,7 @@ def _verify_one(checkpoint: Checkpoint, request: Request) -> Verification:
     with running.resources(request.running, [checkpoint.path]) as resources:
         checked, warnings = check([checkpoint], set(), resources)
     reasons = dict.fromkeys(_IDLE_WITH_ONE, "there is no second checkpoint to compare with")
-    idle = idle_flags.idle_warnings(request, idle_flags.for_source(checkpoint) | reasons)
+    idle = unused_flags.warnings(request, unused_flags.for_source(checkpoint) | reasons)
     remarks = [*checkpoint.notes, *idle, *warnings]
     return Verification(True, [checkpoint.path], checked, 0, 0, [], remarks=list(Remarks(remarks)))
 
@@ -100,18 +99,13 @@ def _verify_pair(first: Checkpoint, b: PathLike, request: Request) -> Verificati
     reading = request.reading
     as_source = GivenLayouts(first.path, reading.layouts, reading.topology, reading.optimizers)
     second = read_counterpart(b, first, replace(request, layouts=request.layouts or as_source))
-    # State that no slot can hold is compared as it is stored, unless a flag drops it.
-    changes_state = request.given & {"--optimizer", "--drop-slots", "--expand-rowwise"}
-    if first.format == second.format and not changes_state:
-        first = _state_as_tensors(first)
-        second = second if request.into else _state_as_tensors(second)
     target = resolve(request, first, second)
     if target.base is None and not target.stacks:
         raise RefusedError(
             f"{first.path} has no tables, and across formats only tables are compared. "
             "--table NAME=KEY makes one of a 2-D tensor."
         )
-    reasons = idle_flags.for_target(request, target)
+    reasons = unused_flags.for_target(request, target)
     if second.used_given_layouts:
         del reasons["--source-layouts"], reasons["--layouts"]
     target = replace(target, stacks=with_means(target.stacks))
@@ -122,10 +116,33 @@ def _verify_pair(first: Checkpoint, b: PathLike, request: Request) -> Verificati
         second = _just(second, [second.tables[at] for at in paired])
     checkpoints = list(dict.fromkeys([first, second, target.base or first]))
     with running.resources(request.running, [first.path, second.path]) as resources:
-        result = compare(checkpoints, target.tables, target.base, second, first.path, resources)
-    idle = idle_flags.idle_warnings(request, reasons)
+        result = compare(checkpoints, _expected(target), second, resources)
+    idle = unused_flags.warnings(request, reasons)
     return replace(
         result, remarks=list(Remarks([*first.notes, *second.notes, *idle, *result.remarks]))
+    )
+
+
+def _expected(target: Target, moved_keys: Mapping[str, str] | None = None) -> Expected:
+    """Returns all that the target's result must hold."""
+    followers = [
+        ExpectedFollower(
+            (moved_keys or {}).get(move.key, move.key),
+            move.shape,
+            move.leader,
+            move.follower.role,
+            move.table,
+        )
+        for move in target.followers
+    ]
+    gone = target.removed.union(move.key for move in target.followers)
+    copied = target.base.outside_stacks.items() if target.base else None
+    return Expected(
+        path=target.source.path,
+        tables=target.tables,
+        followers=followers,
+        others=None if copied is None else {k: t for k, t in copied if k not in gone},
+        left_behind=list(target.source.others),
     )
 
 
@@ -133,18 +150,12 @@ def _just(checkpoint: Checkpoint, tables: Sequence[Table]) -> Checkpoint:
     return replace(checkpoint, tables=tables, others={}, bookkeeping=())
 
 
-def _state_as_tensors(checkpoint: Checkpoint) -> Checkpoint:
-    state = {t.key: t for table in checkpoint.tables for t in table.foreign_state.values()}
-    tables = [replace(table, foreign_state={}) for table in checkpoint.tables]
-    return replace(checkpoint, tables=tables, others={**checkpoint.others, **state})
-
-
 def compare_result(
     output: Output, target: Target, request: Request, resources: Resources
 ) -> Verification:
     """`convert --verify`. The conversion has just checked what it read of its inputs."""
     result = _read_result(output, target, request)
-    return compare([result], target.tables, target.base, result, target.source.path, resources)
+    return compare([result], _expected(target, output.moved_keys), result, resources)
 
 
 def holds_result(output: Output, target: Target, request: Request, resources: Resources) -> bool:
@@ -179,7 +190,8 @@ def _read_result(output: Output, target: Target, request: Request) -> Checkpoint
         layouts=layouts,
         optimizers=optimizers,
         slots={**named.slots, **output.slot_keys},
+        follow=named.follow,
         keep=named.keep,
         lone_name=named.lone_name,
     )
-    return with_named_slots(target.format.read(output.path, options), options)
+    return judge(target.format.read(output.path, options), options)

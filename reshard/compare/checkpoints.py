@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from reshard.compare.differences import Difference, RowComparison, compare_tables
 from reshard.compare.scans import run_scans
 from reshard.compare.tensors import TensorComparison, compare_tensors
 from reshard.engine.run import Resources
-from reshard.model.checkpoint import Checkpoint
+from reshard.layout.optimizers import PARAMETERS
+from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.followers import Role
 from reshard.model.report import Report
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Tensor
 from reshard.plan.checking import Checker, is_checkable
 from reshard.plan.steps import Scan
-from reshard.remarks import Remarks
+from reshard.remarks import Remark, requests
 from reshard.units import format_size
 
 
@@ -34,44 +36,110 @@ class Verification(Report):
         return self.ok
 
 
+@dataclass(frozen=True)
+class ExpectedFollower:
+    key: str
+    shape: tuple[int, ...]
+    leader: EditedTable
+    role: Role
+    rows: EditedTable
+    """Its cells in C order, as a plain table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expected:
+    """What a checkpoint should hold, given the source at `path`."""
+
+    path: str
+    tables: Sequence[EditedTable]
+    followers: Sequence[ExpectedFollower]
+    others: Mapping[str, Tensor] | None
+    """None where only the tables cross, and the source's `left_behind` cannot be compared."""
+    left_behind: Sequence[str]
+
+
 def compare(
-    to_check: Sequence[Checkpoint],
-    expected: Sequence[EditedTable],
-    base: Checkpoint | None,
-    actual: Checkpoint,
-    source_path: str,
-    resources: Resources,
+    to_check: Sequence[Checkpoint], expected: Expected, actual: Checkpoint, resources: Resources
 ) -> Verification:
-    """`actual` must hold the `expected` tables, and every other tensor of `base`."""
+    """Compares `actual` with what it should hold, and checks the checksums of `to_check`."""
     checker, tensors = Checker(), _tensors(to_check, done=())
-    work: list[Difference | Scan] = [*compare_tables(expected, actual.tables)]
-    for item in compare_tensors(base.others, actual.others) if base else ():
+    work: list[Difference | Scan] = [*compare_tables(expected.tables, actual.tables)]
+    stored, of_follower = actual.outside_stacks, dict[object, ExpectedFollower]()
+    for follower in expected.followers:
+        items = _compare_follower(follower, stored.pop(_key_in(actual, follower, stored), None))
+        of_follower |= dict.fromkeys(items, follower)
+        work += items
+    others = expected.others or {}
+    # A layer that enters SparseCore gets a count of steps, which the source cannot have.
+    stored = {k: t for k, t in stored.items() if k in others or k not in actual.step_counters}
+    for item in () if expected.others is None else compare_tensors(others, stored):
         if isinstance(item, TensorComparison):
             checks = [side in tensors and checker.claim_tensor(side) for side in item.sides]
             item = replace(item, checks=tuple(checks))
         work.append(item)
-    rows = [item for item in work if isinstance(item, RowComparison)]
-    others = [item for item in work if isinstance(item, TensorComparison)]
-    results = run_scans(rows, tensors, resources, checker, others)
-    found = (results[item] if isinstance(item, Scan) else item for item in work)
-    differences = list(filter(None, found))
-    checked, warnings = _coverage(to_check)
-    if base is None and actual.others:
-        warnings.append("The formats differ, so only the tables were compared.")
+    row_scans = [item for item in work if isinstance(item, RowComparison)]
+    tensor_scans = [item for item in work if isinstance(item, TensorComparison)]
+    results = run_scans(row_scans, tensors, resources, checker, tensor_scans)
+    differences = []
+    for step in work:
+        if difference := results[step] if isinstance(step, Scan) else step:
+            is_row_of_follower = isinstance(step, Scan) and step in of_follower
+            differences.append(
+                _about(of_follower[step], difference.row) if is_row_of_follower else difference
+            )
+    checked, remarks = _coverage(to_check)
+    if expected.others is None and (
+        uncompared := [*dict.fromkeys([*expected.left_behind, *stored])]
+    ):
+        remarks.append(requests.NOT_COMPARED(tensors=uncompared))
     return Verification(
         ok=not differences,
-        paths=[source_path, actual.path],
+        paths=[expected.path, actual.path],
         bytes_checked=checked,
-        tables_compared=len(expected),
-        tensors_compared=len(base.others) if base else 0,
+        tables_compared=len(expected.tables),
+        tensors_compared=len(others) + len(expected.followers),
         differences=differences,
-        remarks=list(Remarks(warnings)),
+        remarks=remarks,
     )
+
+
+def _key_in(actual: Checkpoint, follower: ExpectedFollower, stored: Collection[str]) -> str:
+    """Returns a follower's key. That of row-wise state may have changed with its table's name."""
+    for table in actual.tables if follower.role is Role.ROWWISE else ():
+        keys = [each.tensor.key for each in table.followers if each.role is Role.ROWWISE]
+        if (
+            table.name == follower.leader.name
+            and keys
+            and (table.embedding == follower.leader.embedding or follower.key not in stored)
+        ):
+            return keys[0]
+    return follower.key
+
+
+def _compare_follower(follower: ExpectedFollower, stored: Tensor | None) -> list[Difference | Scan]:
+    key, rows = follower.key, follower.rows
+    if stored is None:
+        return [Difference(f"Only the first checkpoint has the tensor {key!r}.", tensor=key)]
+    kinds = (
+        f"{rows.contents[PARAMETERS].dtype}{list(follower.shape)}",
+        f"{stored.dtype}{list(stored.shape)}",
+    )
+    if kinds[0] != kinds[1]:
+        return [Difference(f"Tensor {key!r} is {kinds[0]} and {kinds[1]}.", tensor=key)]
+    return [*compare_tables([rows], [Table.viewing(rows.name, stored, rows.shape[1])])]
+
+
+def _about(follower: ExpectedFollower, matrix_row: int | None) -> Difference:
+    name, ids = follower.leader.name, follower.leader.shape[0]
+    row = matrix_row % ids if matrix_row is not None and not follower.rows.shape[0] % ids else None
+    where = "" if row is None else f" at id {row}"
+    message = f"Tensor {follower.key!r}, which follows table {name!r}, differs{where}."
+    return Difference(message, table=name, row=row, tensor=follower.key)
 
 
 def check(
     checkpoints: Sequence[Checkpoint], done: Collection[Tensor], resources: Resources
-) -> tuple[int, list[str]]:
+) -> tuple[int, list[Remark]]:
     """Checks all but the `done` tensors. Gives the bytes that checksums cover, and warnings."""
     run_scans([], _tensors(checkpoints, done), resources)
     return _coverage(checkpoints)
@@ -81,14 +149,11 @@ def _tensors(checkpoints: Sequence[Checkpoint], done: Collection[Tensor]) -> Col
     return dict.fromkeys(t for each in checkpoints for t in each.all_tensors if t not in done)
 
 
-def _coverage(checkpoints: Sequence[Checkpoint]) -> tuple[int, list[str]]:
+def _coverage(checkpoints: Sequence[Checkpoint]) -> tuple[int, list[Remark]]:
     checked, warnings = 0, []
     for checkpoint in checkpoints:
         extents = {c.extent.address: c.extent for t in checkpoint.all_tensors for c in t.chunks}
         checked += sum(extent.size for extent in extents.values() if is_checkable(extent))
         if bare := sum(extent.size for extent in extents.values() if not is_checkable(extent)):
-            warnings.append(
-                f"{format_size(bare)} of {checkpoint.path} have no checksum, so damage there "
-                "shows only in a comparison with a good copy."
-            )
+            warnings.append(requests.NO_CHECKSUM(size=format_size(bare), path=checkpoint.path))
     return checked, warnings

@@ -13,7 +13,7 @@ from reshard.layout.table import Shape, TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.followers import Claim, Follower
 from reshard.model.steps import step_of
-from reshard.model.tensor import FLOAT_DTYPES, Extent, Tensor
+from reshard.model.tensor import FLOAT_DTYPES, Extent, Tensor, as_matrix
 from reshard.remarks import Remark
 from reshard.storage.base import FileInfo
 
@@ -37,6 +37,8 @@ class Table:
     """The slots that an optimizer keeps outside the table's own object. They stay its own."""
     followers: Sequence[Follower] = ()
     """The other tensors that go by its ids."""
+    initial_values: Mapping[str, float] = field(default_factory=dict)
+    """The value at which each slot starts, where the checkpoint states it."""
 
     def __post_init__(self) -> None:
         for tensor in self.tensors.values():
@@ -62,6 +64,14 @@ class Table:
         layout = TableLayout.unsharded(name, (tensor.shape[0], tensor.shape[1]))
         return cls(DEFAULT_EMBEDDING, layout, {PARAMETERS: tensor}, plain=True)
 
+    @staticmethod
+    def viewing(name: str, tensor: Tensor, width: int) -> Table:
+        """Returns a plain table with any tensor's cells in C order, `width` of them to a row."""
+        matrix = as_matrix(tensor, width)
+        return _View(
+            "", TableLayout.unsharded(name, (matrix.shape[0], width)), {PARAMETERS: matrix}
+        )
+
     @property
     def name(self) -> str:
         return self.layout.name
@@ -80,6 +90,11 @@ class Table:
         index = [self.row_index] if self.row_index else []
         followers = [follower.tensor for follower in self.followers]
         return [*self.tensors.values(), *self.foreign_state.values(), *followers, *index]
+
+
+class _View(Table):
+    def __post_init__(self) -> None:
+        """It may hold integers too, since its cells are only copied."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +156,8 @@ class Checkpoint:
     """Stored tensors that describe the others. They are checked, but never compared."""
     claims: Sequence[Claim] = ()
     """Which of the `others` are a table's. `resolve.ownership` judges these."""
+    step_counters: frozenset[str] = frozenset()
+    """The keys of the `others` that count an embedding's steps, and exist only on SparseCore."""
     history: str | None = None
     """Our note on where it came from, if we wrote it."""
     assets: Mapping[str, Extent] = field(default_factory=dict)
@@ -178,6 +195,12 @@ class Checkpoint:
     def all_tensors(self) -> list[Tensor]:
         in_tables = [tensor for table in self.tables for tensor in table.all_tensors]
         return list(dict.fromkeys([*in_tables, *self.others.values(), *self.bookkeeping]))
+
+    @property
+    def outside_stacks(self) -> dict[str, Tensor]:
+        """The `others` and the tables' followers, by key."""
+        followers = (follower.tensor for table in self.tables for follower in table.followers)
+        return {**self.others, **{tensor.key: tensor for tensor in followers}}
 
     def id_limits(self) -> Mapping[tuple[str, str], IdLimits]:
         """Those that are stored, by embedding and stack."""

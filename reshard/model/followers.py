@@ -54,6 +54,8 @@ class Slot:
 
     tensor: Tensor
     name: str
+    initial: float | None = None
+    """The value that the optimizer starts it at, if the file states that."""
 
 
 class Evidence(enum.Enum):

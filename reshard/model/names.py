@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Generic, Protocol, TypeVar
 
@@ -60,7 +61,8 @@ class Names(Generic[T]):
         ]
         if not tables:
             raise RefusedError(
-                f"{flag}: no table matches {pattern!r}. {suggestion(pattern, self.by_label)}"
+                f"{flag}: no table matches {pattern!r}. {suggestion(pattern, self.by_label)}",
+                code="unknown-table",
             )
         return tables
 
@@ -73,8 +75,35 @@ class Names(Generic[T]):
                 f"{flag}: several embeddings have a table {label!r}. Say {listing(choices)}."
             )
         raise RefusedError(
-            f"{flag}: there is no table {label!r}. {suggestion(label, self.by_label)}"
+            f"{flag}: there is no table {label!r}. {suggestion(label, self.by_label)}",
+            code="unknown-table",
         )
+
+
+def expand_stars(pairs: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
+    """Replaces each OLD=NEW that has a `*` by a pair for each of the names that OLD matches.
+
+    Each `*` of NEW takes what that of OLD matched. A pair without one comes first, and a pattern
+    that matches nothing stays, for the caller to refuse as an unknown name.
+    """
+    known = list(names)
+    found = {old: new for old, new in pairs.items() if "*" not in old or old in known}
+    for old, new in [(old, new) for old, new in pairs.items() if old not in found]:
+        if new.count("*") > old.count("*"):
+            raise RefusedError(f"{old}={new} has more * on its right side than on its left.")
+        pattern = re.compile("(.*)".join(map(re.escape, old.split("*"))), re.DOTALL)
+        matches = [match for name in known if (match := pattern.fullmatch(name))]
+        for match in matches:
+            renamed = "".join(
+                map(
+                    "".join,
+                    zip(new.split("*"), (*match.groups()[: new.count("*")], ""), strict=True),
+                )
+            )
+            found.setdefault(match[0], renamed)
+        if not matches:
+            found[old] = new
+    return found
 
 
 def pair_up(ours: Iterable[Named], theirs: Iterable[Named]) -> dict[int, int]:

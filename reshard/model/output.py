@@ -171,16 +171,7 @@ class WriteRequest:
         return {t.name: t.tensors[PARAMETERS].key for t in self.replaced if t.plain}
 
     def keys_leaving(self) -> set[str]:
-        """Those of `replaced`. The job of `--into` still needs its other state, so that stays."""
-        if not self.into:
-            return {tensor.key for table in self.replaced for tensor in table.all_tensors}
-        self.remarks.warnings += [
-            f"Table {table.name!r} gets new rows, but its {' and '.join(table.foreign_state)} "
-            "is kept as the checkpoint of --into has it."
-            for table in self.replaced
-            if table.foreign_state
-        ]
-        return {tensor.key for table in self.replaced for tensor in table.tensors.values()}
+        return set(self.removed)
 
     def warn_if_displaced(self, stack: Stack) -> None:
         """For a stack that is written as an embedding's, though no flag asked for a new place."""

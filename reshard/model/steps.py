@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 
-_STEP = re.compile(r"(|.*[-_=]|.*step)(\d{1,18})(\.[A-Za-z.]+)?", re.DOTALL)
+_STEP = re.compile(r"(|.*[-_=]|.*step)(\d{1,18})(\.[A-Za-z][A-Za-z\d]*)*", re.DOTALL)
 
 
 def step_of(path: str) -> int | None:

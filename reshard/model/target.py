@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import IdLimits, Table
-from reshard.model.followers import Follower
+from reshard.model.followers import Follower, Role
 from reshard.model.tensor import Tensor, numpy_dtype
 
 
@@ -53,8 +53,35 @@ class EditedTable:
     row_map: Tensor | None = None
     replaces: Table | None = None
     """The table of the base checkpoint whose place it takes."""
-    followers: Sequence[Follower] = ()
-    """Those of the source that come along."""
+    followers: Mapping[str, Follower] = field(default_factory=dict)
+    """Those of the source that come along, by the key that each has in the base."""
+
+    @property
+    def ids_change(self) -> bool:
+        """Whether any id gets another row than in the source, is new, or is gone."""
+        return self.may_have_new_rows or not self.source or self.source.shape[0] != self.shape[0]
+
+    @property
+    def expands_rowwise(self) -> bool:
+        return any(contents.repeats_column for contents in self.contents.values())
+
+    def moves_to(self, layout: TableLayout) -> bool:
+        """Whether any row lies elsewhere in this layout than in the source's."""
+
+        def place(each: TableLayout) -> object:
+            return each.cores, each.shape[0], each.stack_shape, each.offset, each.rotation
+
+        return self.ids_change or not self.source or place(self.source.layout) != place(layout)
+
+    def shape_of(self, follower: Follower) -> tuple[int, ...]:
+        """Returns the shape that a follower of the source has after the edits."""
+        assert self.source
+        shape = list(follower.tensor.shape)
+        if follower.tensor.shape == self.source.shape and follower.role is not Role.WEIGHTS:
+            return self.shape
+        if follower.axis is not None and self.source.shape[0]:
+            shape[follower.axis] = shape[follower.axis] // self.source.shape[0] * self.shape[0]
+        return tuple(shape)
 
     @property
     def may_have_new_rows(self) -> bool:

@@ -7,7 +7,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -142,11 +142,11 @@ class Tensor:
             return math.prod(self.shape) * self.itemsize
         return sum(chunk.extent.size for chunk in self.chunks)
 
-    @property
+    @cached_property
     def packed(self) -> bool:
         return any(isinstance(chunk.extent.file, Packed) for chunk in self.chunks)
 
-    @property
+    @cached_property
     def distant(self) -> bool:
         return bool(self.chunks) and store_for(self.chunks[0].extent.file_name).distant
 
@@ -222,3 +222,36 @@ def _overlap(chunks: list[Chunk], axis: int) -> bool:
         if _overlap(active, axis + 1):
             return True
     return False
+
+
+def as_matrix(tensor: Tensor, width: int) -> Tensor:
+    """Returns a view of the tensor as a matrix. `width` is the product of some last axes."""
+    shape = (math.prod(tensor.shape) // max(1, width), width)
+    if tensor.shape == shape:
+        return tensor
+    boxes = (box for chunk in tensor.chunks for box in _boxes(tensor, chunk, width))
+    return replace(tensor, shape=shape, chunks=tuple(sorted(boxes, key=lambda box: box.start)))
+
+
+def _boxes(tensor: Tensor, chunk: Chunk, width: int) -> Iterator[Chunk]:
+    """Cuts a chunk into parts that are rectangles of the matrix."""
+    sizes = [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
+    first_cell = sum(start * size for start, size in zip(chunk.start, sizes, strict=True))
+    cells = math.prod(chunk.shape)
+    if chunk.strides is None and chunk.shape[1:] == tensor.shape[1:] and not cells % width:
+        yield replace(chunk, start=(first_cell // width, 0), shape=(cells // width, width))
+        return
+    # A box runs down the axis that steps from row to row, and across the last axis.
+    down = max(
+        (axis for axis, size in enumerate(sizes) if size == width), key=tensor.shape.__getitem__
+    )
+    across = None if width == 1 else len(sizes) - 1
+    strides, counts = tensor.strides_of(chunk), list(chunk.shape)
+    shape = (counts[down], 1 if across is None else counts[across])
+    steps = (strides[down], tensor.itemsize if across is None else strides[across])
+    is_dense = steps == (shape[1] * tensor.itemsize, tensor.itemsize)
+    ranges = [range(1 if axis in (down, across) else size) for axis, size in enumerate(counts)]
+    for index in itertools.product(*ranges):
+        cell = first_cell + sum(i * size for i, size in zip(index, sizes, strict=True))
+        skip = chunk.skip + sum(i * stride for i, stride in zip(index, strides, strict=True))
+        yield Chunk(divmod(cell, width), shape, chunk.extent, skip, None if is_dense else steps)

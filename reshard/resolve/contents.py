@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 
 from reshard.errors import RefusedError
 from reshard.layout import optimizers
-from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS, ROWWISE_ADAGRAD
+from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 from reshard.model.checkpoint import Table
+from reshard.model.followers import Role
 from reshard.model.target import EditedTable, Initializer, SlotSource
-from reshard.model.tensor import Tensor
+from reshard.model.tensor import Tensor, as_matrix
 from reshard.resolve.edits import unedited
 from reshard.resolve.request import Edits
 
@@ -32,48 +33,39 @@ class TargetRules:
 
 
 def unchanged(table: Table, rules: TargetRules) -> EditedTable:
-    """A table that is to be written again as it is."""
+    """Returns a table that is to be written again as it is."""
     as_stored = TargetRules(rules.initial_value)
     return with_contents(unedited(table), table.slots, table.slots, Edits(), as_stored)
 
 
 def stored_slots(table: Table, edits: Edits) -> list[str]:
-    """With the one that `--expand-rowwise` makes."""
+    """Returns the slots that a table has values for, with that which `--expand-rowwise` makes."""
     return [*table.slots, *([ACCUMULATORS] if _rowwise_state(table, edits) else [])]
 
 
 def _rowwise_state(table: Table, edits: Edits) -> Tensor | None:
-    """As a matrix of one column, if it is to be expanded."""
-    states = [t for kind, t in table.foreign_state.items() if kind.startswith(ROWWISE_ADAGRAD)]
-    if not (edits.expand_rowwise and len(states) == len(table.foreign_state) == 1):
+    """Returns the table's row-wise state as a matrix of one column, if it is to be expanded."""
+    states = [follower for follower in table.followers if follower.role.is_state]
+    if not (edits.expand_rowwise and [state.role for state in states] == [Role.ROWWISE]):
         return None
-    state, rows = states[0], table.layout.shape[0]
-    if state.shape not in ((rows,), (rows, 1)):
-        raise RefusedError(
-            f"--expand-rowwise: table {table.name!r} was sharded by columns, so {state.key!r} has "
-            "several values for each row. Start its state afresh with --optimizer adagrad."
-        )
-    return as_column(state)
+    state = states[0].tensor
+    if math.prod(state.shape) == table.layout.shape[0]:
+        return as_matrix(state, 1)
+    if edits.optimizer or edits.drop_slots:
+        return None
+    raise RefusedError(
+        f"--expand-rowwise: table {table.name!r} was sharded by columns, so {state.key!r} has "
+        "several values for each row. Add --optimizer adagrad, which starts such state afresh.",
+        code="state-has-no-place",
+    )
 
 
 def as_column(state: Tensor) -> Tensor:
-    """A tensor with one value for each row, as a matrix."""
-    if len(state.shape) == 2:
-        return state
-    chunks = tuple(
-        replace(
-            c,
-            start=(*c.start, 0),
-            shape=(*c.shape, 1),
-            strides=c.strides and (*c.strides, state.itemsize),
-        )
-        for c in state.chunks
-    )
-    return replace(state, shape=(*state.shape, 1), chunks=chunks)
+    return as_matrix(state, 1)
 
 
 def chosen_slots(stored: Sequence[str], edits: Edits) -> tuple[Sequence[str], set[str]]:
-    """The slots that the edits give a table, and those of them that keep their stored values."""
+    """Returns the slots that the edits give a table, and those that keep their stored values."""
     carried = () if edits.drop_slots else stored
     if edits.optimizer:
         return optimizers.SLOTS[edits.optimizer], optimizers.shared_slots(carried, edits.optimizer)
@@ -87,22 +79,26 @@ def with_contents(
     edits: Edits,
     rules: TargetRules,
 ) -> EditedTable:
-    """Slots that are not `carried` over from the source start at their initial value."""
+    """Says what goes into the table and each slot. One that is not `carried` starts afresh."""
     stored = dict(table.source.tensors) if table.source else {}
     if rowwise := table.source and _rowwise_state(table.source, edits):
         stored[ACCUMULATORS] = rowwise
     dtype = edits.dtype or _dtype(table, stored.get(PARAMETERS), edits, rules)
     contents = {PARAMETERS: SlotSource(stored.get(PARAMETERS), dtype, _initializer(table, edits))}
     for slot in slots:
-        value = edits.slot_init.get(slot, rules.initial_value(slot, slots))
         tensor = stored.get(slot) if slot in carried else None
+        stated = table.source.initial_values if table.source and tensor else {}
+        value = edits.slot_init.get(slot, stated.get(slot, rules.initial_value(slot, slots)))
+        floor = _floor(table.source, slot, slots, rules) if tensor and table.source else 0.0
+        if slot in stated and slot not in edits.slot_init:
+            value = max(value, floor)
         contents[slot] = SlotSource(
             source=tensor,
             dtype=_dtype(table, tensor, edits, rules),
             new_rows=Initializer("constant", value),
             padding=value,
             repeats_column=tensor is not None and tensor is rowwise,
-            floor=_floor(table.source, slot, slots, rules) if tensor and table.source else 0.0,
+            floor=floor,
         )
     return replace(table, contents=contents)
 
@@ -121,8 +117,11 @@ def _dtype(table: EditedTable, stored: Tensor | None, edits: Edits, rules: Targe
 
 def _floor(source: Table, slot: str, slots: Sequence[str], rules: TargetRules) -> float:
     divides = slot == ACCUMULATORS and optimizers.identify(slots) in ("adagrad", "ftrl")
+    # A plain table may have come from any framework, whatever format it is in now.
     may_be_zero = (
-        rules.source_starts_at_zero or optimizers.identify(source.slots) == "adagrad_momentum"
+        rules.source_starts_at_zero
+        or not source.layout.topology
+        or optimizers.identify(source.slots) == "adagrad_momentum"
     )
     return optimizers.ACCUMULATOR_FLOOR if rules.lacks_epsilon and divides and may_be_zero else 0.0
 
@@ -132,7 +131,7 @@ def _initializer(table: EditedTable, edits: Edits) -> Initializer:
         return Initializer("constant")
     if edits.init == "mean" and table.source:
         return Initializer("row")
-    digest = hashlib.sha256(f"{edits.seed}:{table.name}".encode()).digest()
+    digest = hashlib.sha256(f"{edits.seed or 0}:{table.name}".encode()).digest()
     deviation = edits.init_deviation
     return Initializer(
         "normal" if edits.init == "normal" else "truncated_normal",

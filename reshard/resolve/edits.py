@@ -9,7 +9,7 @@ from reshard import limits
 from reshard.errors import RefusedError, listing
 from reshard.layout.table import Shape
 from reshard.model.checkpoint import DEFAULT_EMBEDDING, Table
-from reshard.model.names import Names
+from reshard.model.names import Names, expand_stars
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Tensor
 from reshard.resolve.request import Edits
@@ -51,7 +51,7 @@ def apply_edits(tables: Sequence[Table], edits: Edits) -> list[EditedTable]:
                 f"{width} would lose columns."
             )
         edited[table] = replace(edited[table], shape=(edited[table].shape[0], width))
-    for label, name in edits.rename.items():
+    for label, name in expand_stars(edits.rename, map(names.label, edited)).items():
         table = kept(label, "--rename")
         edited[table] = replace(edited[table], name=name.removeprefix(f"{table.embedding}:"))
     added = (_added(label, shape, tables) for label, shape in edits.add.items())

@@ -56,8 +56,13 @@ class Edits:
     init: str | None = None
     """zeros, mean or normal. None is a truncated normal."""
     init_deviation: float | None = None
-    seed: int = 0
+    seed: int | None = None
     slot_init: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def init_chosen(self) -> bool:
+        """Whether the user has said how new rows start, which overrides a job's initializer."""
+        return self.init is not None or self.seed is not None
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,8 @@ class Running:
 class Request:
     given: frozenset[str]
     """The flags that were set, for telling the user which of them had no effect."""
+    asks_for_change: bool
+    """Whether any flag changes the tables or their place, even with no target named."""
     reading: ReadOptions
     embedding: str | None
     only: Sequence[str]

@@ -10,17 +10,16 @@ from reshard import formats, storage
 from reshard.errors import RefusedError, suggestion
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
-from reshard.model.names import Names
-from reshard.resolve.named_slots import with_named_slots
+from reshard.model.names import Names, expand_stars
+from reshard.resolve.ownership import judge
 from reshard.resolve.request import GivenLayouts, Request
 from reshard.storage import PathLike, stat_cache
 
 
 @stat_cache.remembering()
 def read_checkpoint(path: PathLike, options: ReadOptions | None = None) -> Checkpoint:
-    checkpoint = formats.read(storage.normalize(path), options)
-    Names(checkpoint.tables)
-    return with_named_slots(checkpoint, options) if options and options.slots else checkpoint
+    """Reads a checkpoint's metadata, and gives each table its slots and followers."""
+    return judge(formats.read(storage.normalize(path), options), options or ReadOptions())
 
 
 def read_layouts_file(path: PathLike) -> GivenLayouts:
@@ -68,23 +67,34 @@ def counterpart_options(source: Checkpoint, request: Request) -> ReadOptions:
     edits, names, reading = request.edits, Names(source.tables), request.reading
     taken = names.matching(request.only, "--only") if request.only else source.tables
     new_names = {table: table.name for table in taken}
-    for label, name in edits.rename.items():
+    for label, name in expand_stars(edits.rename, map(names.label, taken)).items():
         table = names.find(label, "--rename")
         new_names[table] = name.removeprefix(f"{table.embedding}:")
     for label in edits.drop:
         new_names.pop(names.find(label, "--drop"), None)
     keys = {new: reading.tables[t.name] for t, new in new_names.items() if t.name in reading.tables}
-    if request.key is not None:
-        keys = {n: request.key.replace("{table}", n) for n in (*new_names.values(), *edits.add)}
+    for name in (*new_names.values(), *edits.add):
+        if (template := request.table_keys.get(name, request.key)) is not None:
+            keys[name] = template.replace("{table}", name)
     slots = {
         (new_names[table], slot): key
         for (label, slot), key in reading.slots.items()
         if (table := names.find(label, "--slot")) in new_names
     }
+    follow = [
+        (new_names[table], key, axis)
+        for label, key, axis in reading.follow
+        if (table := names.find(label, "--follow")) in new_names
+    ]
     # The source's layouts are no guide to another checkpoint: two topologies can share shapes.
     lone_name = next(iter(new_names.values())) if len(new_names) == 1 else None
     return ReadOptions(
-        tables=keys, tables_optional=True, slots=slots, keep=reading.keep, lone_name=lone_name
+        tables=keys,
+        tables_optional=True,
+        slots=slots,
+        follow=follow,
+        keep=reading.keep,
+        lone_name=lone_name,
     )
 
 

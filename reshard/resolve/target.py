@@ -1,21 +1,28 @@
-"""From a request and its source to the Target: every table of the result, placed and filled."""
+"""From a request and its source to the Target: every table of the result, placed and filled.
+
+The target is a new checkpoint, a copy of another (`--into`), a result to verify, or a running job.
+Each kind places the edited tables in its own way, and all then pass through the same checks.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from reshard import formats
-from reshard.errors import RefusedError, listing, suggestion
+from reshard.errors import RefusedError, suggestion
 from reshard.formats.base import Format
-from reshard.layout.optimizers import ROWWISE_ADAGRAD, identify
-from reshard.layout.table import pad_width
+from reshard.layout.optimizers import identify
+from reshard.layout.table import TableLayout, pad_width
 from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.job import Job
 from reshard.model.names import pair_up
 from reshard.model.target import EditedTable, RowCounts, Stack
-from reshard.remarks import Remarks
-from reshard.resolve import placement
-from reshard.resolve.changes import note_changes
+from reshard.remarks import Names, Remarks, state
+from reshard.remarks import edits as kinds
+from reshard.resolve import followers, job_matching, placement
+from reshard.resolve.changes import implied_by_job, note_changes
 from reshard.resolve.contents import (
     TargetRules,
     chosen_slots,
@@ -24,17 +31,10 @@ from reshard.resolve.contents import (
     with_contents,
 )
 from reshard.resolve.edits import apply_edits
-from reshard.resolve.look_alikes import (
-    account_for_look_alikes,
-    kept_tensors,
-    unmoved,
-    warn_of_lookups,
-    warn_of_lost_state,
-    warn_of_stale_state,
-    warn_of_state_as_tables,
-)
+from reshard.resolve.follower_moves import FollowerMove, follower_moves
+from reshard.resolve.look_alikes import LookAlikes, check_state_as_tables, kept_tensors
 from reshard.resolve.matching import Placed, fit_into, make_stacks
-from reshard.resolve.named_slots import find_tensor
+from reshard.resolve.ownership import find_tensor
 from reshard.resolve.request import Edits, Request
 from reshard.resolve.sources import in_embedding, read_counterpart, select
 
@@ -42,75 +42,114 @@ from reshard.resolve.sources import in_embedding, read_counterpart, select
 @dataclass(frozen=True, kw_only=True)
 class Target:
     format: Format
+    """For a running job, the source's."""
     stacks: Sequence[Stack]
     source: Checkpoint
     selected: Sequence[Table]
     """The source's tables that were taken up, dropped ones included."""
-    base: Checkpoint | None
+    base: Checkpoint | None = None
     """The checkpoint of which all but `replaced` comes through: the source, or that of `--into`.
-    None when only the tables cross to another format."""
-    replaced: Sequence[Table]
-    like: Checkpoint | None
-    step: int
+    None when only the tables cross to another format, or go to a job."""
+    replaced: Sequence[Table] = ()
+    removed: frozenset[str] = frozenset()
+    """The keys that leave `base`."""
+    keys_change: bool = False
+    """Whether `--key` moves the tables within their checkpoint."""
+    like: Checkpoint | None = None
+    step: int = 0
     remarks: Remarks
     row_counts: list[RowCounts]
 
     @property
+    def written(self) -> list[EditedTable]:
+        """The tables of `stacks`."""
+        return [table for stack in self.stacks for table, _ in stack.members]
+
+    @property
     def tables(self) -> list[EditedTable]:
-        """All that the result must hold, with those of `base` that are simply copied."""
+        """All tables that the result must hold, with those of `base` that are simply copied."""
         replaced, rules = set(self.replaced), TargetRules(self.format.initial_value)
         copied = [t for t in self.base.tables if t not in replaced] if self.base else []
-        written = [table for stack in self.stacks for table, _ in stack.members]
-        return written + [unchanged(table, rules) for table in copied]
+        return self.written + [unchanged(table, rules) for table in copied]
+
+    @cached_property
+    def followers(self) -> list[FollowerMove]:
+        """The followers that get new contents. Any others stay as they are stored."""
+        return follower_moves(self.stacks, self.keys_change)
 
 
-def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = None) -> Target:
-    """Reads no row of any table. With a `result` to compare, layouts are left open."""
+def resolve(
+    request: Request, source: Checkpoint, result: Checkpoint | None = None, job: Job | None = None
+) -> Target:
+    """Works out the target, and makes every refusal that needs no row of any table."""
+    if job:
+        return _for_job(request, source, job)
     host = read_counterpart(request.into, source, request) if request.into else None
     like = read_counterpart(request.like, source, request) if request.like else None
     remarks = Remarks([*source.notes, *(host.notes if host else ())])
     where: placement.Where = None
-    if result:
-        format, sharded = formats.named(result.format), result.sharded
-    else:
-        format = placement.choose_format(request, source, host)
-        if not host:
-            where = placement.choose_place(request, source, like, format, remarks)
+    format = (
+        formats.named(result.format) if result else placement.choose_format(request, source, host)
+    )
+    if not result:
+        where = None if host else placement.choose_place(request, source, like, format, remarks)
         placement.require_possible(request, where, format)
-        sharded = host.sharded if host else placement.is_sharded(where)
-    selected, rules = select(source, request), _rules(source, format, sharded, request.edits)
-    edited = apply_edits(selected, request.edits)
+    selected, edits = select(source, request), request.edits
+    edited = apply_edits(selected, edits)
+    known = _layouts_in(result or host, edited)
+    sharded = (
+        any(at.topology for at in known.values()) if result or host else placement.is_sharded(where)
+    )
     base = host or (source if source.format == format.container else None)
     peers = selected
     if base is source and not sharded and source.optimizer_is_closed:
         peers = []
-        _warn_of_unlisted(edited, remarks)
-    tables = [_filled(table, peers, request.edits, rules, remarks) for table in edited]
+        if added := [table.name for table in edited if table.source is None]:
+            remarks.add(kinds.NOT_IN_OPTIMIZER(tables=added))
+    tables = []
+    for index, table in enumerate(edited):
+        is_sharded = bool(known[index].topology) if index in known else sharded
+        rules = _rules(source, format, is_sharded, edits)
+        tables.append(_filled(table, peers, edits, rules, remarks))
+
     if host:
-        drops_slots = format.serves or result is not None
-        placed, replaced = _into(host, tables, request, rules, drops_slots, remarks)
+        rules = _rules(source, format, sharded, edits)
+        placed, replaced = _into(host, tables, request, rules, format, result is not None, remarks)
+        removed = [tensor.key for table in replaced for tensor in table.tensors.values()]
     else:
         if sharded or format.prefers_stacks:
             tables = list(format.rehome(tables, source, request.key))
         if base:
             tables = [replace(table, replaces=table.source) for table in tables]
-        placed = placement.place(tables, where, format, source, request, remarks)
+        placed = [
+            (
+                followers.carry_in_place(table, layout, edits)
+                if base
+                else followers.leave_behind(table, edits),
+                layout,
+            )
+            for table, layout in _as_in(
+                result, placement.place(tables, where, format, source, request, remarks)
+            )
+        ]
         replaced = list(in_embedding(source, request)) if base else []
         selected = replaced or selected
+        removed = _leaving_keys(replaced, placed)
+
     ours = {None, *selected}
     written = [table for table, _ in placed if table.source in ours]
-    _require_known_slots(request.edits, written)
+    _require_known_slots(edits, written)
     if base is None and sharded and format.prefers_stacks:
-        _warn_of_strange_slots(written, remarks)
-    stacks = make_stacks(placed)
-    row_counts = note_changes(selected, written, request.edits, remarks)
+        for table in (table for table in written if not identify(table.slots)):
+            remarks.add(kinds.UNKNOWN_OPTIMIZER(table=table.name, slots=Names(table.slots)))
+    stacks = make_stacks(_unsharded(placed) if result and not host else placed)
+    row_counts = note_changes(selected, written, edits, remarks)
     if host and request.with_dense:
-        pairs = zip((table.source for table, _ in placed), replaced, strict=True)
-        moved = [(old, theirs) for old, theirs in pairs if old and old in ours]
+        moved = [(t.source, t.replaces) for t in written if t.source and t.replaces]
         base = format.with_dense(host, source, moved, remarks)
-    _account_for_others(request, format, source, base, replaced, _as_in(result, placed), remarks)
+    _account_for_others(request, source, base, replaced, placed, format.serves, remarks)
     if base is not source:
-        _note_left_behind(source, selected, base, remarks)
+        _note_left_behind(source, selected, written, base, remarks)
     steps = request.step, (host or source).step, source.step
     return Target(
         format=format,
@@ -119,11 +158,72 @@ def resolve(request: Request, source: Checkpoint, result: Checkpoint | None = No
         selected=selected,
         base=base,
         replaced=replaced,
+        removed=frozenset(removed),
+        keys_change=request.key is not None or bool(request.table_keys),
         like=like,
         step=next((step for step in steps if step is not None), 0),
         remarks=remarks,
         row_counts=row_counts,
     )
+
+
+def _for_job(request: Request, source: Checkpoint, job: Job) -> Target:
+    remarks, format = Remarks(source.notes), formats.named(source.format)
+    selected = job_matching.stored_for(job, source, request)
+    edits = job_matching.applicable_edits(selected, job, request.edits, remarks)
+    edited = apply_edits(selected, edits)
+    placed = job_matching.fit_job(
+        edited, job, edits, request.allow_shrink, format.zero_accumulators
+    )
+    written = [table for table, _ in placed]
+    _require_known_slots(edits, written)
+    stacks = make_stacks(placed)
+    remarks.extend(implied_by_job(edited, written, edits, source.path))
+    by_name = {table.layout.name: table for table in job.tables}
+    self_initializing = {
+        table.name
+        for table in written
+        if by_name[table.name].initializers and not (table.row_map or table.is_widened)
+    }
+    row_counts = note_changes(selected, written, edits, remarks, self_initializing)
+    kept = kept_tensors([source], request.reading.keep)
+    unloaded = {tensor for key, tensor in source.others.items() if key not in job.loads}
+    loaded = LookAlikes(source, kept | unloaded, remarks)
+    loaded.check_moves(placed)
+    loaded.check_hash_tables(written)
+    if not edits.drop_slots:
+        # A tensor that is not loaded matters only where it could be a slot that the job now lacks.
+        lacking = [(t, at) for t, at in placed if not all(c.source for c in t.contents.values())]
+        LookAlikes(source, kept | (set(source.others.values()) - unloaded), remarks).check_moves(
+            lacking
+        )
+    return Target(
+        format=format,
+        stacks=stacks,
+        source=source,
+        selected=selected,
+        remarks=remarks,
+        row_counts=row_counts,
+    )
+
+
+def _layouts_in(
+    checkpoint: Checkpoint | None, tables: Sequence[EditedTable]
+) -> dict[int, TableLayout]:
+    """Returns the layout that each table has in the checkpoint, by the table's position."""
+    theirs = checkpoint.tables if checkpoint else ()
+    return {ours: theirs[index].layout for ours, index in pair_up(tables, theirs).items()}
+
+
+def _as_in(result: Checkpoint | None, placed: list[Placed]) -> list[Placed]:
+    """Gives the tables the layouts that they turn out to have, where there is a result."""
+    layouts = _layouts_in(result, [table for table, _ in placed])
+    return [(table, layouts.get(index, layout)) for index, (table, layout) in enumerate(placed)]
+
+
+def _unsharded(placed: Iterable[Placed]) -> list[Placed]:
+    """A comparison needs no stacks, and a result that differs may not make whole ones."""
+    return [(table, TableLayout.unsharded(table.name, table.shape)) for table, _ in placed]
 
 
 def _rules(source: Checkpoint, format: Format, sharded: bool, edits: Edits) -> TargetRules:
@@ -139,40 +239,20 @@ def _rules(source: Checkpoint, format: Format, sharded: bool, edits: Edits) -> T
 
 
 def _filled(
-    table: EditedTable, stored: Sequence[Table], edits: Edits, rules: TargetRules, remarks: Remarks
+    table: EditedTable, peers: Sequence[Table], edits: Edits, rules: TargetRules, remarks: Remarks
 ) -> EditedTable:
-    model, slots_are_chosen = table.source, edits.optimizer or edits.drop_slots
-    if model and model.foreign_state and not slots_are_chosen:
-        _require_expanded(model, edits)
-    if model is None and not slots_are_chosen:
-        peers = (peer for peer in stored if peer.embedding == table.embedding)
+    """Gives a table its slots. A new one gets those of the most similar of its `peers`."""
+    model = table.source
+    if model is None and not (edits.optimizer or edits.drop_slots):
+        neighbours = (peer for peer in peers if peer.embedding == table.embedding)
         width = pad_width(table.shape[1])
-        model = min(peers, key=lambda t: (pad_width(t.shape[1]) != width, t.name), default=None)
+        model = min(
+            neighbours, key=lambda t: (pad_width(t.shape[1]) != width, t.name), default=None
+        )
         if model:
-            remarks.assumptions.append(
-                f"New table {table.name!r} has the optimizer of {model.name!r} (--optimizer)."
-            )
-    return with_contents(
-        table, *chosen_slots(stored_slots(model, edits) if model else [], edits), edits, rules
-    )
-
-
-def _warn_of_unlisted(tables: Sequence[EditedTable], remarks: Remarks) -> None:
-    if new := [table.name for table in tables if table.source is None]:
-        remarks.warnings.append(
-            f"The stored optimizer does not list {listing(new)}, so its state will not load into "
-            "one that does. Load the model, and start a new optimizer."
-        )
-
-
-def _require_expanded(table: Table, edits: Edits) -> None:
-    if stored_slots(table, edits) == table.slots:
-        states = " and ".join(table.foreign_state)
-        expand = " --expand-rowwise makes a full accumulator of it." * (ROWWISE_ADAGRAD in states)
-        raise RefusedError(
-            f"Table {table.name!r} has {states}, which no slot can hold. Leave it behind with "
-            f"--drop-slots, or start an optimizer afresh with --optimizer NAME.{expand}"
-        )
+            remarks.add(kinds.OPTIMIZER_OF_PEER(table=table.name, peer=model.name))
+    slots, carried = chosen_slots(stored_slots(model, edits) if model else [], edits)
+    return with_contents(table, slots, carried, edits, rules)
 
 
 def _into(
@@ -180,107 +260,120 @@ def _into(
     tables: Sequence[EditedTable],
     request: Request,
     rules: TargetRules,
-    drops_slots: bool,
+    format: Format,
+    verifying: bool,
     remarks: Remarks,
 ) -> tuple[list[Placed], list[Table]]:
-    """Our tables in the host's layouts, and the host's tables that they replace."""
+    """Returns our tables in the host's layouts, and the host's tables that they replace."""
     path = (request.key or "").removesuffix("{table}").strip("/")
     if path and path in host.layouts():
         tables = [replace(table, embedding=path) for table in tables]
-    placed = fit_into(tables, host, request.edits, rules, drops_slots)
+    drops_state = format.serves or verifying
+    placed = {
+        theirs: followers.carry_into_host(
+            replace(ours, replaces=theirs), request.edits, drops_state, remarks
+        )
+        for theirs, ours in fit_into(tables, host, request.edits, rules, drops_state).items()
+    }
     # An embedding is written as a whole, unless each of its tables is a tensor by itself.
     rewritten = {t.embedding for t in placed if t.layout.topology or not host.loose_tables}
     for table in host.tables:
         if table not in placed:
-            remarks.changes.append(f"Table {table.name!r} keeps its values from {host.path}.")
-            if table.embedding in rewritten and not (table.plain or table.foreign_state):
-                placed[table] = unchanged(table, rules)
-    successors = [
-        (replace(ours, replaces=theirs), theirs.layout) for theirs, ours in placed.items()
-    ]
-    return successors, list(placed)
+            remarks.add(kinds.TABLE_KEPT(table=table.name, path=host.path))
+            if table.embedding in rewritten and not table.plain:
+                placed[table] = replace(unchanged(table, rules), replaces=table)
+    return [(ours, theirs.layout) for theirs, ours in placed.items()], list(placed)
+
+
+def _leaving_keys(replaced: Sequence[Table], placed: Sequence[Placed]) -> list[str]:
+    """Returns the keys that leave a source which is rewritten."""
+    successors, keys = {table.source: table for table, _ in placed}, []
+    for old in replaced:
+        keys += [tensor.key for tensor in (*old.tensors.values(), old.row_index) if tensor]
+        keys += followers.leaving_keys(old, successors.get(old))
+    return keys
 
 
 def _require_known_slots(edits: Edits, tables: Sequence[EditedTable]) -> None:
     known = sorted({slot for table in tables for slot in table.slots})
-    for slot in edits.slot_init.keys() - known:
-        raise RefusedError(f"--slot-init: there is no slot {slot!r}. {suggestion(slot, known)}")
-
-
-def _warn_of_strange_slots(tables: Sequence[EditedTable], remarks: Remarks) -> None:
-    for table in (table for table in tables if not identify(table.slots)):
-        remarks.warnings.append(
-            f"Table {table.name!r} has the slots {listing(table.slots)}, which are those of no "
-            "SparseCore optimizer, so the job may leave them unread. --optimizer NAME gives it "
-            "the job's."
+    if unknown := sorted(edits.slot_init.keys() - known):
+        raise RefusedError(
+            f"--slot-init: there is no slot {unknown[0]!r}. {suggestion(unknown[0], known)}",
+            code="unknown-slot",
         )
-
-
-def _as_in(result: Checkpoint | None, placed: list[Placed]) -> list[Placed]:
-    """With the layouts that the tables turn out to have, where there is a result."""
-    if result is None:
-        return placed
-    pairs = pair_up((table for table, _ in placed), result.tables)
-    return [(placed[ours][0], result.tables[theirs].layout) for ours, theirs in pairs.items()]
 
 
 def _account_for_others(
     request: Request,
-    format: Format,
     source: Checkpoint,
     base: Checkpoint | None,
     replaced: Sequence[Table],
     placed: list[Placed],
+    serves: bool,
     remarks: Remarks,
 ) -> None:
+    """Judges the tensors that are no table's, by what becomes of them."""
     kept = kept_tensors([source, base or source], request.reading.keep)
     resets = request.edits.drop_slots or request.edits.optimizer
     tables = [table for table, _ in placed]
     taken = {table.source for table in tables}
+    unmoved = [t.source for t, layout in placed if t.source and not t.moves_to(layout)]
     if base is source:
-        account_for_look_alikes(source, placed, kept, remarks)
-        warn_of_lookups(source, tables, kept, remarks)
+        copied = LookAlikes(source, kept, remarks)
+        copied.check_moves(placed)
+        copied.check_hash_tables(tables)
         fates = {table: "is dropped" for table in replaced if table not in taken}
         if resets:
-            fates |= {table: "gets other slots" for table in unmoved(placed) if not table.slots}
-        warn_of_stale_state(source, fates, kept, remarks)
+            fates |= {table: "gets other slots" for table in unmoved if not table.slots}
+        copied.check_stale_state(fates)
     elif base and request.with_dense:
         # What it brings along is copied as it is, just as within one checkpoint.
         brought = {t.chunks for t in base.others.values()}
         brought &= {t.chunks for t in source.others.values()}
         stays = {t for t in source.others.values() if t.chunks not in brought}
-        account_for_look_alikes(source, placed, kept | stays, remarks)
-        warn_of_lookups(source, tables, kept | stays, remarks)
+        copied = LookAlikes(source, kept | stays, remarks)
+        copied.check_moves(placed)
+        copied.check_hash_tables(tables)
         kept |= {t for t in base.others.values() if t.chunks in brought}
     elif not resets:
-        account_for_look_alikes(source, placed, kept, remarks)
-        if not format.serves:
-            ours = set(source.tables).intersection(unmoved(placed))
-            warn_of_lost_state(source, (t for t in source.tables if t in ours), kept, remarks)
-    if base and base is not source and not format.serves:
-        fates = {table: "gets new rows" for table in replaced if table not in taken}
-        warn_of_stale_state(base, fates, kept, remarks)
-        _note_named_slots(request, base, replaced, remarks)
-    warn_of_state_as_tables(tables, remarks)
+        left = LookAlikes(source, kept, remarks)
+        ours = set(source.tables)
+        left.check_moves([(table, layout) for table, layout in placed if table.source in ours])
+        if not serves:
+            left.check_lost_state(table for table in unmoved if table in ours)
+    if base and base is not source and not serves:
+        fates = {table: "takes the source's values" for table in replaced if table not in taken}
+        LookAlikes(base, kept, remarks).check_stale_state(fates)
+        _note_named_slots(request.reading.slots, base, replaced, remarks)
+    check_state_as_tables(tables, remarks)
 
 
 def _note_named_slots(
-    request: Request, host: Checkpoint, replaced: Sequence[Table], remarks: Remarks
+    slots: Mapping[tuple[str, str], str],
+    host: Checkpoint,
+    replaced: Sequence[Table],
+    remarks: Remarks,
 ) -> None:
     """A number means the same state only in an optimizer that lists the same parameters."""
     stored = {t.tensors[slot].key: t.tensors[slot] for t in replaced for slot in t.slots}
-    if keys := [key for key in request.reading.slots.values() if find_tensor(key, stored)]:
-        remarks.assumptions.append(
-            f"In {host.path} too, {listing(keys)} is the state that --slot says, as it is if both "
-            "optimizers list their parameters alike (--into)."
-        )
+    if keys := [key for key in slots.values() if find_tensor(key, stored)]:
+        remarks.add(state.SAME_SLOT_IN_HOST(tensors=keys, path=host.path))
 
 
 def _note_left_behind(
-    source: Checkpoint, selected: Sequence[Table], base: Checkpoint | None, remarks: Remarks
+    source: Checkpoint,
+    selected: Sequence[Table],
+    written: Sequence[EditedTable],
+    base: Checkpoint | None,
+    remarks: Remarks,
 ) -> None:
     taken, carried = set(selected), {t.chunks for t in base.others.values()} if base else set()
-    left = [f"{t.embedding}:{t.name}" for t in source.tables if t not in taken]
-    left += [key for key, t in source.others.items() if not t.chunks or t.chunks not in carried]
-    if left:
-        remarks.changes.append(f"Left behind, in the source only: {listing(left, len(left))}.")
+    tables = [f"{t.embedding}:{t.name}" for t in source.tables if t not in taken]
+    keys = [key for key, t in source.others.items() if not t.chunks or t.chunks not in carried]
+    moved = {follower for table in written for follower in table.followers.values()}
+    for follower in (follower for table in selected for follower in table.followers):
+        if not (follower in moved or follower.role.is_state):
+            keys.append(follower.tensor.key)
+    if tables or keys:
+        names = Names([*tables, *keys], most=None)
+        remarks.add(kinds.LEFT_BEHIND(tables=tables, tensors=keys, names=names))
