@@ -19,10 +19,10 @@ from reshard.api.verification import compare_result, holds_result
 from reshard.engine import publish
 from reshard.errors import RefusedError, StorageError
 from reshard.model.output import Output, Rows, WriteRequest
-from reshard.model.report import warn
 from reshard.model.target import Stack
 from reshard.plan.build import build_plan
 from reshard.remarks import Remark
+from reshard.remarks.core import log_warnings
 from reshard.resolve.init_mean import with_means
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
@@ -145,6 +145,13 @@ def convert(
     remarks, reused, verification = target.remarks, 0, None
     remarks.extend(_unused_flags(request, target, output, dry_run))
     request.gate(remarks)
+
+    def check_casts(not_finite: Mapping[str, int]) -> None:
+        late = cast_warnings(not_finite)
+        request.gate(late)
+        log_warnings(late)
+        remarks.extend(late)
+
     with running.resources(request.running, [output.path, *inputs], not dry_run) as resources:
         target = target if dry_run else replace(target, stacks=with_means(target.stacks))
         scratch = publish.scratch_folder(output)
@@ -155,9 +162,9 @@ def convert(
             resources.memory,
             resources.workers,
         )
-        warn(remarks)
+        log_warnings(remarks)
         if not dry_run:
-            reused, not_finite = publish.write_checkpoint(
+            reused, _ = publish.write_checkpoint(
                 plan,
                 output,
                 inputs,
@@ -167,10 +174,8 @@ def convert(
                 resume=resume,
                 marker_before=marker,
                 is_finished=lambda: holds_result(output, target, request, resources),
+                before_publishing=check_casts,
             )
-            late = cast_warnings(not_finite)
-            warn(late)
-            remarks.extend(late)
             verification = compare_result(output, target, request, resources) if verify else None
     size = sum(file.size for file in output.files)
     return Conversion(

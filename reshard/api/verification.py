@@ -16,8 +16,8 @@ from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.names import pair_up
 from reshard.model.output import Output
-from reshard.model.report import warn
 from reshard.remarks import Remarks
+from reshard.remarks.core import log_warnings
 from reshard.resolve.init_mean import with_means
 from reshard.resolve.ownership import judge
 from reshard.resolve.request import EDIT_FLAGS, GivenLayouts, Request
@@ -77,7 +77,7 @@ def verify(
     request = make_request(locals())
     first = read_checkpoint(a, request.reading)
     result = _verify_one(first, request) if b is None else _verify_pair(first, b, request)
-    warn(result.remarks)
+    log_warnings(result.remarks)
     request.gate(result.remarks, result)
     return result
 

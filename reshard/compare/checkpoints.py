@@ -12,6 +12,7 @@ from reshard.engine.run import Resources
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.followers import Role
+from reshard.model.names import pair_up
 from reshard.model.report import Report
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Tensor
@@ -77,6 +78,8 @@ def compare(
             checks = [side in tensors and checker.claim_tensor(side) for side in item.sides]
             item = replace(item, checks=tuple(checks))
         work.append(item)
+    settings, unpaired = _compare_settings(expected.tables, actual.tables)
+    work += settings
     row_scans = [item for item in work if isinstance(item, RowComparison)]
     tensor_scans = [item for item in work if isinstance(item, TensorComparison)]
     results = run_scans(row_scans, tensors, resources, checker, tensor_scans)
@@ -88,10 +91,11 @@ def compare(
                 _about(of_follower[step], difference.row) if is_row_of_follower else difference
             )
     checked, remarks = _coverage(to_check)
-    if expected.others is None and (
-        uncompared := [*dict.fromkeys([*expected.left_behind, *stored])]
-    ):
+    if expected.others is None and (expected.left_behind or stored):
+        uncompared = dict.fromkeys([*expected.left_behind, *stored, *unpaired])
         remarks.append(requests.NOT_COMPARED(tensors=uncompared))
+    elif unpaired:
+        remarks.append(requests.NO_COUNTERPART(tensors=unpaired))
     return Verification(
         ok=not differences,
         paths=[expected.path, actual.path],
@@ -101,6 +105,24 @@ def compare(
         differences=differences,
         remarks=remarks,
     )
+
+
+def _compare_settings(
+    expected: Sequence[EditedTable], actual: Sequence[Table]
+) -> tuple[list[Difference | Scan], list[str]]:
+    """Returns comparisons of the settings that both sides store, and the keys of the others."""
+    pairs: dict[tuple[Tensor, Tensor], None] = {}
+    unpaired: dict[str, None] = {}
+    for ours, theirs in pair_up(expected, actual).items():
+        old = expected[ours].replaces or expected[ours].source
+        before, after = old.settings if old else {}, actual[theirs].settings
+        for name, tensor in {**before, **after}.items():
+            if name in before and name in after:
+                pairs[before[name], after[name]] = None
+            else:
+                unpaired[tensor.key] = None
+    work = [item for a, b in pairs for item in compare_tensors({b.key: a}, {b.key: b})]
+    return [*work], list(unpaired)
 
 
 def _key_in(actual: Checkpoint, follower: ExpectedFollower, stored: Collection[str]) -> str:

@@ -37,6 +37,8 @@ class Table:
     """The slots that an optimizer keeps outside the table's own object. They stay its own."""
     followers: Sequence[Follower] = ()
     """The other tensors that go by its ids."""
+    settings: Mapping[str, Tensor] = field(default_factory=dict)
+    """What the job stores for the table's stack, such as its learning rate, by name."""
     initial_values: Mapping[str, float] = field(default_factory=dict)
     """The value at which each slot starts, where the checkpoint states it."""
 

@@ -229,6 +229,9 @@ def as_matrix(tensor: Tensor, width: int) -> Tensor:
     shape = (math.prod(tensor.shape) // max(1, width), width)
     if tensor.shape == shape:
         return tensor
+    if not tensor.shape:
+        chunks = tuple(Chunk((0, 0), shape, c.extent, c.skip) for c in tensor.chunks)
+        return replace(tensor, shape=shape, chunks=chunks)
     boxes = (box for chunk in tensor.chunks for box in _boxes(tensor, chunk, width))
     return replace(tensor, shape=shape, chunks=tuple(sorted(boxes, key=lambda box: box.start)))
 

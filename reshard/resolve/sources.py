@@ -12,6 +12,7 @@ from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.names import Names, expand_stars
 from reshard.resolve.ownership import judge
+from reshard.resolve.padding import check_typed_layouts
 from reshard.resolve.request import GivenLayouts, Request
 from reshard.storage import PathLike, stat_cache
 
@@ -19,7 +20,10 @@ from reshard.storage import PathLike, stat_cache
 @stat_cache.remembering()
 def read_checkpoint(path: PathLike, options: ReadOptions | None = None) -> Checkpoint:
     """Reads a checkpoint's metadata, and gives each table its slots and followers."""
-    return judge(formats.read(storage.normalize(path), options), options or ReadOptions())
+    options = options or ReadOptions()
+    checkpoint = judge(formats.read(storage.normalize(path), options), options)
+    typed = check_typed_layouts(checkpoint, options.layouts_flag)
+    return replace(checkpoint, notes=[*checkpoint.notes, *typed]) if typed else checkpoint
 
 
 def read_layouts_file(path: PathLike) -> GivenLayouts:
@@ -35,7 +39,7 @@ def read_layouts_file(path: PathLike) -> GivenLayouts:
 
 
 def read_spec(given: Any, topology: Topology | None = None) -> GivenLayouts | None:
-    """The layouts of JAX's `EmbeddingSpecProto`, if `given` is that message or a file of it."""
+    """Returns the layouts of JAX's `EmbeddingSpecProto`, if `given` is one or a file of one."""
     from reshard.conventions.jax.given_spec import layouts_from_spec
 
     is_message = hasattr(given, "SerializeToString")
@@ -52,18 +56,17 @@ def read_spec(given: Any, topology: Topology | None = None) -> GivenLayouts | No
 
 
 def read_counterpart(path: PathLike, source: Checkpoint, request: Request) -> Checkpoint:
-    """A checkpoint on the target's side: that of `--into` or `--like`, or B of `verify`."""
+    """Reads a checkpoint on the target's side: `--into` or `--like`, or B of `verify`."""
     options = replace(counterpart_options(source, request), layouts_flag="--layouts")
     found = read_checkpoint(
         path, request.layouts.describing(options) if request.layouts else options
     )
-    if found.obstacles:
-        raise RefusedError("\n".join(found.obstacles).replace("--source-layouts", "--layouts"))
+    found.require_readable()
     return found
 
 
 def counterpart_options(source: Checkpoint, request: Request) -> ReadOptions:
-    """A target may hold our tables as plain tensors: at `--key`, or else at `--table`'s keys."""
+    """Returns the options that find our tables in a target, at `--key` or `--table`'s keys."""
     edits, names, reading = request.edits, Names(source.tables), request.reading
     taken = names.matching(request.only, "--only") if request.only else source.tables
     new_names = {table: table.name for table in taken}
@@ -99,7 +102,7 @@ def counterpart_options(source: Checkpoint, request: Request) -> ReadOptions:
 
 
 def in_embedding(source: Checkpoint, request: Request) -> Sequence[Table]:
-    """The tables that the request is about. The others pass through."""
+    """Returns the tables that `--embedding` takes. The others pass through."""
     tables = [table for table in source.tables if request.embedding in (None, table.embedding)]
     if request.embedding is None or not tables:
         source.require_readable()
@@ -112,6 +115,6 @@ def in_embedding(source: Checkpoint, request: Request) -> Sequence[Table]:
 
 
 def select(source: Checkpoint, request: Request) -> Sequence[Table]:
-    """Those of them that `--only` takes."""
+    """Returns the tables that both `--embedding` and `--only` take."""
     tables = in_embedding(source, request)
     return Names(tables).matching(request.only, "--only") if request.only else tables

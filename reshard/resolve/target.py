@@ -17,9 +17,10 @@ from reshard.layout.optimizers import identify
 from reshard.layout.table import TableLayout, pad_width
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.job import Job
-from reshard.model.names import pair_up
+from reshard.model.names import Names, pair_up
 from reshard.model.target import EditedTable, RowCounts, Stack
-from reshard.remarks import Names, Remarks, state
+from reshard.remarks import Names as Listed
+from reshard.remarks import Remarks, state
 from reshard.remarks import edits as kinds
 from reshard.resolve import followers, job_matching, placement
 from reshard.resolve.changes import implied_by_job, note_changes
@@ -96,6 +97,8 @@ def resolve(
         placement.require_possible(request, where, format)
     selected, edits = select(source, request), request.edits
     edited = apply_edits(selected, edits)
+    for name in request.table_keys:
+        Names(edited).find(name, "--key")
     known = _layouts_in(result or host, edited)
     sharded = (
         any(at.topology for at in known.values()) if result or host else placement.is_sharded(where)
@@ -118,7 +121,7 @@ def resolve(
         removed = [tensor.key for table in replaced for tensor in table.tensors.values()]
     else:
         if sharded or format.prefers_stacks:
-            tables = list(format.rehome(tables, source, request.key))
+            tables = _rehomed(tables, format, source, request)
         if base:
             tables = [replace(table, replaces=table.source) for table in tables]
         placed = [
@@ -141,7 +144,7 @@ def resolve(
     _require_known_slots(edits, written)
     if base is None and sharded and format.prefers_stacks:
         for table in (table for table in written if not identify(table.slots)):
-            remarks.add(kinds.UNKNOWN_OPTIMIZER(table=table.name, slots=Names(table.slots)))
+            remarks.add(kinds.UNKNOWN_OPTIMIZER(table=table.name, slots=Listed(table.slots)))
     stacks = make_stacks(_unsharded(placed) if result and not host else placed)
     row_counts = note_changes(selected, written, edits, remarks)
     if host and request.with_dense:
@@ -207,6 +210,16 @@ def _for_job(request: Request, source: Checkpoint, job: Job) -> Target:
     )
 
 
+def _rehomed(
+    tables: Sequence[EditedTable], format: Format, source: Checkpoint, request: Request
+) -> list[EditedTable]:
+    """Moves the tables to the embeddings that their `--key`, or the format, calls for."""
+    by_key: dict[str | None, list[EditedTable]] = {}
+    for table in tables:
+        by_key.setdefault(request.table_keys.get(table.name, request.key), []).append(table)
+    return [table for key, group in by_key.items() for table in format.rehome(group, source, key)]
+
+
 def _layouts_in(
     checkpoint: Checkpoint | None, tables: Sequence[EditedTable]
 ) -> dict[int, TableLayout]:
@@ -265,9 +278,14 @@ def _into(
     remarks: Remarks,
 ) -> tuple[list[Placed], list[Table]]:
     """Returns our tables in the host's layouts, and the host's tables that they replace."""
-    path = (request.key or "").removesuffix("{table}").strip("/")
-    if path and path in host.layouts():
-        tables = [replace(table, embedding=path) for table in tables]
+    embeddings = host.layouts()
+
+    def in_named_embedding(table: EditedTable) -> EditedTable:
+        key = request.table_keys.get(table.name, request.key) or ""
+        path = key.removesuffix("{table}").strip("/")
+        return replace(table, embedding=path) if path and path in embeddings else table
+
+    tables = list(map(in_named_embedding, tables))
     drops_state = format.serves or verifying
     placed = {
         theirs: followers.carry_into_host(
@@ -375,5 +393,5 @@ def _note_left_behind(
         if not (follower in moved or follower.role.is_state):
             keys.append(follower.tensor.key)
     if tables or keys:
-        names = Names([*tables, *keys], most=None)
+        names = Listed([*tables, *keys], most=None)
         remarks.add(kinds.LEFT_BEHIND(tables=tables, tensors=keys, names=names))

@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import reshard
 from tests.support.values import assert_same, read_values
@@ -50,3 +51,18 @@ def test_converting_imports_no_framework(saved, tmp_path):
     )
     command = [sys.executable, "-c", script, saved[0], tmp_path / "b"]
     assert subprocess.run(command, check=True, capture_output=True).stdout.strip() == b""
+
+
+def test_every_other_tensor_reads_as_numpy_would_index_it(tmp_path):
+    kernel = np.arange(60, dtype=np.float32).reshape(5, 4, 3)
+    values = {"kernel": kernel, "step": np.int64(7), "name": "text", "none": np.zeros((0, 2))}
+    variables = {key: tf.Variable(value) for key, value in values.items()}
+    tensors = reshard.open(tf.train.Checkpoint(**variables).write(str(tmp_path / "c"))).tensors
+    assert len(tensors) == 4 and np.asarray(tensors["step"]) == 7 and tensors["step"][()] == 7
+    assert np.asarray(tensors["none"]).shape == (0, 2)
+    for index in (np.s_[:], -1, np.s_[::-2, 1], np.s_[..., 0], [3, 0], np.s_[2, :, 1], np.s_[4:1]):
+        np.testing.assert_array_equal(tensors["kernel"][index], kernel[index], strict=True)
+    with pytest.raises(reshard.RefusedError, match="holds string"):
+        np.asarray(tensors["name"])
+    with pytest.raises(KeyError, match="no tensor 'kernal'"):
+        tensors["kernal"]

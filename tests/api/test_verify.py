@@ -77,3 +77,11 @@ def test_with_nothing_to_compare_nothing_is_called_equal(saved, tmp_path):
     reshard.convert(tmp_path / "a", tmp_path / "b.safetensors", table="t=x", format="safetensors")
     with pytest.raises(reshard.RefusedError, match="--table"):
         reshard.verify(tmp_path / "a", tmp_path / "b.safetensors")
+
+
+def test_one_of_two_embeddings_may_be_cast_while_the_other_stays_sharded(tmp_path):
+    first, second = (Job(2, 2).filled(seed)[0] for seed in (1, 2))
+    source = tf.train.Checkpoint(first=first, second=second).write(str(tmp_path / "a"))
+    edits = {"embedding": "first", "dtype": "bfloat16"}
+    reshard.convert(source, tmp_path / "b", to="unsharded", **edits)
+    assert reshard.verify(source, tmp_path / "b", **edits).ok

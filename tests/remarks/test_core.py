@@ -1,0 +1,26 @@
+import re
+import string
+
+from reshard.remarks import Names, Remarks, catalogue
+from reshard.remarks.core import warning
+
+KIND = warning("example", "Table {table} has {tensors} and {extra}, in {rows:,} rows.")
+
+
+def test_a_remark_knows_what_it_is_about():
+    keys = [f"k{n}" for n in range(20)]
+    remark = KIND(table="user", tensors=keys, extra=Names(["x"]), rows=1000)
+    assert (remark.tables, remark.tensors) == (("user",), tuple(keys))
+    assert remark.message.endswith("'k7' and 12 more and 'x', in 1,000 rows.")
+    assert "'k3' and 16 more" in remark.brief
+
+
+def test_each_remark_is_collected_once():
+    remarks = [KIND(table=name, extra="", rows=1) for name in "aba"]
+    assert list(Remarks(remarks)) == remarks[:2]
+
+
+def test_each_kind_has_a_plain_code_and_a_sentence_of_its_own():
+    for kind in catalogue():
+        words = "".join(text for text, *_ in string.Formatter().parse(kind.sentence))
+        assert re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", kind.code) and len(words.split()) > 1, kind
