@@ -9,11 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from reshard.containers.hdf5.files import CONFIG, MODEL_WEIGHTS, SHARD, ModelFiles, open_model
-from reshard.containers.hdf5.tree import VARS, layer_of
+from reshard.containers.hdf5.tree import VARS, join, layer_of
 from reshard.containers.parsing import opaque, parsing
 from reshard.conventions.keras.config import ModelConfig
 from reshard.conventions.keras.variables import ModelVariables
 from reshard.conventions.keras_rs.config import KIND, layer_configs
+from reshard.conventions.keras_rs.names import ITERATION
 from reshard.conventions.keras_rs.stacking import LayerConfig
 from reshard.conventions.keras_rs.stacks import StackedLayer, find_stacked_layer
 from reshard.errors import DamagedError, RefusedError, listing
@@ -81,6 +82,7 @@ def read(path: str, options: ReadOptions) -> KerasCheckpoint:
         assets=stored.assets,
         history=tree.attribute("", HISTORY),
         bookkeeping=[opaque(name, extent) for name, extent in stored.companions.items()],
+        step_counters=frozenset(join(layer, ITERATION) for layer in layers),
         notes=[
             *_how_chosen(path, stored),
             *reader.describer.notes,
