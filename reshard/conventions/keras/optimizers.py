@@ -108,7 +108,7 @@ def claims(
         if name == _AVERAGE or (optimizer.kind, name) == ("schedulefreeadamw", "momentum"):
             parts.append(Follower(tensor, Role.AVERAGE))
         elif slots and (name in ours or other_slots):
-            parts.append(Slot(tensor, ours.get(name, name)))
+            parts.append(Slot(tensor, ours.get(name, name), initial if stated else None))
         else:
             parts.append(Follower(tensor, Role.STATE, initial=initial))
         if optimizer.kind == "adafactor" and name == "velocity":

@@ -107,6 +107,12 @@ class TreeEditor:
                 f"The slots of table {table.name!r} would change, but Keras keeps them in the "
                 f"numbered list of the model's optimizer. {INTO_ADVICE}"
             )
+        layer = layer_of(keys[PARAMETERS])
+        if table.is_widened and (own := [key for key in table.followers if layer_of(key) == layer]):
+            raise RefusedError(
+                f"Table {table.name!r} cannot be widened here, since {listing(own)} of its layer "
+                f"would keep the old width. {INTO_ADVICE}"
+            )
         self.table_keys[table.name] = keys[PARAMETERS]
         if table.name != replaced.name:
             self._remarks.add(kinds.KEY_STAYS(table=table.name, tensor=keys[PARAMETERS]))

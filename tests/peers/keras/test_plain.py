@@ -144,7 +144,7 @@ def test_a_keras_2_file_keeps_its_form(tmp_path):
     (model := sequential(50, "sgd")).save(tmp_path / "in.h5")
     paths = tmp_path / "in.h5", tmp_path / "out.h5"
     report = reshard.convert(*paths, table={"words": "words"}, resize={"words": 20})
-    assert any("never holds SparseCore tables" in warning for warning in report.warnings)
+    assert not report.warnings
     (loaded := sequential(20, "sgd")).load_weights(paths[1])
     np.testing.assert_equal(
         loaded.get_weights(), [model.get_weights()[0][:20], *model.get_weights()[1:]]

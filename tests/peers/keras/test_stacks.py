@@ -155,7 +155,7 @@ def test_accumulated_gradients_of_a_stack_move_once_they_are_named(tmp_path):
     flags = {"source_layouts": topology_file(tmp_path, job), "to": "v5p-8"}
     with pytest.raises(RefusedError, match="--slot") as refusal:
         reshard.convert(*paths, **flags)
-    (key,) = re.findall(r"optimizer/vars/\d+", str(refusal.value))
+    (key,) = set(re.findall(r"optimizer/vars/\d+", str(refusal.value)))
     reshard.convert(*paths, slot=[f"a:gradients={key}"], **flags)
     loaded = Job().load_model(paths[1])
     assert_same(values_of(loaded), values_of(model))
