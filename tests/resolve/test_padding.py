@@ -45,7 +45,7 @@ def test_right_layouts_are_only_an_assumption(padding):
     [
         ({"topology": Topology(4, 4)}, ("item", "zip")),
         ({"shapes": SHAPES | {"user": (140, 5)}}, ("user",)),
-        ({"shapes": {name: SHAPES[name] for name in ("user", "zip", "item")}}, ("zip", "item")),
+        ({"shapes": {name: SHAPES[name] for name in ("user", "zip", "item")}}, ("zip",)),
     ],
     ids=["topology", "rows", "order"],
 )

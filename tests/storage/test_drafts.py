@@ -22,7 +22,7 @@ def folder(request, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("writer", [name for name in WRITERS if "orbax" not in name])
+@pytest.mark.parametrize("writer", WRITERS)
 def test_a_kill_before_each_rename(steps, folder, monkeypatch, writer):
     (name, flags), disk = WRITERS[writer], Disk(monkeypatch)
     reshard.convert(steps[1], folder / "run-000" / name, workers=1, **flags)

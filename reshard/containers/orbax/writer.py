@@ -83,7 +83,10 @@ class StepOutput(FolderOutput):
             for item, store in self._stores.items()
             for name, data in store.metadata(checksums).items()
         }
-        return files | self._small
+        files |= self._small
+        # These say which files the step owns, so a run that is killed among the rest can resume.
+        first = (STEP_METADATA, steps.TREE_METADATA)
+        return {name: files[name] for name in sorted(files, key=lambda n: not n.endswith(first))}
 
 
 def _marks(edit: StepEdit) -> dict[str, bytes]:

@@ -1,108 +1,136 @@
-"""State that Optax or a Keras optimizer keeps for a table, in a tree that mirrors the weights.
+"""State that Optax or the job keeps for a weight, in a tree that mirrors the weights.
 
-Nothing marks it as a slot, so a rewrite that would part it from its rows is refused.
+The paths here begin with the name of the item.
 """
 
 from __future__ import annotations
 
 import re
-import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
-from reshard.containers.orbax.items import Item
-from reshard.containers.orbax.stored import Path, read_all
-from reshard.conventions.jax.trees import OUR_SLOTS
-from reshard.conventions.keras_rs import orbax_trees as keras_trees
-from reshard.errors import RefusedError, listing
-from reshard.formats.orbax.homes import Home
-from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
-from reshard.model.target import EditedTable, Stack
+from reshard.containers.orbax.stored import Path
+from reshard.layout.optimizers import ACCUMULATORS
+from reshard.model.followers import Claim, Evidence, Follower, Role, Slot
+from reshard.model.tensor import Tensor
 
-_OPTAX_SLOTS = {"mu": "momenta", "nu": "velocities", "sum_of_squares": ACCUMULATORS}
-_STATE = re.compile(r"(.*_)?(opt|optimizer|ema)(_.*)?|mu|nu|sum_of_squares|trace|acc_grads")
+_OPTIMIZER = re.compile(r"(.*_)?(opt|optimizer)(_.*)?")
+_AVERAGE = re.compile(r"(.*_)?ema(_.*)?")
+_FIELDS = ("mu", "nu", "sum_of_squares", "trace", "acc_grads")
 _WRAPPERS = ("", "model", "params", "state", "target", "train_state")
+
+_SLOTS = {"mu": "momenta", "nu": "velocities", "sum_of_squares": ACCUMULATORS}
+_WITH_SLOTS = ({"mu", "nu"}, {"mu", "nu", "nu_max"}, {"sum_of_squares"})
+"""The fields of Adam, AMSGrad and Adagrad. Other optimizers use these names for other things."""
+_FACTORS = ("v_row", "v_col")
+"""Adafactor's averages along each axis. Which of them goes by rows depends on the shape."""
+_STARTING_AT_ZERO = ("mu", "nu", "nu_max", "trace", "acc_grads", "v", "e_g", "e_x", *_FACTORS)
+_INITIAL_ACCUMULATOR = 0.1
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """A path that repeats a weight's path below an optimizer's state or a moving average."""
+
+    path: Path
+    field: str
+    """The name of the state, such as `mu`."""
+    owner: Path
+    """The path of the object that has this field."""
+    is_shared: bool = False
+    """Whether it repeats the path of another weight too."""
 
 
 def is_optimizer_state(path: Path) -> bool:
-    return any(map(_STATE.fullmatch, path))
-
-
-def _mirrored_as(weight: Path, other: Path) -> str | None:
-    """What `other` is to the weight, such as `mu`, if it is its state. Both start with the item."""
-    if keras_trees.is_keras(weight):
-        name = "_".join(weight[2:]).replace(":", "_") + "_"
-        mirrors = other[1:2] == ("optimizer_variables",) and other[-1].startswith(name)
-        return other[-1].removeprefix(name) if mirrors else None
-    shared = next((at for at, (a, b) in enumerate(zip(weight, other, strict=False)) if a != b), 0)
-    own = weight[shared:]
-    while own[1:] and own[0] in _WRAPPERS:
-        own = own[1:]
-    above = other[shared : len(other) - len(own)]
-    if other[-len(own) :] != own or not is_optimizer_state(above):
-        return None
-    return next(key for key in reversed(above) if key not in _WRAPPERS)
-
-
-def require_state_named(
-    label: str, item: Item, path: Path, items: Iterable[Item], accounted: Collection[str]
-) -> None:
-    """For an array whose rows move. `accounted` are the keys of its slots and of `--keep`."""
-    shape, flags, keys = item.arrays[path].tensor.shape, dict[str, str](), []
-    for other in items:
-        for at, array in other.arrays.items():
-            key = array.tensor.key
-            if key in accounted or array.tensor.shape not in (shape, shape[:1]):
-                continue
-            if role := _mirrored_as((item.name, *path), (other.name, *at)):
-                keys.append(key)
-                slot = _OPTAX_SLOTS.get(role) or OUR_SLOTS.get(role, role)
-                if array.tensor.shape == shape:
-                    flags[f"{slot}{len(flags)}" if slot in flags else slot] = key
-    if not keys:
-        return
-    advice = " ".join(f"--slot {shlex.quote(f'{label}:{s}={key}')}" for s, key in flags.items())
-    raise RefusedError(
-        f"The rows of table {label!r} move, and {listing(keys)} would stay behind, though stored "
-        f"as its optimizer's state. {f'To move them too: {advice} ' if advice else ''}"
-        "(--keep KEY copies an array as it is.)"
+    """Tells whether a path lies in an optimizer's state or in a moving average."""
+    return any(
+        key in _FIELDS or _OPTIMIZER.fullmatch(key) or _AVERAGE.fullmatch(key) for key in path
     )
 
 
-def require_mirrors_alike(
-    homes: Mapping[str, Home], moved: Collection[str], stacks: Mapping[str, Sequence[Stack]]
-) -> None:
-    """A copy of a layer's stacks is read as an embedding of its own, but must change with them."""
-    for name, home in homes.items():
-        for other, mirror in homes.items():
-            paths = (home.item.name, *home.path), (mirror.item.name, *mirror.path)
-            alike = name != other and home.paths.keys() == mirror.paths.keys()
-            if not (alike and _mirrored_as(*paths)) or (name not in moved and other not in moved):
-                continue
-            subject = f"{other!r} is state that an optimizer keeps for {name!r}, row for row"
-            if _rows(stacks.get(name, ())) != _rows(stacks.get(other, ())):
-                raise RefusedError(
-                    f"{subject}, and the two would differ. Convert both, without --embedding, "
-                    "and give their tables the same edits."
-                )
-            state = (table for stack in stacks.get(other, ()) for table, _ in stack.members)
-            if any(map(_draws_new_rows, state)):
-                raise RefusedError(f"{subject}, so its new cells must not be random: --init zeros")
+def find_mirrors(paths: Collection[Path]) -> dict[Path, list[Mirror]]:
+    """Returns the mirrors of each path that has any among the others."""
+    state = [path for path in paths if is_optimizer_state(path)]
+    # A mirror shares some first keys with its weight, and ends with the weight's other keys.
+    weights: dict[tuple[Path, Path], list[Path]] = {}
+    for path in paths if state else ():
+        for shared in range(len(path)):
+            weights.setdefault((path[:shared], _unwrapped(path[shared:])), []).append(path)
+    mirrors: dict[Path, list[Mirror]] = {}
+    for path in state:
+        found = dict(_mirrored_weights(path, weights))
+        # `mu.tower.embedding` also ends like a weight `embedding`, but is that of the tower.
+        nearest = min(found.values(), default=0)
+        candidates = [weight for weight, field in found.items() if field == nearest]
+        for weight in candidates:
+            mirror = Mirror(path, path[nearest], path[:nearest], len(candidates) > 1)
+            mirrors.setdefault(weight, []).append(mirror)
+    return mirrors
 
 
-def _rows(stacks: Sequence[Stack]) -> set[object]:
-    """Which row goes where."""
-    return {
-        (layout, table.source and table.source.name, table.kept_rows, _row_map(table))
-        for stack in stacks
-        for table, layout in stack.members
-    }
+def _unwrapped(path: Path) -> Path:
+    while path[1:] and path[0] in _WRAPPERS:
+        path = path[1:]
+    return path
 
 
-def _row_map(table: EditedTable) -> bytes:
-    chunks = table.row_map.chunks if table.row_map else ()
-    return b"".join(read_all([chunk.extent for chunk in chunks]))
+def _mirrored_weights(
+    path: Path, weights: Mapping[tuple[Path, Path], list[Path]]
+) -> Iterator[tuple[Path, int]]:
+    """Yields each weight that `path` mirrors, with the index of the key that names the state."""
+    for shared in range(len(path)):
+        for own in range(shared + 1, len(path)):
+            for weight in weights.get((path[:shared], path[own:]), ()):
+                if weight[shared] != path[shared] and is_optimizer_state(path[shared:own]):
+                    yield weight, max(n for n in range(shared, own) if path[n] not in _WRAPPERS)
 
 
-def _draws_new_rows(table: EditedTable) -> bool:
-    grows = table.may_have_new_rows or table.is_widened
-    return grows and "normal" in table.contents[PARAMETERS].new_rows.kind
+def claims(weights: Tensor, mirrors: Mapping[Mirror, Tensor], stacked: bool) -> list[Claim]:
+    """Claims the arrays that mirror a table. Those of a stack always need a flag."""
+    fields: dict[Path, set[str]] = {}
+    for mirror, tensor in mirrors.items():
+        if tensor.shape == weights.shape:
+            fields.setdefault(mirror.owner, set()).add(mirror.field)
+    with_slots = [owner for owner, names in fields.items() if names in _WITH_SLOTS]
+    found, names = [], Counter[str]()
+    for mirror, tensor in mirrors.items():
+        part = _known_part(weights, mirror, tensor, with_slots == [mirror.owner])
+        if part and not (stacked or mirror.is_shared):
+            found.append(Claim(weights, part))
+        elif tensor.shape == weights.shape:
+            name = _SLOTS.get(mirror.field, mirror.field)
+            names[name] += 1
+            slot = Slot(tensor, f"{name}{names[name]}" if names[name] > 1 else name)
+            found.append(Claim(weights, slot, Evidence.LIKELY))
+        elif _has_one_value_per_row(tensor, weights):
+            # Only for a plain table are these in id order, so that `--follow` could move them.
+            role = Role.UNKNOWN_STATE if stacked else Role.STATE
+            found.append(Claim(weights, Follower(tensor, role), Evidence.LIKELY))
+    return found
+
+
+def _known_part(
+    weights: Tensor, mirror: Mirror, tensor: Tensor, has_slots: bool
+) -> Slot | Follower | None:
+    """Returns what a mirror is to its table, if its path and its shape leave no doubt."""
+    field, is_whole = mirror.field, tensor.shape == weights.shape
+    if not any(map(_OPTIMIZER.fullmatch, mirror.owner)):
+        return Follower(tensor, Role.AVERAGE) if is_whole and _AVERAGE.fullmatch(field) else None
+    # An `ema` in an optimizer stays in doubt: Optax's averages updates, and a job's own, weights.
+    if is_whole and has_slots and field in _SLOTS:
+        return Slot(tensor, _SLOTS[field])
+    by_rows = _has_one_value_per_row(tensor, weights)
+    if field == "sum_of_squares" and (is_whole or by_rows):
+        role = Role.STATE if is_whole else Role.ROWWISE
+        return Follower(tensor, role, initial=_INITIAL_ACCUMULATOR)
+    if field in _FACTORS and tensor.shape == weights.shape[1:]:
+        # In a square table both factors have this shape, and Optax gives the rows to `v_row`.
+        return Follower(tensor, Role.STATE, axis=0 if by_rows and field == "v_row" else None)
+    if field in _STARTING_AT_ZERO and (is_whole or by_rows):
+        return Follower(tensor, Role.STATE)
+    return None
+
+
+def _has_one_value_per_row(tensor: Tensor, weights: Tensor) -> bool:
+    return tensor.shape in (weights.shape[:1], (weights.shape[0], 1))

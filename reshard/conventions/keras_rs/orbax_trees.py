@@ -16,6 +16,7 @@ RECORD_KEY = "reshard_layouts"
 MESH_AXIS = "sparsecore"
 PLAIN = "embeddings"
 """The weight of an `Embedding` layer, which is what keras-rs makes of a table off SparseCore."""
+STATE = "optimizer_variables"
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
 
 
@@ -67,3 +68,21 @@ def count_job_devices(item: Item, table: Path) -> int | None:
 def layer_of_plain_table(weight: Path) -> Path:
     """Returns the `DistributedEmbedding` that holds a plain table off SparseCore, or would."""
     return weight[:-2] if weight[3:] else (weight[0], "embedding")
+
+
+def find_state(item: Item) -> dict[Path, Leaves]:
+    """Returns the optimizers' variables by their weight, their optimizer and their name's ending.
+
+    Keras names each after its weight's path, with an ending such as `momentum`.
+    """
+    weights = {"_".join(path[1:]).replace(":", "_"): path for path in item.arrays if is_keras(path)}
+    found: dict[Path, Leaves] = {}
+    for path in (path for path in item.arrays if path[:1] == (STATE,)):
+        name, ending = path[-1], ""
+        # The longest name wins, since one weight's name may begin with another's.
+        while name and not (ending and name in weights):
+            name = name.rpartition("_")[0]
+            ending = path[-1][len(name) + 1 :]
+        if name:
+            found.setdefault(weights[name], {}).setdefault(path[-2], {})[ending] = path
+    return found

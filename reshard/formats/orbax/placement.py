@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import zip_longest
 
 from reshard.containers.orbax import shardings
@@ -11,14 +10,14 @@ from reshard.containers.orbax.item_writer import NewArray
 from reshard.containers.orbax.items import Item
 from reshard.containers.orbax.stored import Json, Path
 from reshard.containers.orbax.writer import StepEdit
-from reshard.conventions.jax import optimizer_state, trees
+from reshard.conventions.jax import trees
 from reshard.conventions.keras_rs import orbax_trees as keras_trees
 from reshard.conventions.keras_rs.prediction import require_buildable
 from reshard.errors import RefusedError, listing
 from reshard.formats.orbax.homes import Home, is_for_keras, split_embedding
 from reshard.formats.orbax.reader import StepCheckpoint
+from reshard.formats.orbax.state import require_mirrors_alike
 from reshard.layout.optimizers import PARAMETERS
-from reshard.model.names import Names
 from reshard.model.output import NewTensor, WriteRequest
 from reshard.model.target import Matrix, Stack
 from reshard.remarks.jax import STAYS_AT_KEY
@@ -54,7 +53,7 @@ class Placement:
         for embedding, stacks in self.stacks.items():
             self._add_embedding(embedding, stacks)
         if base and not request.into:
-            self._require_state_follows(base)
+            require_mirrors_alike(self.homes, self.vacated, self.stacks)
             for embedding in self.vacated:
                 self._mend_masked_state(self.homes[embedding], self.stacks.get(embedding, []))
 
@@ -157,23 +156,6 @@ class Placement:
         if embedding in self.homes or blocked:
             raise _occupied(embedding)
         return item, holder
-
-    def _require_state_follows(self, base: StepCheckpoint) -> None:
-        optimizer_state.require_mirrors_alike(base.homes, self.vacated, self.stacks)
-        accounted = {t.key for table in base.tables for t in table.all_tensors} | base.kept
-        names, items = Names(base.tables), self._items.values()
-        for stack in self._request.stacks:
-            for table, layout in stack.members:
-                old = table.source
-                if not old or (old.plain and table.name not in self.table_keys):
-                    continue
-                if (
-                    table.row_map
-                    or replace(layout, name=old.name, stack=old.layout.stack) != old.layout
-                ):
-                    item, path = self._places[old.tensors[PARAMETERS].key]
-                    label = names.label(old)
-                    optimizer_state.require_state_named(label, item, path, items, accounted)
 
     def _mend_masked_state(self, home: Home, stacks: Sequence[Stack]) -> None:
         """Gives an Optax state that masks the tables out an empty leaf for each new array."""

@@ -16,6 +16,7 @@ from reshard.conventions.keras_rs.stacking import LayerConfig
 from reshard.errors import DamagedError, RefusedError, listing
 from reshard.formats.orbax.homes import Home, find_homes
 from reshard.formats.orbax.layouts import Description, StepLayouts, decode_note
+from reshard.formats.orbax.state import find_claims
 from reshard.model.checkpoint import Checkpoint, IdLimits, ReadOptions, Table
 from reshard.model.tensor import FLOAT_DTYPES, Tensor
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
@@ -38,7 +39,6 @@ class StepCheckpoint(Checkpoint):
     """The entry in the model's config of each embedding that has one."""
     keras_config: str | None
     """That config, if it lists tables."""
-    kept: frozenset[str]
 
     @property
     def items(self) -> Mapping[str, Item]:
@@ -107,6 +107,7 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
         bookkeeping=[others.pop(keras_trees.CONFIG_FILE)] if layouts.keras_config else [],
         others=others,
         files={f"{step.path}/{file}": info for file, info in step.files.items()},
+        claims=find_claims(step, tables, others),
         history=history,
         notes=[*_notes(path, choice, step), *layouts.notes],
         obstacles=obstacles,
@@ -119,7 +120,6 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
         spec_files={file: parsed.message for file, parsed in layouts.specs.items()},
         keras_layers=layouts.keras_layers,
         keras_config=layouts.keras_config,
-        kept=options.keep,
     )
 
 

@@ -27,3 +27,9 @@ def assert_restores(job, folder, values, dense_from):
     assert_trees_equal(nnx.state(model.dense), nnx.state(dense_from[0].dense))
     assert_trees_equal(nnx.state(optimizer), nnx.state(dense_from[1]))
     return model
+
+
+def restore(path, tree):
+    """Orbax loads the step into arrays like those of `tree`."""
+    args = ocp.args.PyTreeRestore(tree, ocp.checkpoint_utils.construct_restore_args(tree))
+    return ocp.PyTreeCheckpointer().restore(path, args=args)

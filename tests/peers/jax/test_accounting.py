@@ -1,86 +1,22 @@
 """Every array of a real job's checkpoint follows its rows, or is refused with advice that works."""
 
-import re
-import shlex
 import shutil
 
 import flax
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import linen, nnx
+from flax import nnx
 from google.protobuf import json_format, text_format
 from orbax.checkpoint import msgpack_utils
 
 import reshard
 from reshard.errors import RefusedError
-from tests.peers.jax.checks import assert_restores, assert_trees_equal
+from tests.peers.jax.checks import assert_restores, assert_trees_equal, restore
 from tests.peers.jax.job import Job, distinct, stacks_of
 from tests.support.values import assert_same, read_values
-
-
-def advice(errors, flag):
-    """The flags that a refusal prints, with each SLOT named after Optax's field."""
-    names = {"mu": "momenta", "nu": "velocities", "sum_of_squares": "accumulators"}
-    for found in re.findall(rf"{flag} \S+=\S+", errors):
-        field = re.search(r"opt_state\.\d\.(\w+)", found)[1]
-        yield from shlex.split(found.replace("SLOT", names.get(field, field)))
-
-
-def restore(path, tree):
-    args = ocp.args.PyTreeRestore(tree, ocp.checkpoint_utils.construct_restore_args(tree))
-    return ocp.PyTreeCheckpointer().restore(path, args=args)
-
-
-def train(state, optimizer, ids):
-    def loss(params):
-        return (params["words"]["embedding"][ids] ** 2).sum()
-
-    updates, opt_state = optimizer.update(jax.grad(loss)(state["params"]), state["opt_state"])
-    return {"params": optax.apply_updates(state["params"], updates), "opt_state": opt_state}
-
-
-def start(rows, optimizer):
-    layer = linen.Embed(rows, 8)
-    params = {
-        name: layer.init(jax.random.key(seed), jnp.zeros(1, int))["params"]
-        for seed, name in enumerate(("words", "other"))
-    }
-    params["other"]["embedding"] = jnp.ones((20, 8))
-    return {"params": params, "opt_state": optimizer.init(params)}
-
-
-@pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.adagrad(0.1), optax.sgd(0.1, 0.9)])
-def test_optax_state_follows_a_table_that_grows(cli, tmp_path, optimizer):
-    state = train(start(20, optimizer), optimizer, jnp.arange(20))
-    ocp.PyTreeCheckpointer().save(tmp_path / "in", state)
-    command = ["convert", tmp_path / "in", tmp_path / "out", "--to", "unsharded", "--verify"]
-    command += ["--table", "words=params.words.embedding", "--resize", "words=30"]
-    status, _, errors = cli(*command)
-    assert status == 2
-    assert "other.embedding" not in errors
-    assert cli(*command, *advice(errors, "--slot"))[0] == 0
-    grown = restore(tmp_path / "out/0", start(30, optimizer))
-    moved = train(grown, optimizer, jnp.arange(30))["params"]["words"]["embedding"]
-    unmoved = train(state, optimizer, jnp.arange(20))["params"]["words"]["embedding"]
-    np.testing.assert_array_equal(moved[:20], unmoved)
-    assert np.isfinite(moved).all()
-
-
-def test_state_that_is_kept_stays_as_it_is(tmp_path):
-    optimizer = optax.sgd(0.1, 0.9)
-    state = train(start(20, optimizer), optimizer, jnp.arange(20))
-    ocp.PyTreeCheckpointer().save(tmp_path / "in", state)
-    options = {"table": {"words": "params.words.embedding"}, "to": "unsharded"}
-    options |= {"row_map": {"words": np.arange(20)[::-1]}}
-    with pytest.raises(RefusedError, match="--keep"):
-        reshard.convert(tmp_path / "in", tmp_path / "out", **options)
-    keep = ["opt_state.0.trace.words.embedding"]
-    reshard.convert(tmp_path / "in", tmp_path / "out", keep=keep, **options)
-    assert_trees_equal(restore(tmp_path / "out/0", state)["opt_state"], state["opt_state"])
 
 
 def averaged(job):

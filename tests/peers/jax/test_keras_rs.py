@@ -136,10 +136,7 @@ def test_plain_tables_take_the_flags_that_are_shown(cli, tmp_path):
     tables = [word for flag in shown for word in shlex.split(flag)]
     assert len(shown) == len(TABLES)
     command = ["convert", tmp_path / "in", tmp_path / "out", *tables, "--resize", "user=200"]
-    status, _, errors = cli(*command, "--to", "unsharded")
-    assert status == 2
-    slots = [word for flag in re.findall(r"--slot \S+=\S+", errors) for word in shlex.split(flag)]
-    assert cli(*command, "--to", "unsharded", "--verify", *slots)[0] == 0
+    assert cli(*command, "--to", "unsharded", "--verify")[0] == 0
     loaded = load(job.but(tables=TABLES | {"user": (200, 5)}).build(), tmp_path / "out", "manager")
     grown = next(v for v in loaded.optimizer.variables if v.path == moment.path)
     np.testing.assert_array_equal(grown, np.pad(moment, [(0, 50), (0, 0)]))
