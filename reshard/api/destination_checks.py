@@ -6,10 +6,10 @@ import posixpath
 
 from reshard import formats, storage
 from reshard.containers import destinations, series
-from reshard.engine import leftovers, publish
+from reshard.engine import origin, publish
 from reshard.errors import RefusedError, ReshardError
 from reshard.model.output import Output
-from reshard.remarks import Remark, Remarks, requests
+from reshard.remarks import Remark, requests
 from reshard.resolve.target import Target
 
 
@@ -23,9 +23,7 @@ def check(
         publish.require_free(output, overwrite, resume)
         if dry_run and isinstance(output, destinations.FolderOutput):
             output.require_only_own_files()
-        return list(
-            Remarks(leftovers.check_resumable(output, target.source.path) if resume else [])
-        )
+        return origin.check_resumable(output, target.source.path) if resume else []
     except RefusedError as refusal:
         if not dry_run:
             raise

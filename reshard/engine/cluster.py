@@ -4,33 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import logging
+import pickle
 import weakref
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, InvalidStateError
 from importlib import metadata
 from typing import Any, TypeVar
 
-from reshard.engine import task_pickling
 from reshard.errors import ReshardError, StorageError, import_extra
-from reshard.model.tensor import Tensor
+from reshard.model.tensor import Memory, Tensor
 from reshard.storage import interruption
 
 CONNECT_SECONDS = 15
+_PLUGIN = "reshard-cancellations"
+_MOST_INLINE_CHUNKS = 32
+_TENSORS_KEPT = 64
 
 Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[Any]:
-    distributed = import_extra("distributed", "dask", "--dask")
-    # Made in two steps, so that a client that fails to connect can be closed. Left to the garbage
-    # collector, it would stall whichever client is starting at that moment.
-    client = distributed.Client.__new__(distributed.Client)
+    """Yields a client of the scheduler at `address`."""
+    import_extra("distributed", "dask", "--dask")
+    import distributed
+
+    class Client(distributed.Client):  # type: ignore[misc]
+        def start(self, **options: Any) -> None:
+            try:
+                super().start(**options)
+            except BaseException:
+                # Left to the garbage collector, it would stall whichever client starts just then.
+                self.close()
+                raise
+
     try:
-        client.__init__(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
-        client.close()
         raise StorageError(
             f"Cannot reach the Dask scheduler {address}: {error}. "
             "Give the address that `dask scheduler` prints, such as tcp://HOST:8786."
@@ -42,20 +55,22 @@ def connect(address: str) -> Iterator[Any]:
 
 
 class Cluster(Executor):
-    """Sends each large description of a tensor once, and not with every task that needs it."""
+    """Submits calls to Dask. Each large tensor description is sent once, not with every call."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
         # Dask would otherwise take a repeated call for one that it has already done.
         self._executor = client.get_executor(pure=False)
         self._shared: weakref.WeakKeyDictionary[Tensor, Any] = weakref.WeakKeyDictionary()
+        with _explained():
+            _watch_cancellations(client)
         if not client.nthreads():
             logging.getLogger("reshard").warning(
                 "The Dask cluster has no workers. Waiting for one."
             )
 
     def submit(self, call: Callable[..., Result], /, *_: Any, **__: Any) -> Future[Result]:
-        payload, tensors = task_pickling.pack(call)
+        payload, tensors = pack(call)
         with _explained():
             shared = [self._share(tensor) for tensor in tensors]
             sent = self._executor.submit(reshard_task, _version(), payload, *shared)
@@ -64,10 +79,28 @@ class Cluster(Executor):
     def _share(self, tensor: Tensor) -> Any:
         # A task and not scattered data, so that it outlives the worker that holds it.
         if tensor not in self._shared:
-            self._shared[tensor] = self._client.submit(
-                bytes, task_pickling.freeze(tensor), pure=False
-            )
+            self._shared[tensor] = self._client.submit(bytes, freeze(tensor), pure=False)
         return self._shared[tensor]
+
+
+def _watch_cancellations(client: Any) -> None:
+    """Has every worker keep the keys of the tasks that were cancelled while it runs them."""
+    import distributed
+
+    # A local class travels by value, so a worker that lacks this package can still start.
+    class Cancellations(distributed.WorkerPlugin):  # type: ignore[misc]
+        idempotent = True
+
+        def __init__(self) -> None:
+            self.keys: set[object] = set()
+
+        def transition(self, key: object, start: str, finish: str, **_: object) -> None:
+            if finish == "cancelled":
+                self.keys.add(key)
+            else:
+                self.keys.discard(key)
+
+    client.register_plugin(Cancellations(), name=_PLUGIN)
 
 
 @functools.cache
@@ -76,7 +109,7 @@ def _version() -> str:
 
 
 def reshard_task(version: str, payload: bytes, *tensors: bytes) -> Any:
-    """Runs on a worker. Its name is what the dashboard shows."""
+    """Runs a packed call on a worker. This name is what the dashboard shows."""
     from distributed import get_worker
 
     if version != _version():
@@ -84,15 +117,15 @@ def reshard_task(version: str, payload: bytes, *tensors: bytes) -> Any:
             f"A Dask worker has sparsecore-reshard {_version()}. Install {version} there."
         )
     worker = get_worker()
-    task = worker.state.tasks.get(worker.get_current_task())
+    key, cancelled = worker.get_current_task(), worker.plugins[_PLUGIN].keys
 
     def require_wanted() -> None:
         # Dask lets a cancelled task run on. It could then write into another run's files.
-        if task is None or task.state == "cancelled":
+        if key in cancelled:
             raise interruption.CalledOff
 
     with interruption.guarded_by(require_wanted):
-        return task_pickling.unpack(payload, tensors)()
+        return unpack(payload, tensors)()
 
 
 def _with_failures_explained(sent: Future[Result]) -> Future[Result]:
@@ -118,6 +151,7 @@ def _with_failures_explained(sent: Future[Result]) -> Future[Result]:
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
+    """Turns Dask's errors into ours."""
     from distributed import KilledWorker
 
     try:
@@ -136,3 +170,49 @@ def _explained() -> Iterator[None]:
             "workers have sparsecore-reshard with the same extras. A conversion continues with "
             "--resume."
         ) from error
+
+
+def pack(call: Callable[[], object]) -> tuple[bytes, list[Tensor]]:
+    """Pickles a call without its large tensors, and returns those beside it."""
+    payload = io.BytesIO()
+    packer = _Packer(payload)
+    packer.dump(call)
+    return payload.getvalue(), list(packer.left_out)
+
+
+def freeze(tensor: Tensor) -> bytes:
+    return zlib.compress(pickle.dumps(tensor), 1)
+
+
+def unpack(payload: bytes, frozen: Sequence[bytes]) -> Callable[[], Any]:
+    tensors = [_thaw(tensor) for tensor in frozen]
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, position: int) -> Tensor:
+            return tensors[position]
+
+    call: Callable[[], Any] = Unpacker(io.BytesIO(payload)).load()
+    return call
+
+
+@functools.lru_cache(_TENSORS_KEPT)
+def _thaw(frozen: bytes) -> Tensor:
+    tensor: Tensor = pickle.loads(zlib.decompress(frozen))
+    return tensor
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.left_out: dict[Tensor, int] = {}
+
+    def persistent_id(self, value: object) -> int | None:
+        if isinstance(value, Tensor) and _is_large(value):
+            return self.left_out.setdefault(value, len(self.left_out))
+        return None
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return len(tensor.chunks) > _MOST_INLINE_CHUNKS or any(
+        isinstance(chunk.extent.file, Memory) for chunk in tensor.chunks
+    )

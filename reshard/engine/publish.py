@@ -8,8 +8,9 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 
 from reshard import storage
-from reshard.engine import fingerprint, leftovers
+from reshard.engine import fingerprint
 from reshard.engine.journal import Journal, TaskId
+from reshard.engine.origin import note_origin
 from reshard.engine.row_transform import Overflow
 from reshard.engine.run import Resources, Run
 from reshard.engine.sinks import FileSink
@@ -34,7 +35,7 @@ def require_distinct(output: Output, sources: Iterable[str]) -> None:
     identities = set(map(storage.identity, doomed))
     for source in sources:
         path = storage.canonical(source)
-        parents = {path[:at] for at, char in enumerate(path) if char == "/"}
+        parents = {path[:end] for end, char in enumerate(path) if char == "/"}
         if storage.identity(path) in identities or not doomed.isdisjoint(parents | {path}):
             raise RefusedError(
                 f"Writing {output.path} would change {source}, which is being read. "
@@ -43,7 +44,7 @@ def require_distinct(output: Output, sources: Iterable[str]) -> None:
 
 
 def require_free(output: Output, overwrite: bool, resume: bool) -> None:
-    """Refuses to replace anything but the leftovers of our own runs without `overwrite`."""
+    """Refuses a destination that exists, unless it may be overwritten or is ours to resume."""
     whole = storage.stat(output.marker) is not None
     if overwrite or not output.replaces or (whole and resume):
         return
@@ -68,7 +69,7 @@ def write_checkpoint(
     is_finished: Callable[[], bool],
     before_publishing: Callable[[Mapping[str, int]], None] = lambda _: None,
 ) -> tuple[int, Mapping[str, int]]:
-    """Returns the bytes that an earlier run had already moved, and `Run.not_finite`.
+    """Writes and publishes. Returns the bytes that an earlier run moved, and `Run.not_finite`.
 
     `origin` is the source checkpoint's path. `marker_before` is the marker as it was when `output`
     was made. `is_finished` tells whether the destination already holds just this result.
@@ -79,20 +80,19 @@ def write_checkpoint(
         if storage.stat(output.marker) != marker_before:
             raise RefusedError(f"Another run has just written {output.path}. Nothing was changed.")
         if marker_before and resume:
-            unknown = not overwrite and not journal.exists()
-            if (unknown or journal.was_publishing()) and is_finished():
+            may_be_ours = journal.was_publishing() or not (overwrite or journal.exists())
+            if may_be_ours and is_finished():
                 _finish(output, journal)
                 return plan.nbytes, {}
             if not overwrite:
                 raise _exists(output)
         run = _execute(plan, output, origin, sources, resources, journal, resume)
-        written = [file.path for phase in plan.phases for file in phase.files]
-        storage.store_for(output.path).abort_uploads(written)
+        storage.store_for(output.path).abort_uploads(_file_sizes(plan))
         require_lock()
         try:
             before_publishing(run.not_finite)
         except StrictError:
-            _clear(output, journal)
+            _discard_run(output, journal)
             raise
         journal.mark_publishing()
         _keep_access(output)
@@ -112,7 +112,7 @@ def _remove_drafts(output: Output) -> None:
 
 
 def _keep_access(output: Output) -> None:
-    """Data files may get new names, so all take the mode of the first that they replace."""
+    """Gives the new data files the mode of the first file that they replace, whatever its name."""
     if output.replaces and os.path.isfile(output.replaces[0]):
         for file in output.files:
             local.copy_access(output.replaces[0], file.path)
@@ -127,9 +127,10 @@ def _execute(
     journal: Journal,
     resume: bool,
 ) -> Run:
+    """Runs the tasks that are not done yet."""
     done = _start(plan, output, sources, journal, resume)
     if not done:
-        leftovers.note_origin(output, origin)
+        note_origin(output, origin)
     run = Run(plan, resources, FileSink(journal, done))
     try:
         run.execute()
@@ -137,7 +138,7 @@ def _execute(
     except (DamagedError, Overflow) as error:
         # Resuming would only fail again.
         with contextlib.suppress(StorageError):
-            _clear(output, journal)
+            _discard_run(output, journal)
         # Scratch files are not synced, so a power cut may have cost the ones that were reused.
         if not (isinstance(error, DamagedError) and any(plan.phases[n].scratch for n, _ in done)):
             raise
@@ -150,35 +151,38 @@ def _execute(
 def _start(
     plan: Plan, output: Output, sources: Mapping[str, FileInfo], journal: Journal, resume: bool
 ) -> dict[TaskId, Outcome]:
+    """Returns the tasks that a resumed run may skip. If there are none, it starts afresh."""
     digests = (
         fingerprint.of_sources(sources),
         fingerprint.of_result(plan),
         fingerprint.of_tasks(plan),
     )
     output.prepare()
-    if resume and journal.exists() and (done := _still_there(plan, journal.load(*digests))):
+    if resume and journal.exists() and (done := _still_valid(plan, journal.load(*digests))):
         return done
-    _clear(output, journal)
-    files = [file for phase in plan.phases for file in phase.files]
+    _discard_run(output, journal)
+    sizes = _file_sizes(plan)
     if storage.store_for(output.path).seekable:
-        _require_room(output.work, sum(file.size for file in files))
+        _require_room(output.work, sum(sizes.values()))
     journal.begin(*digests)
-    for file in files:
-        if storage.store_for(file.path).seekable:
-            local.create(file.path, file.size)
+    for path, size in sizes.items():
+        if storage.store_for(path).seekable:
+            local.create(path, size)
     return {}
 
 
-def _still_there(plan: Plan, done: dict[TaskId, Outcome]) -> dict[TaskId, Outcome]:
-    """The finished tasks, or none if someone has touched their files since."""
-    paths = {
-        path for phase, position in done for path in plan.phases[phase].tasks[position].uploads
-    }
-    files = [file for phase in plan.phases for file in phase.files]
-    files = [f for f in files if f.path in paths or storage.store_for(f.path).seekable]
-    found = storage.stat_all(file.path for file in files)
-    intact = all((info := found[file.path]) and info.size == file.size for file in files)
+def _still_valid(plan: Plan, done: dict[TaskId, Outcome]) -> dict[TaskId, Outcome]:
+    """Returns the finished tasks, or none if a file of theirs is gone or has another size."""
+    uploaded = {path for phase, task in done for path in plan.phases[phase].tasks[task].uploads}
+    sizes = _file_sizes(plan)
+    found = storage.stat_all(p for p in sizes if p in uploaded or storage.store_for(p).seekable)
+    intact = all(info and info.size == sizes[path] for path, info in found.items())
     return done if intact else {}
+
+
+def _file_sizes(plan: Plan) -> dict[str, int]:
+    """Returns the size of every file that the plan writes, scratch files included, by path."""
+    return {file.path: file.size for phase in plan.phases for file in phase.files}
 
 
 def _require_room(folder: str, needed: int) -> None:
@@ -197,19 +201,19 @@ def _require_unchanged(sources: Mapping[str, FileInfo]) -> None:
             raise DamagedError(f"{path} changed while it was being read. Nothing was published.")
 
 
-def _clear(output: Output, journal: Journal) -> None:
+def _discard_run(output: Output, journal: Journal) -> None:
     output.discard()
-    _empty(output.work, journal)
+    _empty_work_folder(output.work, journal)
 
 
 @stat_cache.remembering()
 def _finish(output: Output, journal: Journal) -> None:
     with local.drafts_in(output.work):
         output.tidy()
-    _empty(output.work, journal)
+    _empty_work_folder(output.work, journal)
 
 
-def _empty(work: str, journal: Journal) -> None:
+def _empty_work_folder(work: str, journal: Journal) -> None:
     for name in storage.children(work).keys() - {"lock", "journal"}:
         storage.remove(f"{work}/{name}")
     journal.clear()

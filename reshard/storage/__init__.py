@@ -1,4 +1,4 @@
-"""Byte ranges in, streams out, on local files and object stores. A path is a string or a URL."""
+"""Reads and writes local files and object stores alike. A path is a string or a URL."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from reshard import limits
 from reshard.errors import DamagedError, RefusedError
 from reshard.storage import local, mounts
-from reshard.storage.base import FileInfo, Store
+from reshard.storage.base import FileInfo, Store, missing
 from reshard.storage.mounted_bucket import MountedBucket
 
 PathLike = str | os.PathLike[str]
@@ -24,7 +24,7 @@ def _is_url(path: str) -> bool:
 
 
 def bucket_of(path: str) -> str:
-    """Its URL, or "" for a path on this machine."""
+    """Returns the URL of the path's bucket, or "" for a path on this machine."""
     return "/".join(path.split("/")[:3]) if _is_url(path) else ""
 
 
@@ -42,7 +42,7 @@ def _remote_store(scheme: str) -> Store:
 
 
 def normalize(path: PathLike) -> str:
-    """An absolute path or a URL, with no trailing slash."""
+    """Returns an absolute path or a URL, with no trailing slash."""
     text = os.fspath(path).removeprefix("file://")
     if not text or "\0" in text:
         raise RefusedError(f"{text!r} is not a path.")
@@ -61,14 +61,14 @@ def normalize(path: PathLike) -> str:
 
 
 def canonical(path: str) -> str:
-    """One spelling for all the paths to a file."""
+    """Returns the path with its symbolic links and the aliases of its scheme resolved."""
     if _is_url(path):
         return re.sub("^gcs:", "gs:", re.sub("^s3a:", "s3:", path))
     return os.path.realpath(path)
 
 
 def inside(folder: str, relative: str) -> str:
-    """The path of a file that a manifest names, which may not lead out of its folder."""
+    """Returns the path of a file that a manifest names. Raises if that leads out of `folder`."""
     parts = relative.replace("\\", "/").split("/")
     if not parts[0] or ".." in parts or "\0" in relative or _is_url(relative):
         raise DamagedError(f"{folder} names the file {relative!r}, which is outside it.")
@@ -76,17 +76,17 @@ def inside(folder: str, relative: str) -> str:
 
 
 def identity(path: str) -> object:
-    """The same for every name of one file: hard links, bind mounts, another case of its letters."""
-    return (not _is_url(path) and local.identity(path)) or canonical(path)
+    """Returns a value that is equal for all names of one file, hard links and bind mounts too."""
+    return (not _is_url(path) and local.inode(path)) or canonical(path)
 
 
 def stat(path: str) -> FileInfo | None:
-    """None unless `path` is a file."""
+    """Returns a file's size and version, or None if `path` is not a file."""
     return store_for(path).stat(path)
 
 
 def stat_all(paths: Iterable[str]) -> dict[str, FileInfo | None]:
-    """On an object store, lists a folder rather than asking for many files in it one by one."""
+    """Returns the `stat` of each path. On an object store, one listing serves a whole folder."""
     by_folder: dict[str, list[str]] = {}
     for path in paths:
         by_folder.setdefault(path.rpartition("/")[0], []).append(path)
@@ -105,12 +105,12 @@ def is_folder(path: str) -> bool:
 
 
 def children(folder: str) -> dict[str, FileInfo | None]:
-    """A folder's files by name, and its subfolders with None. Empty if there is no such folder."""
+    """Returns a folder's files by name, and its subfolders with None. A missing folder is empty."""
     return store_for(folder).children(folder)
 
 
 def walk(folder: str) -> dict[str, FileInfo]:
-    """Every file below a folder, by relative path."""
+    """Returns every file below a folder, by relative path."""
     found: dict[str, FileInfo] = {}
     pending = [""]
     while pending:
@@ -137,7 +137,7 @@ def read_file(path: str) -> bytes:
     """Reads a whole file of metadata."""
     info = stat(path)
     if info is None:
-        raise DamagedError(f"{path} is missing. Copy the checkpoint again, with all its files.")
+        raise missing(path)
     return read_range(path, 0, info.size)
 
 

@@ -1,4 +1,4 @@
-"""What every kind of storage offers."""
+"""The interface that disks, mounted buckets and object stores share."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from reshard.errors import DamagedError, StorageError
 
 Span = tuple[str, int, int]
 """Path, offset and size."""
+Range = tuple[str, int, memoryview]
+"""Path, offset and the buffer to fill."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Upload:
 
     @property
     def buffer_bytes(self) -> int:
-        """A part, and some room to start on the next while that one is sent."""
+        """The memory that it needs: a part, and some room to start on the next meanwhile."""
         return min(self.size, self.part_bytes + self.part_bytes // 8)
 
 
@@ -49,7 +51,7 @@ class Handles(ABC):
 
 class RangeReader(Handles):
     @abstractmethod
-    def read(self, ranges: Sequence[tuple[str, int, memoryview]]) -> None:
+    def read(self, ranges: Sequence[Range]) -> None:
         """Fills each buffer from its path and offset."""
 
 
@@ -87,19 +89,23 @@ class Store(ABC):
             self.remove(path)
 
     def abort_uploads(self, paths: Collection[str]) -> None:  # noqa: B027
-        """Drops what killed processes had uploaded of these objects: a store charges for it."""
+        """Aborts the unfinished uploads of these objects, for which a store would charge."""
 
     @abstractmethod
     def move(self, path: str, new_path: str) -> None:
-        """Afterwards `new_path` is the old file or the new one, whole, whatever happens."""
+        """Replaces `new_path` in one step: even after a crash, it is the old file or the new."""
 
     @abstractmethod
     def reader(self, foreseen: Iterable[Span] = (), window_bytes: int = 0) -> RangeReader:
-        """A distant store fetches the `foreseen` spans early."""
+        """Returns a reader. A distant store fetches the `foreseen` spans early."""
 
     @abstractmethod
     def writer(self, uploads: Mapping[str, Upload]) -> RangeWriter:
-        """`uploads` has every object that will be streamed, by path."""
+        """Returns a writer. `uploads` has every object that it will stream, by path."""
+
+
+def missing(path: str) -> DamagedError:
+    return DamagedError(f"{path} is missing. Copy the checkpoint again, with all its files.")
 
 
 def truncated(path: str, needed: int) -> DamagedError:

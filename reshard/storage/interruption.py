@@ -23,10 +23,11 @@ _guards: ContextVar[tuple[Guard, ...]] = ContextVar("guards", default=())
 
 
 class CalledOff(Exception):
-    """Nobody is waiting for the result any more."""
+    """Stops work whose result nobody is waiting for any more."""
 
 
 def guarded_by(guard: Guard) -> contextlib.AbstractContextManager[None]:
+    """Adds a guard for the duration of a `with` block."""
     return _under((*_guards.get(), guard))
 
 
@@ -44,12 +45,13 @@ def _under(guards: tuple[Guard, ...]) -> Iterator[None]:
 
 
 def check() -> None:
+    """Raises if a guard of this context says that the work should stop."""
     for guard in _guards.get():
         guard()
 
 
 def start(work: Callable[[], Result]) -> futures.Future[Result]:
-    """Once the future is cancelled, the work stops at its next `check`."""
+    """Starts work on a thread. Once the future is cancelled, the work stops at its next `check`."""
     future: futures.Future[Result] = futures.Future()
 
     def require_wanted() -> None:
@@ -68,13 +70,14 @@ def start(work: Callable[[], Result]) -> futures.Future[Result]:
 
 
 def wait(*any_of: futures.Future[Any]) -> Any:
-    """The result of the first to finish."""
+    """Returns the result of the first future to finish. Checks the guards while it waits."""
     while not (done := futures.wait(any_of, _POLL_SECONDS, futures.FIRST_COMPLETED).done):
         check()
     return done.pop().result()
 
 
 def run(work: Callable[[], Result]) -> Any:
+    """Returns the result of blocking work, unless a guard calls it off first."""
     check()
     future = start(work)
     try:
@@ -84,7 +87,7 @@ def run(work: Callable[[], Result]) -> Any:
 
 
 def run_each(call: Callable[[Any], object], items: Sequence[Any]) -> None:
-    """Several at a time. The first failure calls off the rest."""
+    """Calls `call` on each item, several at a time. The first failure calls off the rest."""
     check()
     pending = iter(items)
 

@@ -38,7 +38,7 @@ def busy(work: str) -> RefusedError:
 
 
 class Lease:
-    """While it is held, work on object stores in this context stops as soon as it is lost."""
+    """Holds the lock in a `with` block. If it is lost, work on object stores in there stops."""
 
     def __init__(self, work: str) -> None:
         self._work, self._folder = work, f"{work}/lock"
@@ -63,6 +63,7 @@ class Lease:
         self._cleanup.close()
 
     def confirm(self) -> None:
+        """Asks the store whether the lock is still held, and raises if it is not."""
         with self._renewing, interruption.unguarded():
             self._lost |= not storage.stat(f"{self._folder}/{self._ticket(self._number)}")
         self._require_held()
@@ -71,12 +72,13 @@ class Lease:
         return f"{self._run}.{number}"
 
     def _put(self, number: int) -> set[str]:
-        """Gives the tickets that are there afterwards."""
+        """Puts a ticket, and returns all the tickets that are there afterwards."""
         self._remove_on_release.add(self._ticket(number))
         storage.put(f"{self._folder}/{self._ticket(number)}", b"sparsecore-reshard\n")
         return self._tickets()
 
     def _tickets(self) -> set[str]:
+        """Lists the tickets, and notes the drafts of tickets that a file system shows too."""
         names = set(storage.children(self._folder))
         self._drafts = set(filter(local.is_draft, names))
         return {name for name in names if not name.startswith(".")}
@@ -151,7 +153,7 @@ class Lease:
 
 
 def _is_alive(ticket: str) -> bool | None:
-    """Whether its run is still going. None unless that is a process which this one can see."""
+    """Returns whether a ticket's run is still going, or None if its process cannot be seen."""
     run = ticket.rpartition(".")[0]
     match run.split("-"):
         case [machine, pid, start, _] if machine and machine == _machine() and pid.isdigit():
@@ -161,7 +163,7 @@ def _is_alive(ticket: str) -> bool | None:
 
 
 def _machine() -> str:
-    """The same for processes that see each other under the same ids. Empty except on Linux."""
+    """Returns a name shared by the processes that can see each other's ids. Needs Linux."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         seen_from = f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()} {os.uname().nodename}"
@@ -171,7 +173,7 @@ def _machine() -> str:
 
 
 def _start_time(pid: int) -> str:
-    """When a living process started, which tells it from a later one with its id."""
+    """Returns when a process started, to tell it from a later one. It is "" for a dead one."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:

@@ -1,4 +1,4 @@
-"""Local and mounted file systems."""
+"""Reads and writes files on local and mounted file systems."""
 
 from __future__ import annotations
 
@@ -18,7 +18,16 @@ from typing import BinaryIO, ClassVar
 
 from reshard.errors import StorageError
 from reshard.storage import mounts
-from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Span, Store, Upload, truncated
+from reshard.storage.base import (
+    FileInfo,
+    Range,
+    RangeReader,
+    RangeWriter,
+    Span,
+    Store,
+    Upload,
+    truncated,
+)
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 # macOS refuses a single transfer of 2 GiB or more.
@@ -29,7 +38,7 @@ _DRAFT_NAME = re.compile(r"\..*\.[0-9a-f]+\.draft", re.DOTALL)
 _draft_folder: ContextVar[str | None] = ContextVar("draft_folder", default=None)
 
 
-def failure(action: str, path: str, error: OSError) -> StorageError:
+def _storage_error(action: str, path: str, error: OSError) -> StorageError:
     advice = ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         advice = " Free some space, then run again with --resume."
@@ -43,10 +52,11 @@ def failure(action: str, path: str, error: OSError) -> StorageError:
 
 @contextlib.contextmanager
 def reporting(action: str, path: str) -> Iterator[None]:
+    """Turns an OSError into a StorageError that says "Cannot ACTION PATH"."""
     try:
         yield
     except OSError as error:
-        raise failure(action, path, error) from error
+        raise _storage_error(action, path, error) from error
 
 
 @contextlib.contextmanager
@@ -121,8 +131,8 @@ class LocalStore(Store):
         return _Writer(os.O_WRONLY)
 
 
-def identity(path: str) -> tuple[int, int] | None:
-    """The same for every name of one file."""
+def inode(path: str) -> tuple[int, int] | None:
+    """Returns the numbers of a file's device and inode, or None if it cannot be found."""
     try:
         status = os.stat(path)
     except OSError:
@@ -131,8 +141,9 @@ def identity(path: str) -> tuple[int, int] | None:
 
 
 def walk(folder: str) -> list[str]:
-    """All that removing a folder would remove, but for folders. A link is named, not followed."""
-    paths = (f"{at}/{name}" for at, folders, files in os.walk(folder) for name in folders + files)
+    """Returns the relative paths of the files and links below a folder. It follows no link."""
+    levels = os.walk(folder)
+    paths = (f"{parent}/{name}" for parent, folders, files in levels for name in folders + files)
     kept = (path for path in paths if os.path.islink(path) or not os.path.isdir(path))
     return sorted(path.removeprefix(f"{folder}/") for path in kept)
 
@@ -179,7 +190,7 @@ def create(path: str, size: int) -> None:
 
 
 def _reserve_blocks(descriptor: int, size: int) -> None:
-    """Saves the file system from finding room block by block. A failure shows when writing."""
+    """Reserves all of a file's blocks at once, for speed. A full disk shows only when writing."""
     # Not os.posix_fallocate: where it is unsupported, that writes to every block instead.
     if fallocate := getattr(ctypes.CDLL(None), "fallocate64", None):
         fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
@@ -234,7 +245,7 @@ class _Descriptors:
 
 
 class _Reader(_Descriptors, RangeReader):
-    def read(self, ranges: Sequence[tuple[str, int, memoryview]]) -> None:
+    def read(self, ranges: Sequence[Range]) -> None:
         for path, offset, buffer in ranges:
             try:
                 while buffer:
@@ -243,7 +254,7 @@ class _Reader(_Descriptors, RangeReader):
                         raise truncated(path, offset + len(buffer))
                     buffer, offset = buffer[count:], offset + count
             except OSError as error:
-                raise failure("read", path, error) from error
+                raise _storage_error("read", path, error) from error
 
 
 def _read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
@@ -261,4 +272,4 @@ class _Writer(_Descriptors, RangeWriter):
                 count = os.pwrite(self.descriptor(path), data[:_LARGEST_TRANSFER], offset)
                 data, offset = data[count:], offset + count
         except OSError as error:
-            raise failure("write", path, error) from error
+            raise _storage_error("write", path, error) from error

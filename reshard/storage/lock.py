@@ -31,13 +31,17 @@ def lock(work: str) -> Iterator[Callable[[], None]]:
 
 
 def _takes_kernel_lock(work: str) -> bool:
-    """A mounted bucket's kernel locks hold only on one machine. But a lock that is there rules."""
+    """Chooses between a kernel lock, which is a file, and a lease, which is a folder.
+
+    A lock that is already there decides. Otherwise a mounted bucket gets a lease, since its kernel
+    locks hold on one machine only.
+    """
     path = f"{work}/lock"
     return os.path.isfile(path) or (storage.store_for(work).seekable and not os.path.isdir(path))
 
 
 def _lock_file(work: str, holding: contextlib.ExitStack) -> bool:
-    """False on a file system that has no locks."""
+    """Takes the kernel's lock. Returns False on a file system that has no locks."""
     path = f"{work}/lock"
     local.make_folders(work)
     with local.reporting("lock", path):
@@ -56,7 +60,7 @@ def _lock_file(work: str, holding: contextlib.ExitStack) -> bool:
             return False
         status = os.fstat(descriptor)
     # The last holder may have unlinked the file between our opening and locking it.
-    if local.identity(path) != (status.st_dev, status.st_ino):
+    if local.inode(path) != (status.st_dev, status.st_ino):
         raise busy(work)
     holding.callback(_tidy, os.unlink, work)
     return True

@@ -19,10 +19,10 @@ class MountedBucket(local.LocalStore):
     seekable = renames_folders = False
 
     def writer(self, uploads: Mapping[str, Upload]) -> RangeWriter:
-        return _Writer(uploads)
+        return _FrontToBackWriter(uploads)
 
 
-class _Writer(RangeWriter):
+class _FrontToBackWriter(RangeWriter):
     """Opens a file only once it has a whole part, so that many small ones need no descriptors."""
 
     def __init__(self, uploads: Mapping[str, Upload]) -> None:

@@ -9,7 +9,7 @@ SILENCE_SECONDS = 60.0
 
 
 def timeouts() -> tuple[float, float]:
-    """To connect or to send more of a body, and to receive more of an answer."""
+    """Returns the seconds allowed to connect or to send more, and those to receive more."""
     return SILENCE_SECONDS / 3, SILENCE_SECONDS
 
 

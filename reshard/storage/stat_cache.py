@@ -22,7 +22,7 @@ class StatCache:
         self.files |= {f"{folder}/{name}": info for name, info in listing.items()}
 
     def is_absent(self, path: str) -> bool:
-        """Whether the listing of a folder above it has shown that there is nothing at `path`."""
+        """Returns whether the listing of a folder above `path` showed that nothing is there."""
         while "/" in path:
             path, _, name = path.rpartition("/")
             if path in self.folders:
@@ -35,7 +35,7 @@ _current: ContextVar[StatCache | None] = ContextVar("stat_cache", default=None)
 
 @contextlib.contextmanager
 def remembering() -> Iterator[None]:
-    """Inside, changes by other threads and processes may go unseen. Our own are seen."""
+    """Caches answers in a `with` block. Changes by other threads and processes may go unseen."""
     token = _current.set(current())
     try:
         yield
@@ -44,5 +44,5 @@ def remembering() -> Iterator[None]:
 
 
 def current() -> StatCache:
-    """Outside `remembering`, nothing is known and nothing is kept."""
+    """Returns the cache of the enclosing `remembering`, or else an empty one that is not kept."""
     return _current.get() or StatCache()

@@ -1,4 +1,4 @@
-"""Exchanging two local folders in one step, which Python has no call for."""
+"""Exchanges two local folders in one step, which Python has no call for."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def swap(one: str, other: str) -> None:
 
 
 def can_swap(scratch: str) -> bool:
-    """Tries it in the folder `scratch`, since support differs from one file system to the next."""
+    """Returns whether the file system of `scratch` can exchange folders, by trying it there."""
     pair = [os.path.join(scratch, name) for name in ("swap-a", "swap-b")]
     for folder in pair:
         local.make_folders(folder)

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from reshard.engine import task_pickling, tasks
+from reshard.engine import cluster, tasks
 from reshard.errors import RefusedError
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import build_stack
@@ -84,9 +84,9 @@ def test_an_object_that_is_too_large_is_refused():
 
 def test_a_task_travels_without_its_large_tensors():
     task = phases(1024, 2048, 64 * GIB)[0].tasks[77]
-    payload, shared = task_pickling.pack(functools.partial(tasks.run_task, task))
+    payload, shared = cluster.pack(functools.partial(tasks.run_task, task))
     assert len(payload) < 4 * KIB < 200 * KIB < len(pickle.dumps(task))
-    (arrived,) = task_pickling.unpack(payload, list(map(task_pickling.freeze, shared))).args
+    (arrived,) = cluster.unpack(payload, list(map(cluster.freeze, shared))).args
     sent, received = ([(s.extent.address, s.offset) for s in t.reads()] for t in (task, arrived))
     assert sent == received != []
 

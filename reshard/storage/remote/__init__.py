@@ -37,7 +37,7 @@ class RemoteStore(Store):
 
     @property
     def _client(self) -> Client:
-        """A new one after a fork, or once the endpoint or the credentials have been changed."""
+        """The client. It is made anew after a fork, or a change of endpoint or credentials."""
         settings = os.getpid(), {n: os.getenv(n) for n in os.environ if n.startswith(_SETTINGS)}
         with self._connecting:
             if not self._connected or self._connected[0] != settings:
@@ -58,7 +58,7 @@ class RemoteStore(Store):
     def is_folder(self, path: str) -> bool:
         if stat_cache.current().is_absent(path):
             return False
-        return bool(self._list(f"{path}/", deep=False, any_will_do=True)) or not split(path)[1]
+        return bool(self._list(f"{path}/", deep=False, stop_at_first=True)) or not split(path)[1]
 
     def children(self, folder: str) -> Listing:
         folder, known = folder.rstrip("/"), stat_cache.current()
@@ -71,8 +71,8 @@ class RemoteStore(Store):
             known.add_listing(folder, {name: named[name] for name in sorted(named) if name})
         return dict(known.folders[folder])
 
-    def _list(self, prefix: str, deep: bool, any_will_do: bool = False) -> Listing:
-        client, most = self._client, 1 if any_will_do else PAGE_ITEMS
+    def _list(self, prefix: str, deep: bool, stop_at_first: bool = False) -> Listing:
+        client, most = self._client, 1 if stop_at_first else PAGE_ITEMS
         found: Listing = {}
         token = None
         while True:
@@ -82,7 +82,7 @@ class RemoteStore(Store):
                 lambda: client.list_page(prefix, deep, token, most),  # noqa: B023
             )
             found |= page
-            if not token or (found and any_will_do):
+            if not token or (found and stop_at_first):
                 return found
 
     def put(self, path: str, data: bytes) -> None:

@@ -33,7 +33,7 @@ class RequestError(StorageError):
 
 
 class Client(ABC):
-    """The abstract methods raise their library's errors. Call them through `request`."""
+    """One store's requests. They raise their library's errors, so call them through `request`."""
 
     credentials_advice: str
 
@@ -46,7 +46,7 @@ class Client(ABC):
 
     @abstractmethod
     def list_page(self, prefix: str, deep: bool, token: Any, most: int) -> tuple[Listing, Any]:
-        """Also gives the token of the next page, if there is one."""
+        """Returns one page of a listing, and the token of the next page if there is one."""
 
     @abstractmethod
     def get(self, url: str, offset: int, size: int, file: Any) -> None: ...
@@ -62,17 +62,21 @@ class Client(ABC):
 
     @abstractmethod
     def upload(self, url: str, upload: Upload, parts: Iterator[mmap.mmap], undo: ExitStack) -> None:
-        """Sends the parts as they come, and retries each itself. `undo` learns how to abort."""
+        """Sends the parts as they come, with retries. Pushes onto `undo` what would abort it."""
 
     def abort_uploads(self, urls: Collection[str]) -> None:  # noqa: B027
-        """Needed only where the store charges for unfinished uploads."""
+        """Aborts the unfinished uploads of these objects, if the store charges for them."""
 
     @abstractmethod
     def translate(self, error: Exception) -> RequestError | None:
-        """None for an error that is not the library's report of a failed request."""
+        """Returns the failed request that a library's error reports, or None for other errors."""
 
     def request(self, action: str, url: str, once: Callable[[], Any]) -> Any:
-        """Retries transient faults. To "find" or "remove" a missing object gives None."""
+        """Calls `once` until it succeeds or fails for good, and returns its result.
+
+        `action` is the verb for the error message. To "find" or "remove" a missing object is no
+        error, and returns None.
+        """
         deadline = time.monotonic() + retry.RETRY_SECONDS
 
         def in_turn() -> Any:
@@ -118,7 +122,7 @@ class Client(ABC):
 
 
 def split(url: str) -> tuple[str, str]:
-    """The bucket and the key."""
+    """Returns the bucket and the key of a URL."""
     bucket, _, key = url.partition("://")[2].partition("/")
     if not bucket:
         raise RefusedError(f"{url} names no bucket.")

@@ -52,7 +52,7 @@ def connect() -> Client:
 
 
 def _credentials(token: Any, emulated: bool) -> Any:
-    """`token` is fsspec's setting: a way to sign in, a key or its file, or credentials."""
+    """Loads credentials by fsspec's `token`: a way to sign in, a key, its file, or credentials."""
     explicit = token or os.getenv("GOOGLE_APPLICATION_CREDENTIALS")
     if isinstance(token, Credentials):
         return token
@@ -89,7 +89,10 @@ class GcsClient(Client):
 
     @contextlib.contextmanager
     def _blob(self, url: str) -> Iterator[Any]:
-        """Lends a client to one thread, since each keeps too few connections to share."""
+        """Yields the object at `url`, on a client that no other thread is using.
+
+        The library's clients keep too few connections to be shared.
+        """
         try:
             client = self._idle.get_nowait()
         except queue.Empty:
@@ -141,7 +144,7 @@ class GcsClient(Client):
     def upload(
         self, url: str, upload: Upload, parts: Iterator[mmap.mmap], undo: contextlib.ExitStack
     ) -> None:
-        """Nothing needs undoing: an unfinished upload is free, and expires."""
+        """Uploads an object. `undo` stays empty, since an unfinished upload is free and expires."""
         if upload.size <= min(upload.part_bytes, _LARGEST_PUT):
             with next(parts) as part:
                 large = upload.size > _CHUNK_MULTIPLE
@@ -160,7 +163,7 @@ class GcsClient(Client):
             raise RequestError(f"Cannot upload {url}: it received other bytes than were sent.", 400)
 
     def _retry(self) -> Any:
-        """For calls of several requests, where only the library can repeat the one that failed."""
+        """Returns the library's retry policy, for calls in which only it can repeat a request."""
         return Retry(
             lambda error: bool((failure := self.translate(error)) and failure.transient),
             initial=retry.FIRST_DELAY_SECONDS,

@@ -8,20 +8,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from reshard.errors import DamagedError, StorageError
+from reshard.errors import StorageError
 from reshard.storage import interruption
-from reshard.storage.base import RangeReader, Span, truncated
+from reshard.storage.base import Range, RangeReader, Span, missing, truncated
 from reshard.storage.remote.client import Client, RequestError
 from reshard.units import KIB, MIB, ceil_div
 
 _REQUEST_BYTES = 16 * MIB
-# Ranges this close share a request. A window sets as much aside for each range that it holds.
+# Ranges this close share a request. A batch sets as much aside for each range that it holds.
 _GAP_BYTES = 4 * KIB
 
-Range = tuple[str, int, memoryview]
 
-
-def fetch(client: Client, ranges: Iterable[Range]) -> None:
+def _fetch(client: Client, ranges: Iterable[Range]) -> None:
     parts = [part for whole in ranges for part in _cut(*whole)]
     interruption.run_each(lambda part: _get(client, *part), parts)
 
@@ -47,7 +45,7 @@ def _get(client: Client, path: str, offset: int, buffer: memoryview) -> None:
         if error.status == 416:
             raise truncated(path, offset + len(buffer)) from error
         if error.status == 404:
-            raise DamagedError(f"{path} is missing. Copy the checkpoint again.") from error
+            raise missing(path) from error
         raise
 
 
@@ -66,44 +64,48 @@ class _BufferAsFile:
 
 
 @dataclass(frozen=True)
-class _Window:
+class _Prefetch:
+    """A batch of foreseen spans that is arriving in one buffer."""
+
     buffer: memoryview
     unread: deque[tuple[Span, int]]
-    """Each with its place in the buffer."""
+    """The spans still to serve, each with its offset in the buffer."""
     arrival: Future[None]
 
 
 class ObjectReader(RangeReader):
-    """`foreseen` has spans in the order in which `read` will be asked for them, none larger than
-    `window_bytes`. One window of them is served while the next arrives. Other reads may come in
-    between."""
+    """Reads ranges of objects. It serves one batch of foreseen spans while the next arrives.
+
+    `foreseen` has spans in the order in which `read` will be asked for them, none larger than
+    `window_bytes`. Other reads may come in between.
+    """
 
     def __init__(
         self, client: Client, foreseen: Iterable[Span] = (), window_bytes: int = 0
     ) -> None:
         self._client, self._window_bytes = client, window_bytes
         self._batches = _batches(foreseen, window_bytes)
-        self._windows: deque[_Window] = deque()
+        self._prefetches: deque[_Prefetch] = deque()
         for _ in range(2):
             self._fetch_next(None)
 
     def read(self, ranges: Sequence[Range]) -> None:
         if unforeseen := [wanted for wanted in ranges if not self._serve(*wanted)]:
-            fetch(self._client, unforeseen)
+            _fetch(self._client, unforeseen)
 
     def close(self, failed: bool = False) -> None:
-        while self._windows:
-            self._windows.pop().arrival.cancel()
+        while self._prefetches:
+            self._prefetches.pop().arrival.cancel()
 
     def _serve(self, path: str, offset: int, buffer: memoryview) -> bool:
-        if not self._windows or self._windows[0].unread[0][0] != (path, offset, len(buffer)):
+        if not self._prefetches or self._prefetches[0].unread[0][0] != (path, offset, len(buffer)):
             return False
-        window = self._windows[0]
-        interruption.wait(window.arrival)
-        place = window.unread.popleft()[1]
-        buffer[:] = window.buffer[place : place + len(buffer)]
-        if not window.unread:
-            self._fetch_next(self._windows.popleft().buffer)
+        prefetch = self._prefetches[0]
+        interruption.wait(prefetch.arrival)
+        place = prefetch.unread.popleft()[1]
+        buffer[:] = prefetch.buffer[place : place + len(buffer)]
+        if not prefetch.unread:
+            self._fetch_next(self._prefetches.popleft().buffer)
         return True
 
     def _fetch_next(self, buffer: memoryview | None) -> None:
@@ -113,8 +115,8 @@ class ObjectReader(RangeReader):
             buffer = buffer or memoryview(mmap.mmap(-1, self._window_bytes, mmap.MAP_PRIVATE))
             places, ranges = _lay_out(batch, buffer)
             unread = deque((span, places[span]) for span in batch)
-            arrival = interruption.start(lambda: fetch(self._client, ranges))
-            self._windows.append(_Window(buffer, unread, arrival))
+            arrival = interruption.start(lambda: _fetch(self._client, ranges))
+            self._prefetches.append(_Prefetch(buffer, unread, arrival))
 
 
 def _batches(spans: Iterable[Span], window_bytes: int) -> Iterator[list[Span]]:
@@ -130,7 +132,7 @@ def _batches(spans: Iterable[Span], window_bytes: int) -> Iterator[list[Span]]:
 
 
 def _lay_out(batch: Sequence[Span], buffer: memoryview) -> tuple[dict[Span, int], list[Range]]:
-    """Where in the buffer each span goes, and the merged ranges that fill it."""
+    """Returns each span's offset in the buffer, and the merged ranges that fill the buffer."""
     places: dict[Span, int] = {}
     ranges: list[Range] = []
     used = 0

@@ -82,7 +82,7 @@ class S3Client(Client):
         self._s3, self._copier = client(attempts=1), client(attempts=10)
 
     def stat(self, url: str) -> FileInfo:
-        head = self._s3.head_object(**_at(url))
+        head = self._s3.head_object(**_location(url))
         return FileInfo(head["ContentLength"], head.get("ETag", ""))
 
     def list_page(self, prefix: str, deep: bool, token: Any, most: int) -> tuple[Listing, Any]:
@@ -96,25 +96,27 @@ class S3Client(Client):
         return found, page.get("NextContinuationToken")
 
     def get(self, url: str, offset: int, size: int, file: Any) -> None:
-        body = self._s3.get_object(**_at(url), Range=f"bytes={offset}-{offset + size - 1}")["Body"]
+        body = self._s3.get_object(**_location(url), Range=f"bytes={offset}-{offset + size - 1}")[
+            "Body"
+        ]
         shutil.copyfileobj(body, file)
 
     def put(self, url: str, data: bytes) -> None:
-        self._s3.put_object(**_at(url), Body=data)
+        self._s3.put_object(**_location(url), Body=data)
 
     def delete(self, url: str) -> None:
-        self._s3.delete_object(**_at(url))
+        self._s3.delete_object(**_location(url))
 
     def copy(self, url: str, new_url: str) -> None:
         parts = TransferConfig(COPY_PART_BYTES, multipart_chunksize=COPY_PART_BYTES)
-        self._copier.copy(_at(url), **_at(new_url), Config=parts)
+        self._copier.copy(_location(url), **_location(new_url), Config=parts)
 
     def upload(self, url: str, upload: Upload, parts: Iterator[mmap.mmap], undo: ExitStack) -> None:
         def call(action: str, method: Any, **arguments: Any) -> Any:
             def once() -> Any:
                 if "Body" in arguments:
                     arguments["Body"].seek(0)
-                return method(**_at(url), **arguments)
+                return method(**_location(url), **arguments)
 
             return self.request(action, url, once)
 
@@ -158,6 +160,6 @@ class S3Client(Client):
         return None
 
 
-def _at(url: str) -> dict[str, str]:
+def _location(url: str) -> dict[str, str]:
     bucket, key = split(url)
     return {"Bucket": bucket, "Key": key}

@@ -17,7 +17,7 @@ _ABORT_SECONDS = 10
 
 
 class ObjectWriter(RangeWriter):
-    """Holds no more than the `buffer_bytes` of its uploads together."""
+    """Uploads objects, and buffers no more than their `buffer_bytes` together."""
 
     def __init__(self, client: Client, uploads: Mapping[str, Upload]) -> None:
         self._streams = {url: _Stream(client, url, upload) for url, upload in uploads.items()}
@@ -67,7 +67,7 @@ class _Stream:
         return min(to_boundary, self.upload.size - self.written)
 
     def append(self, data: memoryview) -> tuple[futures.Future[None], int] | None:
-        """If that fills a part, gives a future for when it has been sent, and its size."""
+        """Adds data. If that fills a part, returns a future for its upload, and its size."""
         self._uploading = self._uploading or interruption.start(self._upload)
         # A mapping takes memory only as it fills, and gives all of it back.
         self._part = self._part or mmap.mmap(-1, self.lacking, mmap.MAP_PRIVATE)

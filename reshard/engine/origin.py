@@ -1,4 +1,4 @@
-"""Tells `--resume` when a folder's latest checkpoint is no longer the one that a run began with."""
+"""Notes which checkpoint a run reads, so that `--resume` can tell when the source has moved on."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from reshard import storage
 from reshard.engine.journal import Journal
 from reshard.errors import RefusedError, listing
 from reshard.model.output import Output
+from reshard.remarks import Remark
+from reshard.remarks.resuming import OTHER_RUN_UNFINISHED
 
 _NOTE = "origin.json"
 _VERSION = 1
@@ -21,13 +23,13 @@ def note_origin(output: Output, source: str) -> None:
     storage.put(f"{output.work}/{_NOTE}", json.dumps(note).encode())
 
 
-def check_resumable(output: Output, source: str) -> list[str]:
-    """Refuses if the run to this destination read another checkpoint.
+def check_resumable(output: Output, source: str) -> list[Remark]:
+    """Refuses if the interrupted run to this destination read another step of the source.
 
-    Where destinations are named after steps, that run had another one, and these are warnings.
+    Where destinations are named after steps, that run had another destination, and gets a warning.
     """
     if Journal(output.work).exists():
-        if account := _moved_on(output.work, source):
+        if account := _describe_earlier_run(output.work, source):
             raise RefusedError(
                 f"Cannot resume: the source has changed. {account} Or run without --resume to "
                 "start over."
@@ -35,18 +37,19 @@ def check_resumable(output: Output, source: str) -> list[str]:
         return []
     folder = posixpath.dirname(output.work)
     works = [f"{folder}/{name}" for name in storage.children(folder) if name.endswith(".reshard")]
-    accounts = filter(None, (_moved_on(work, source) for work in works))
-    return [f"This run starts from nothing. {account}" for account in accounts]
+    accounts = filter(None, (_describe_earlier_run(work, source) for work in works))
+    return [OTHER_RUN_UNFINISHED(account=account) for account in accounts]
 
 
-def _moved_on(work: str, source: str) -> str | None:
+def _describe_earlier_run(work: str, source: str) -> str | None:
+    """Returns what to tell the user if the run in `work` read another step of the source."""
     path = f"{work}/{_NOTE}"
     try:
         note = json.loads(storage.read_file(path) if storage.stat(path) else b"{}")
         version, earlier, files = note["version"], str(note["source"]), note["files"]
     except (ValueError, KeyError, TypeError):
         return None  # Older releases left no note, and resuming does not depend on it.
-    if version != _VERSION or earlier == source or _series(earlier) != _series(source):
+    if version != _VERSION or earlier == source or _without_step(earlier) != _without_step(source):
         return None
     return (
         f"An unfinished run read {earlier}, but the source is now {source}. That run left {files}. "
@@ -54,6 +57,5 @@ def _moved_on(work: str, source: str) -> str | None:
     )
 
 
-def _series(path: str) -> str:
-    """The same for the checkpoints of one training run."""
+def _without_step(path: str) -> str:
     return re.sub(r"\d+(?=\D*$)", "", path)
