@@ -84,7 +84,7 @@ class Cluster(Executor):
 
 
 def _watch_cancellations(client: Any) -> None:
-    """Has every worker keep the keys of the tasks that were cancelled while it runs them."""
+    """Has every worker keep the keys of the tasks that nobody wants any more."""
     import distributed
 
     # A local class travels by value, so a worker that lacks this package can still start.
@@ -95,7 +95,8 @@ def _watch_cancellations(client: Any) -> None:
             self.keys: set[object] = set()
 
         def transition(self, key: object, start: str, finish: str, **_: object) -> None:
-            if finish == "cancelled":
+            # Dask releases a task when it is cancelled, and forgets it once it has ended.
+            if finish == "released":
                 self.keys.add(key)
             else:
                 self.keys.discard(key)
