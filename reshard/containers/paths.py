@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from reshard import limits, storage
-from reshard.containers.series import latest
+from reshard.containers.series import latest_path
 from reshard.errors import DamagedError
 from reshard.storage.base import FileInfo
 
@@ -17,18 +17,18 @@ def files_ending(folder: str, suffixes: tuple[str, ...]) -> list[str]:
     return [name for name, info in found if info and name.endswith(suffixes) and name[0] != "."]
 
 
-def marked_folder(path: str, marker: str) -> tuple[str, list[str]] | None:
-    """The folder with `marker` that a path stands for: itself, its parent, or its latest child."""
+def marked_folder(path: str, marker: str) -> str | None:
+    """Returns the folder with `marker`: the path itself, its parent, or its latest child."""
     if storage.stat(path):
-        return (path.removesuffix(f"/{marker}"), []) if path.endswith(f"/{marker}") else None
+        return path.removesuffix(f"/{marker}") if path.endswith(f"/{marker}") else None
     children = storage.children(path)
     if children.get(marker):
-        return path, []
+        return path
     folders = [name for name, info in children.items() if not info and name[0] != "."]
     # Each look may be a request, and in a numbered series the highest come first this way.
     folders.sort(key=lambda name: (len(name), name), reverse=True)
     steps = [name for name in folders[:_MOST_STEPS] if storage.stat(f"{path}/{name}/{marker}")]
-    return latest(path, steps) if steps else None
+    return latest_path(path, steps) if steps else None
 
 
 def require_files(paths: Iterable[str]) -> dict[str, FileInfo]:

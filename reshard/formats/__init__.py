@@ -15,11 +15,11 @@ MODULES = {
     "tf": "reshard.formats.tensorflow",
     "savedmodel": "reshard.formats.savedmodel",
     "orbax": "reshard.formats.orbax",
-    "dcp": "reshard.formats.pytorch.dcp",
-    "torchsnapshot": "reshard.formats.pytorch.snapshot",
+    "dcp": "reshard.formats.dcp",
+    "torchsnapshot": "reshard.formats.snapshot",
     "safetensors": "reshard.formats.safetensors",
     "keras": "reshard.formats.keras",
-    "torch": "reshard.formats.pytorch.state_dict",
+    "torch": "reshard.formats.torch_save",
     "npy": "reshard.formats.npy",
 }
 _ALIASES = {

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from reshard import storage
-from reshard.containers.npy.header import read_header
+from reshard.containers.npy import read_header
 from reshard.engine.reader import Reader
 from reshard.errors import DamagedError, RefusedError
 from reshard.model.checkpoint import Table

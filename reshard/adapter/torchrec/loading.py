@@ -14,7 +14,7 @@ from reshard.adapter.layers import restore_request
 from reshard.adapter.torchrec.filling import Filler
 from reshard.adapter.torchrec.tables import LiveCollection, boxes_of, find_collections
 from reshard.errors import RefusedError, ReshardError, listing
-from reshard.formats.pytorch.dcp.reader import DcpCheckpoint
+from reshard.formats.dcp.reader import DcpCheckpoint
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
 from reshard.restore.restoration import Restored

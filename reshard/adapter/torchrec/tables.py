@@ -14,7 +14,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
-from reshard.containers.dcp.metadata import not_understood
+from reshard.containers.dcp.reading import not_understood
 from reshard.conventions.torchrec import marker, sparsecore
 from reshard.conventions.torchrec.names import FUSED_STATE
 from reshard.errors import RefusedError

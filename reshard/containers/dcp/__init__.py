@@ -1,1 +1,4 @@
 """The folders of torch.distributed.checkpoint."""
+
+METADATA = ".metadata"
+SUFFIX = ".distcp"

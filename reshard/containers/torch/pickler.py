@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import pickle
 import struct
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from reshard.containers.torch.pickled import SET, Call, Name, Stored
@@ -15,12 +17,34 @@ from reshard.errors import RefusedError
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 
 
+_BLANK = object()
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Many entries of one form, which are written with no record for each."""
+
+    form: Callable[..., Sequence[Any]]
+    """Makes an item, or a key and a value. It uses its arguments once each, in their order."""
+    arguments: Iterable[Sequence[int | str]]
+
+
+@dataclass(frozen=True, eq=False)
+class Extended:
+    """A list or a dict, followed by runs of further entries."""
+
+    start: list[Any] | dict[Any, Any]
+    runs: Sequence[Run]
+
+
 class Pickle:
     def __init__(self, value: object) -> None:
         self.references: list[Stored] = []
         self._out, self._protocol = bytearray(), 2
         self._unfinished: set[Call] = set()
         self._memo: dict[object, bytes] = {}
+        self._blanks: list[int] = []
+        self._forms: list[object] = []  # Kept alive, since the memo goes by their ids.
         try:
             self._save(value)
         except RecursionError:
@@ -34,6 +58,12 @@ class Pickle:
             self._out += _CONSTANTS[value]
         elif isinstance(value, int | float):
             self._out += _number(value)
+        elif value is _BLANK:
+            self._blanks.append(len(self._out))
+        elif isinstance(value, Extended):
+            self._save(value.start)
+            for run in value.runs:
+                self._run(run, pickle.APPENDS if isinstance(value.start, list) else pickle.SETITEMS)
         elif key in self._memo:
             self._out += pickle.LONG_BINGET + self._memo[key]
         else:
@@ -46,10 +76,36 @@ class Pickle:
             self._out += pickle.LONG_BINPUT + self._memo[key]
             self._fill(value)
 
+    def _run(self, run: Run, code: bytes) -> None:
+        """Saves the first entry as usual, and the others by filling in the bytes of a blank one."""
+        self._out += pickle.MARK
+        template = b""
+        for number, values in enumerate(run.arguments):
+            if not number:
+                self._save_form(run.form(*values))
+                continue
+            template = template or self._template(run.form(*[_BLANK] * len(values)))
+            self._out += template % tuple(
+                _string(value) if isinstance(value, str) else _number(value) for value in values
+            )
+        self._out += code
+
+    def _save_form(self, form: Sequence[Any]) -> None:
+        self._forms.append(form)
+        for record in form:
+            self._save(record)
+
+    def _template(self, form: Sequence[Any]) -> bytes:
+        """Returns the instructions for a form, with %b for each blank, and writes none of them."""
+        cuts = self._blanks = [len(self._out)]
+        self._save_form(form)
+        pieces = [self._out[a:b] for a, b in zip(cuts, [*cuts[1:], None], strict=True)]
+        del self._out[cuts[0] :]
+        return b"%b".join(piece.replace(b"%", b"%%") for piece in pieces)
+
     def _create(self, value: Any) -> None:
         if isinstance(value, str):
-            encoded = value.encode("utf-8", "surrogatepass")
-            self._out += pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
+            self._out += _string(value)
         elif isinstance(value, bytes):
             self._out += pickle.BINBYTES + struct.pack("<I", len(value)) + value
         elif isinstance(value, bytearray):
@@ -108,6 +164,11 @@ class Pickle:
         for item in items:
             self._save(item)
         self._out += code
+
+
+def _string(value: str) -> bytes:
+    encoded = value.encode("utf-8", "surrogatepass")
+    return pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
 
 
 def _number(value: float) -> bytes:

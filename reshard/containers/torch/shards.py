@@ -1,11 +1,10 @@
-"""Cuts matrices into shards, and packs shards into the data files of a folder."""
+"""Cuts tensors into shards, and packs shards into the data files of a folder."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from reshard.model.output import Copy, OutputFile, Part, Rows, size_of
-from reshard.model.target import Matrix
+from reshard.model.output import Copy, NewTensor, OutputFile, Part, Rows, size_of
 from reshard.model.tensor import Algorithm, Extent
 from reshard.units import MIB
 
@@ -13,23 +12,35 @@ SHARD_BYTES = 64 * MIB
 """PyTorch reads a whole shard to use any of it."""
 _FILE_BYTES = 128 * MIB
 
-Place = tuple[str, int, int]
+Location = tuple[str, int, int]
 """A file's relative path, an offset and a length."""
 
 
-def cut(matrix: Matrix) -> list[Rows]:
-    height, step = matrix.shape[0], max(1, SHARD_BYTES // max(1, matrix.row_bytes))
-    return [Rows(matrix, top, min(top + step, height)) for top in range(0, height or 1, step)]
+def cut(tensor: NewTensor) -> list[tuple[tuple[int, ...], NewTensor]]:
+    """Cuts a tensor along its first axis. Returns each shard, with the position of its start."""
+    data, shape = tensor.data, tensor.shape
+    if not (isinstance(data, Rows) and data.size and shape) or (data.stop - data.start) % shape[0]:
+        return [((0,) * len(shape), tensor)]
+    scale, step = (data.stop - data.start) // shape[0], max(1, SHARD_BYTES * shape[0] // data.size)
+    shards = []
+    for top in range(0, shape[0], step):
+        bottom = min(top + step, shape[0])
+        rows = Rows(data.matrix, data.start + top * scale, data.start + bottom * scale)
+        start = (top, *(0 for _ in shape[1:]))
+        shards.append((start, NewTensor((bottom - top, *shape[1:]), tensor.dtype, rows)))
+    return shards
 
 
 class DataFiles:
+    """Numbered files, which are filled one after the other."""
+
     def __init__(self, name_template: str) -> None:
         self._template = name_template
         self._files: list[list[Part]] = [[]]
         self._size = 0
 
-    def add(self, make_parts: Callable[[int], Sequence[Part]]) -> Place:
-        """`make_parts` takes the index of its first part."""
+    def add(self, make_parts: Callable[[int], Sequence[Part]]) -> Location:
+        """Appends the parts that `make_parts` returns when given the index of their first."""
         if self._size >= _FILE_BYTES:
             self._files.append([])
             self._size = 0
@@ -38,8 +49,8 @@ class DataFiles:
         self._size += sum(map(size_of, parts))
         return self._template.format(len(self._files) - 1), offset, self._size - offset
 
-    def copy(self, whole: Extent, checked: Extent | None = None) -> Place:
-        """`checked` is a part of `whole` with a checksum, which is then checked on the way."""
+    def copy(self, whole: Extent, checked: Extent | None = None) -> Location:
+        """Appends stored bytes. The checksum of their part `checked` is checked on the way."""
         pieces = [whole]
         if checked:
             end = checked.offset + checked.size

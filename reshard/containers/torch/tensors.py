@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from reshard.containers.parsing import count, counts, expect, parsing, text
+from reshard.containers.torch.archive import KIND, Archive
 from reshard.containers.torch.pickled import (
     DTYPE_SIZES,
     STORAGE_DTYPES,
@@ -14,8 +15,6 @@ from reshard.containers.torch.pickled import (
     Stored,
     ordered_dict,
 )
-from reshard.containers.torch.zip_reader import KIND, Archive
-from reshard.model.output import Rows
 from reshard.model.tensor import Chunk
 
 _REBUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
@@ -30,7 +29,7 @@ def member_of(storage: Stored) -> str:
 
 
 def unwrapped(value: object) -> Call | None:
-    """The call that makes the tensor itself, if the record is one of any kind."""
+    """Returns the call that makes the tensor itself, if the record is any kind of tensor."""
     if not isinstance(value, Call) or value.maker.module not in ("torch._utils", "torch._tensor"):
         return None
     if value.maker.name in _PARAMETERS:
@@ -41,7 +40,7 @@ def unwrapped(value: object) -> Call | None:
 
 
 def view_of(value: object, archive: Archive) -> tuple[str, Chunk] | None:
-    """The dtype and the cells, if the record is a dense tensor. Call it under `parsing`."""
+    """Returns the dtype and the cells of a dense tensor, or else None. Call it under `parsing`."""
     call = unwrapped(value)
     if call is None or call.maker.name not in _REBUILDERS:
         return None
@@ -65,7 +64,7 @@ def view_of(value: object, archive: Archive) -> tuple[str, Chunk] | None:
 
 
 def shard_in(archive: Archive, dtype: str, start: tuple[int, ...], shape: tuple[int, ...]) -> Chunk:
-    """The one tensor of an archive, which must be the shard that a manifest says it is."""
+    """Returns the one tensor of an archive, which must be the shard that the metadata lists."""
     with parsing(archive.path, KIND):
         view = view_of(archive.load(), archive)
         if view is None or (view[0], view[1].shape) != (dtype, shape):
@@ -77,7 +76,7 @@ def shard_in(archive: Archive, dtype: str, start: tuple[int, ...], shape: tuple[
 
 
 def class_of(value: Call) -> Name | None:
-    """The subclass of Tensor that a tensor's record has, unless it is PyTorch's plain one."""
+    """Returns the class of a tensor's record, unless it is a plain Tensor or Parameter."""
     if value.maker.name in _PARAMETERS:
         return class_of(expect(value.arguments[0], Call))
     if value.maker.name != _SUBCLASS or value.arguments[1] in _PLAIN_CLASSES:
@@ -86,18 +85,19 @@ def class_of(value: Call) -> Name | None:
 
 
 def extras_of(value: Call) -> object:
-    """What was set on a tensor from Python: its attributes, or the state of its subclass."""
+    """Returns what Python set on a tensor: its attributes, or the state of its subclass."""
     return value.arguments[3] if value.maker.name in (_SUBCLASS, _PARAMETERS[1]) else None
 
 
-def record_of(rows: Rows, storage_key: str) -> Call:
-    """A tensor that fills the member `data/STORAGE_KEY`."""
-    shape = (rows.stop - rows.start, rows.matrix.shape[1])
-    storage = Stored(
-        ("storage", _STORAGES[rows.matrix.dtype], storage_key, "cpu", math.prod(shape))
-    )
-    arguments = (storage, 0, shape, _dense_strides(shape), False, ordered_dict({}))
-    return Call(Name("torch._utils", "_rebuild_tensor_v2"), arguments)
+def record_of(shape: tuple[int, ...], dtype: str, storage_key: str) -> Call:
+    """Returns the record of a tensor that fills the member `data/STORAGE_KEY`."""
+    cells, view = math.prod(shape), (0, shape, _dense_strides(shape), False, ordered_dict({}))
+    if dtype in _STORAGES:
+        storage = Stored(("storage", _STORAGES[dtype], storage_key, "cpu", cells))
+        return Call(Name("torch._utils", "_rebuild_tensor_v2"), (storage, *view))
+    untyped = Name("torch.storage", "UntypedStorage")
+    storage = Stored(("storage", untyped, storage_key, "cpu", cells * DTYPE_SIZES[dtype]))
+    return Call(Name("torch._utils", "_rebuild_tensor_v3"), (storage, *view, Name("torch", dtype)))
 
 
 def overwrite(old: Call, new: Call) -> None:

@@ -10,7 +10,6 @@ from reshard import limits
 from reshard.containers.parsing import text
 from reshard.containers.torch.pickled import Call
 from reshard.containers.torch.tensors import unwrapped
-from reshard.conventions.torch_optim import Parameter
 from reshard.errors import RefusedError
 
 _LONE_KEY = "tensor"
@@ -58,7 +57,7 @@ class Tree:
                     self._visit(inner, name, (*path, text(label)))
 
     def _children(self, value: object, prefix: str) -> Iterator[tuple[Any, Any, str]]:
-        """The container, the index and the label of each."""
+        """Yields the container, the index and the label of each child."""
         if isinstance(value, dict):
             self.dicts[prefix] = value
         if not isinstance(value, Call):
@@ -82,32 +81,29 @@ class Tree:
                 else:
                     yield fields, name, label
 
-    def parameters(self) -> dict[str, Parameter]:
-        """What each optimizer says about its numbered state, by the key of the entry."""
-        found: dict[str, Parameter] = {}
+    def nested(self) -> set[str]:
+        """Returns the keys of the tensors that lie in a dict within the saved dict."""
+        root = self.dicts.get("")
+        return {k for k, place in self.places.items() if root and place.container is not root}
+
+    def lists_named(self, name: str) -> dict[str, list[dict[Any, Any]]]:
+        """Returns each list of dicts that has this name, by the prefix of its key."""
+        found = {prefix: _items(entries).get(name) for prefix, entries in self.dicts.items()}
+        return {
+            prefix: list(map(_items, value))
+            for prefix, value in found.items()
+            if isinstance(value, list)
+        }
+
+    def entries_of_tensors(self) -> dict[str, str]:
+        """Returns the entries whose key in their dict is a tensor, each with that tensor's key."""
         keys = {place.record: key for key, place in reversed(self.places.items())}
-        for prefix, entries in self.dicts.items():
-            groups = _items(entries).get("param_groups")
-            for group in groups if isinstance(groups, list) else ():
-                found |= {f"{prefix}state.{n}": about for n, about in _numbered(_items(group))}
-            # An optimizer that was saved whole has the parameters themselves for keys.
-            for at, name in enumerate(entries or ()):
-                if isinstance(name, Call) and name in keys:
-                    found[f"{prefix}{at}"] = Parameter(keys[name])
-        return found
-
-
-def _numbered(group: dict[Any, Any]) -> Iterator[tuple[int, Parameter]]:
-    numbers, names = group.get("params"), group.get("param_names")
-    start = group.get("initial_accumulator_value")
-    start = float(start) if isinstance(start, float | int) else 0.0
-    if not isinstance(numbers, list):
-        return
-    if not isinstance(names, list) or len(names) != len(numbers):
-        names = [None] * len(numbers)
-    for number, name in zip(numbers, names, strict=True):
-        if isinstance(number, int):
-            yield number, Parameter(name if isinstance(name, str) else None, start)
+        return {
+            f"{prefix}{position}": keys[name]
+            for prefix, entries in self.dicts.items()
+            for position, name in enumerate(entries or ())
+            if isinstance(name, Call) and name in keys
+        }
 
 
 def _items(value: object) -> dict[Any, Any]:
@@ -116,12 +112,12 @@ def _items(value: object) -> dict[Any, Any]:
 
 
 def _entries(container: object) -> Iterator[tuple[Any, Any, str]]:
-    """A key that is no string or integer goes by its position."""
+    """Yields the entries. A key that is no string or integer is labelled with its position."""
     if isinstance(container, dict):
-        for at, name in enumerate(container):
-            unnamed = str(at) if unwrapped(name) else f"#{at}"
+        for position, name in enumerate(container):
+            unnamed = str(position) if unwrapped(name) else f"#{position}"
             yield container, name, str(name) if isinstance(name, str | int) else unnamed
     elif isinstance(container, list | tuple):
-        for at, item in enumerate(container):
+        for position, item in enumerate(container):
             if isinstance(item, _CONTAINERS):
-                yield container, at, str(at)
+                yield container, position, str(position)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from reshard.conventions.torchrec.marker import Lookup
 from reshard.errors import RefusedError, listing
-from reshard.formats.pytorch.dcp.reader import DcpCheckpoint
+from reshard.formats.dcp.reader import DcpCheckpoint
 from reshard.layout import jax_stacking
 from reshard.layout.stacking import Candidate
 from reshard.layout.table import TableLayout, by_stack, pad_width

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 
 from reshard.conventions import torch_optim
 from reshard.conventions.torchrec.names import FUSED_STATE, TABLE_KEY, state_head
 from reshard.errors import RefusedError, listing
-from reshard.formats.keyed.finding import KeyedCheckpoint
+from reshard.formats.keyed.reading import KeyedCheckpoint, state_keys
 from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
+from reshard.model.followers import Follower
 from reshard.model.output import WriteRequest
 from reshard.model.target import EditedTable
+from reshard.remarks.torch import KEY_STAYS
 
 
 @dataclass(frozen=True)
 class Style:
-    """A format's way with keys."""
+    """How a format spells keys, and what it can store."""
 
     separator: str = "."
     """Between the levels of a nested state dict."""
@@ -29,6 +33,8 @@ class Style:
     """The first level of TorchRec's optimizer state. Without one, slots lie beside their table."""
     shares_storage: bool = False
     """Whether tied tensors can be stored once."""
+    nested: Container[str] | None = None
+    """For `torch.save`: the keys in a dict within the saved one, such as {"model": ...}."""
 
 
 class Naming:
@@ -39,40 +45,48 @@ class Naming:
         self._state_heads = dict(filter(None, map(state_head, tables)))
 
     def keys_of(self, table: EditedTable) -> dict[str, str]:
-        """By slot, PARAMETERS included."""
-        key, old = self._weight_key(table), table.source
-        if not (self._request.base and old) or old.layout.topology:
+        """Returns the keys of a table by slot, PARAMETERS included."""
+        key, old = self._weight_key(table), table.replaces
+        if not old or old.layout.topology:
             return {PARAMETERS: key} | self._slot_keys(table, key)
         old_key = old.tensors[PARAMETERS].key
         if old_key == key and old.name != table.name:
-            self._request.remarks.changes.append(
-                f"Table {table.name!r} keeps its key, {key!r}. --key gives it another."
-            )
+            self._request.remarks.add(KEY_STAYS(table=table.name, tensor=key))
         if old_key == key and old.slots == table.slots:
             return {slot: tensor.key for slot, tensor in old.tensors.items()}
-        theirs = self._owned_keys(table, old, key)
+        theirs = self._optimizer_keys(table, old, key)
         fresh = self._slot_keys(table, key) if theirs.keys() < set(table.slots) else {}
         return {PARAMETERS: key} | fresh | theirs
 
-    def _owned_keys(self, table: EditedTable, old: Table, key: str) -> dict[str, str]:
-        """The keys of the slots that torch.optim, or an owner that `--slot` knows, will load."""
-        old_key, fused = old.tensors[PARAMETERS].key, state_head(old) is not None
-        keys = {} if fused else {slot: old.tensors[slot].key for slot in sorted(old.external_slots)}
-        if key != old_key and any(_named_after(stored, old_key) for stored in keys.values()):
-            # The optimizer has the old name in its step count and its groups as well.
-            if kept := [stored for slot, stored in keys.items() if slot in table.slots]:
-                raise RefusedError(
-                    f"The optimizer finds {listing(kept)} by the name of {old_key!r}, so that key "
-                    "cannot change. Leave the optimizer's state behind with --drop-slots."
-                )
+    def follower_key(self, table: EditedTable, key: str, follower: Follower) -> str:
+        """Returns the key that a follower gets when its table gets `key`."""
+        assert table.replaces
+        stored, old_key = follower.tensor.key, table.replaces.tensors[PARAMETERS].key
+        by_name = follower.role.is_state and torch_optim.is_found_by_name(stored, old_key)
+        if key == old_key or not by_name:
+            return stored
+        entry = self._fused_entry(table, key) if state_head(table.replaces) else None
+        if entry is None or stored not in self._request.put:
+            raise _key_is_fixed([stored], old_key)
+        return entry + torch_optim.name_of(follower.tensor)
+
+    def _optimizer_keys(self, table: EditedTable, old: Table, key: str) -> dict[str, str]:
+        """Returns the keys of the slots that torch.optim, or the owner of a `--slot`, will load."""
+        if state_head(old):
             return {}
-        entries = {re.sub(r"[^./]*$", "", slot_key, count=1) for slot_key in keys.values()}
+        old_key, state = old.tensors[PARAMETERS].key, state_keys(old)
+        keys = {slot: old.tensors[slot].key for slot in sorted(old.external_slots)}
+        if key != old_key and any(torch_optim.is_found_by_name(each, old_key) for each in state):
+            if kept := [stored for slot, stored in keys.items() if slot in table.slots]:
+                raise _key_is_fixed(kept, old_key)
+            return {}
+        entries = set(map(torch_optim.entry_of, state))
         if len(entries) == 1 and re.search(r"(^|[./])state[./]", entry := entries.pop()):
             keys = {s: entry + torch_optim.STATE_NAMES.get(s, s) for s in table.slots} | keys
         return {slot: keys[slot] for slot in table.slots if slot in keys}
 
     def _weight_key(self, table: EditedTable) -> str:
-        source, template = self._request.source, self._request.key
+        source, template = self._request.source, self._request.key_for(table.name)
         name = self._escaped(table.name)
         if template is not None:
             if not template or re.search("[{}]", template.replace("{table}", "")):
@@ -103,7 +117,7 @@ class Naming:
         return f"{self._style.model}/{key}" if self._style.model and "/" not in key else key
 
     def _carried(self, key: str) -> str:
-        """The same place in a nested state dict, as this format spells it."""
+        """Returns the same place in a nested state dict, as this format spells it."""
         if self._request.base:
             return key
         if self._request.source.format == "torchsnapshot":
@@ -112,26 +126,61 @@ class Naming:
         return self._rooted(self._escaped(key.removeprefix(f"{model}."))) if model else key
 
     def _slot_keys(self, table: EditedTable, key: str) -> dict[str, str]:
-        style, optimizer = self._style, optimizers.identify(table.slots)
-        names, match = FUSED_STATE.get(optimizer or ""), TABLE_KEY.fullmatch(key)
-        if match and names and match["head"] in self._state_heads:
+        optimizer = optimizers.identify(table.slots)
+        names, entry = FUSED_STATE.get(optimizer or ""), self._fused_entry(table, key)
+        if names and entry:
+            return {slot: entry + name for slot, name in names.items()}
+        if table.slots and self._style.optimizer:
+            raise no_such_optimizer(table)
+        return {slot: f"{self._slot_prefix(table)}{key}.{slot}" for slot in table.slots}
+
+    def _fused_entry(self, table: EditedTable, key: str) -> str | None:
+        """Returns what precedes the name of each state of a fused optimizer, if there is one."""
+        style, match = self._style, TABLE_KEY.fullmatch(key)
+        if match and match["head"] in self._state_heads:
             parameter = self._state_heads[match["head"]] + key.removeprefix(match["head"])
-        elif not (style.optimizer and table.slots):
-            return {slot: f"{key}.{slot}" for slot in table.slots}
-        elif names:
+        elif style.optimizer:
             inner = key.partition("/")[2] if style.model else key.removeprefix("model.")
             parameter = style.separator.join([style.optimizer, "state", inner])
         else:
-            raise RefusedError(
-                f"Table {table.name!r} has the slots of {optimizer or listing(table.slots)}, and "
-                "TorchRec has no such optimizer. Leave them behind with --drop-slots, or choose "
-                "--optimizer adagrad or --optimizer adam."
-            )
-        owner = f"{parameter}{style.separator}{self._escaped(table.name)}"
-        return {slot: f"{owner}.{name}" for slot, name in names.items()}
+            return None
+        return f"{parameter}{style.separator}{self._escaped(table.name)}."
+
+    def _slot_prefix(self, table: EditedTable) -> str:
+        """Returns what keeps a table's slots out of a model's own state dict."""
+        base, nested = self._request.base, self._style.nested
+        if not isinstance(base, KeyedCheckpoint) or self._is_export:
+            return ""
+        if nested and any(old.tensors[PARAMETERS].key in nested for old in base.tables):
+            return "slots."
+        raise RefusedError(
+            f"{base.path} is a model's own state dict, which would no longer load with keys for "
+            f"the slots of table {table.name!r}. Leave --optimizer out, since a new optimizer "
+            "makes its own state, or choose another --format, which takes just the tables.",
+            code="no-place-for-slots",
+        )
+
+    @cached_property
+    def _is_export(self) -> bool:
+        """Whether the base is no model's state dict: it has only tables, or slots beside them."""
+        base = self._request.base
+        assert isinstance(base, KeyedCheckpoint)
+        only_tables = not base.others and (bool(base.recorded) or self._style.nested is None)
+        return only_tables or any(set(old.slots) - old.external_slots for old in base.tables)
 
 
-def _named_after(slot_key: str, table_key: str) -> bool:
-    """Whether a slot's owner finds it by the table's name, as `get_state_dict` has it do."""
-    ending = ".".join(re.split(r"[./]", table_key)[-2:])
-    return ending in slot_key.replace("/", ".")
+def no_such_optimizer(table: EditedTable) -> RefusedError:
+    return RefusedError(
+        f"Table {table.name!r} has the slots of "
+        f"{optimizers.identify(table.slots) or listing(table.slots)}, and TorchRec has no such "
+        "optimizer. Leave them behind with --drop-slots, or choose --optimizer adagrad or "
+        "--optimizer adam."
+    )
+
+
+def _key_is_fixed(state: list[str], key: str) -> RefusedError:
+    # The optimizer has the old name in its step count and its groups as well.
+    return RefusedError(
+        f"The optimizer finds {listing(state)} by the name of {key!r}, so that key cannot change. "
+        "Leave the optimizer's state behind with --drop-slots."
+    )

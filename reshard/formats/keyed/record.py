@@ -1,16 +1,19 @@
-"""The note that we leave in a checkpoint to say which tensors are tables and slots."""
+"""Our notes in a checkpoint, and the one of them that says which tensors are a table's."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from reshard.containers.parsing import expect, json_object, parsing, text
+from reshard.containers.parsing import count, expect, json_object, parsing, text
 from reshard.layout.optimizers import PARAMETERS
+from reshard.model.followers import Follower, Role
+from reshard.model.tensor import Tensor
 
-RECORD = "reshard_tables"
-"""Its name, wherever a format has room for it."""
+RECORD, HISTORY = "reshard_tables", "reshard_history"
+"""The names of the notes, in whatever place a format has for them."""
 
 
 @dataclass(frozen=True)
@@ -19,32 +22,42 @@ class Recorded:
     name: str
     keys: Mapping[str, str]
     """By slot, PARAMETERS included."""
-    copies: Sequence[str] = ()
-    """The keys of the tensors that were tied to it."""
+    followers: Sequence[Follower] = ()
+
+    def fields(self) -> dict[str, Any]:
+        copies = [each.tensor.key for each in self.followers if each.role is Role.COPY]
+        followers = [
+            {"key": f.tensor.key, "role": f.role.name, "axis": f.axis, "initial": f.initial}
+            for f in self.followers
+            if f.role is not Role.COPY
+        ]
+        optional = {"copies": copies, "followers": followers}
+        required = {"embedding": self.embedding, "name": self.name, "keys": self.keys}
+        return required | {name: value for name, value in optional.items() if value}
 
 
-def serialize(tables: Sequence[Recorded]) -> str:
-    entries = [{name: v for name, v in vars(t).items() if v or name != "copies"} for t in tables]
-    return json.dumps({"tables": entries}, separators=(",", ":"))
+def serialize(tables: Iterable[Recorded]) -> str:
+    return json.dumps({"tables": [table.fields() for table in tables]}, separators=(",", ":"))
 
 
-def parse(record: object, present: Collection[str], path: str) -> list[Recorded]:
+def parse(record: str | None, tensors: Mapping[str, Tensor], path: str) -> list[Recorded]:
     if record is None:
         return []
     with parsing(path, f"the checkpoint that its {RECORD} describes"):
-        tables = [
-            Recorded(
-                text(table["embedding"]),
-                text(table["name"]),
-                {slot: text(key) for slot, key in expect(table["keys"], dict).items()},
-                [text(key) for key in expect(table.get("copies", []), list)],
-            )
-            for table in json_object(text(record))["tables"]
-        ]
-        keys = [key for table in tables for key in table.keys.values()]
+        tables = [_table(expect(table, dict), tensors) for table in json_object(record)["tables"]]
+        keys = [tensors[key].key for table in tables for key in table.keys.values()]
         if len(set(keys)) < len(keys) or any(PARAMETERS not in table.keys for table in tables):
             raise ValueError("it lists a tensor twice, or a table with no weights")
-        for key in keys:
-            if key not in present:
-                raise KeyError(key)
     return tables
+
+
+def _table(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Recorded:
+    copies = map(text, expect(fields.get("copies", []), list))
+    followers = [Follower(tensors[key], Role.COPY) for key in copies if key in tensors]
+    for each in expect(fields.get("followers", []), list):
+        tensor, axis = tensors[each["key"]], each["axis"]
+        if axis is not None and count(axis) >= len(tensor.shape):
+            raise ValueError(f"{tensor.key!r} has no axis {axis}")
+        followers.append(Follower(tensor, Role[each["role"]], axis, float(each["initial"])))
+    keys = {slot: text(key) for slot, key in expect(fields["keys"], dict).items()}
+    return Recorded(text(fields["embedding"]), text(fields["name"]), keys, followers)

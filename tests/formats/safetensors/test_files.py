@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import reshard
-from reshard.formats.safetensors import writer
+from reshard.containers import safetensors
 from tests.support.stores import gcs_bucket  # noqa: F401
 from tests.support.tf_job import Job, distinct
 from tests.support.values import assert_same, read_values
@@ -60,7 +60,7 @@ def assert_holds(tensors, expected):
 
 @pytest.mark.parametrize(("shard_bytes", "files"), [(1 << 30, 1), (5000, 9)])
 def test_the_library_loads_sparsecore_tables(tmp_path, monkeypatch, shard_bytes, files):
-    monkeypatch.setattr(writer, "SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr(safetensors, "SHARD_BYTES", shard_bytes)
     values = Job(devices=3, optimizer="adam").save(tmp_path / "in")
     reshard.convert(tmp_path / "in", tmp_path / "out", format="safetensors")
     expected = {

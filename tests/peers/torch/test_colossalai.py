@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import reshard
-from reshard.conventions import colossal
+from reshard.formats.keyed import row_order
 from tests.peers.torch.tables import SHAPES
 
 ROWS, WIDTH = SHAPES["user"]
@@ -74,8 +74,8 @@ def test_a_bag_takes_our_weight(make_bag, sparsecore, tmp_path):
 
 
 def test_into_keeps_the_frequency_order(make_bag, sparsecore, tmp_path, monkeypatch):
-    monkeypatch.setattr(colossal, "_WINDOW_ROWS", 40)
-    monkeypatch.setattr(colossal, "_SCAN_IDS", 64)
+    monkeypatch.setattr(row_order, "_WINDOW_ROWS", 40)
+    monkeypatch.setattr(row_order, "_SCAN_IDS", 64)
     save(make_bag(True), tmp_path / "job.pt")
     source, flags = sparsecore.adagrad, {"into": tmp_path / "job.pt", **ONLY_USER}
     reshard.convert(source.path, tmp_path / "out.pt", **flags)

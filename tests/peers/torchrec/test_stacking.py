@@ -10,8 +10,8 @@ from torchrec.experimental.torch_tpu.checkpoint.utils import serialize_stacked_c
 from torchrec.experimental.torch_tpu.modules import table_stacking
 
 from reshard.conventions.torchrec import marker
-from reshard.formats.pytorch.dcp import FORMAT
-from reshard.formats.pytorch.dcp.reader import DcpCheckpoint
+from reshard.formats.dcp import FORMAT
+from reshard.formats.dcp.reader import DcpCheckpoint
 from reshard.layout import torchrec_stacking
 from reshard.layout.stacking import Candidate
 from reshard.layout.table import build_stack

@@ -1,1 +1,0 @@
-"""Safetensors files, and sets of them."""

@@ -1,1 +1,0 @@
-"""PyTorch's checkpoint formats, read and written without PyTorch."""
