@@ -106,8 +106,17 @@ def _tables(
     ]
     if stale:
         notes.append(FUSED_STATE_DIFFERS(tensors=stale))
+    settings = {stack: {"learning rate": rate} for stack, rate in collection.rates.items()}
     try:
-        return [Table(collection.path, each, collection.stacks[each.stack]) for each in layouts]
+        return [
+            Table(
+                collection.path,
+                each,
+                collection.stacks[each.stack],
+                settings=settings.get(each.stack, {}),
+            )
+            for each in layouts
+        ]
     except DamagedError as error:
         raise DamagedError(f"{folder}: {error}") from error
 
