@@ -6,7 +6,8 @@ import csv
 import io
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,22 @@ from reshard import storage
 from reshard.analysis.limits import StackFit, Suggested
 from reshard.layout.topology import Topology
 
+FORMATS = {"tensorflow": "tf", "jax": "orbax", "keras": "keras", "torchrec": "dcp"}
+"""The format of each framework that limits are given for."""
 _OTHER_PROCESS = re.compile(r"fdo_stats_[1-9]\d*_\d+\.(npz|csv)")
 
 
-def config_lines(stacks: Sequence[StackFit], topology: Topology) -> dict[str, str]:
-    """Python to paste, by framework. Empty if no stack has limits."""
+def frameworks_served(format: str, has_sequences: bool) -> list[str]:
+    """Returns the frameworks that limits hold for, once they are counted for this format."""
+    if not has_sequences:
+        return list(FORMATS)
+    return [name for name in FORMATS if (name == "torchrec") == (format == FORMATS["torchrec"])]
+
+
+def config_lines(
+    stacks: Sequence[StackFit], topology: Topology, frameworks: Collection[str]
+) -> dict[str, str]:
+    """Returns Python to paste for each framework, or nothing if no stack has limits."""
     by_stack, by_table = _by_stack(stacks), _by_table(stacks)
     if not by_stack:
         return {}
@@ -34,13 +46,19 @@ def config_lines(stacks: Sequence[StackFit], topology: Topology) -> dict[str, st
         name: (*pairs[name], limits.buffer_size_per_core * topology.cores_per_device)
         for name, limits in by_table.items()
     }
-    return {
+    per_sample = max(limits.max_ids_per_chip_per_sample for limits in by_stack.values())
+    lines = {
         "tensorflow": (
-            "# TensorFlow: give this to TPUEmbeddingV2.\n"
-            "sparse_core_embedding_config = "
-            "tf.tpu.experimental.embedding.SparseCoreEmbeddingConfig(\n"
-            f"    max_ids_per_table={ids},\n"
-            f"    max_unique_ids_per_table={unique},\n"
+            "# TensorFlow: give this to TPUEmbeddingV2. It keeps the rest of an earlier one.\n"
+            "import dataclasses\n"
+            "earlier = locals().get('sparse_core_embedding_config') or (\n"
+            "    tf.tpu.experimental.embedding.SparseCoreEmbeddingConfig())\n"
+            "sparse_core_embedding_config = dataclasses.replace(\n"
+            "    earlier,\n"
+            "    max_ids_per_chip_per_sample="
+            f"max(earlier.max_ids_per_chip_per_sample, {per_sample}),\n"
+            f"    max_ids_per_table=(earlier.max_ids_per_table or {{}}) | {ids},\n"
+            f"    max_unique_ids_per_table=(earlier.max_unique_ids_per_table or {{}}) | {unique},\n"
             ")\n"
         ),
         "jax": (
@@ -68,10 +86,14 @@ def config_lines(stacks: Sequence[StackFit], topology: Topology) -> dict[str, st
             "     table.suggested_coo_buffer_size_per_device) = limits[table.name]\n"
         ),
     }
+    return {name: lines[name] for name in frameworks}
 
 
-def write_limits(folder: str, stacks: Sequence[StackFit], topology: Topology) -> list[str]:
-    """Returns the paths. A client reads the newest file of each process, and we are process 0."""
+def write_limits(
+    folder: str, stacks: Sequence[StackFit], topology: Topology, config: Mapping[str, str]
+) -> list[str]:
+    """Writes the files for the frameworks that `config` has lines for, and returns their paths."""
+    # A client reads the newest file of each process, and we write as process 0.
     name, by_stack = f"fdo_stats_0_{time.time_ns()}", _by_stack(stacks)
     arrays: dict[str, Any] = {}
     for stack, limits in by_stack.items():
@@ -88,16 +110,17 @@ def write_limits(folder: str, stacks: Sequence[StackFit], topology: Topology) ->
         (key, limits.max_ids_per_partition, limits.max_unique_ids_per_partition, 0)
         for key, limits in _largest([*by_stack.items(), *_by_table(stacks).items()]).items()
     ]
-    files = {
-        f"{name}.npz": archive.getvalue(),
-        f"{name}.csv": _csv("table_name,max_ids,max_unique_ids,dropped_count", torchrec_rows),
+    files = {}
+    if "jax" in config:
+        files[f"{name}.npz"] = archive.getvalue()
+    if "torchrec" in config:
+        heading = "table_name,max_ids,max_unique_ids,dropped_count"
+        files[f"{name}.csv"] = _csv(heading, torchrec_rows)
+    if "jax" in config:
         # JAX's CSV client looks for the same name as TorchRec's, but for other columns.
-        f"jax_csv/{name}.csv": _csv(
-            "key,values", [(key, " ".join(map(str, values))) for key, values in arrays.items()]
-        ),
-    }
-    for framework, lines in config_lines(stacks, topology).items():
-        files[f"limits_{framework}.txt"] = lines.encode()
+        jax_rows = [(key, " ".join(map(str, values))) for key, values in arrays.items()]
+        files[f"jax_csv/{name}.csv"] = _csv("key,values", jax_rows)
+    files |= {f"limits_{framework}.txt": lines.encode() for framework, lines in config.items()}
     for relative, data in files.items():
         storage.put(f"{folder}/{relative}", data)
     return [f"{folder}/{relative}" for relative in files]
@@ -119,18 +142,13 @@ def _by_stack(stacks: Sequence[StackFit]) -> Mapping[str, Suggested]:
 
 
 def _by_table(stacks: Sequence[StackFit]) -> Mapping[str, Suggested]:
-    """The libraries that take limits by table give a stack the largest among its tables."""
+    """Gives each table its stack's limits, since the libraries take the largest in a stack."""
     return _largest((name, s.suggested) for s in stacks if s.suggested for name in s.tables)
 
 
 def _largest(named: Iterable[tuple[str, Suggested]]) -> dict[str, Suggested]:
-    """Two embeddings may use one name. It then gets limits that are enough for both."""
+    """Returns the limits by name. A name that two embeddings use gets enough for both."""
     found: dict[str, Suggested] = {}
     for name, new in named:
-        old = found.get(name, new)
-        found[name] = Suggested(
-            max(old.max_ids_per_partition, new.max_ids_per_partition),
-            max(old.max_unique_ids_per_partition, new.max_unique_ids_per_partition),
-            max(old.buffer_size_per_core, new.buffer_size_per_core),
-        )
+        found[name] = Suggested(*map(max, astuple(found.get(name, new)), astuple(new)))
     return found

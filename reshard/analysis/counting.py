@@ -13,7 +13,7 @@ from typing import cast
 import numpy as np
 
 from reshard.analysis.features import Feature
-from reshard.analysis.ids.column import Block, Cursor, Integers
+from reshard.analysis.samples import Block, Cursor, Integers
 from reshard.errors import RefusedError
 from reshard.layout.table import TableLayout
 
@@ -37,7 +37,7 @@ class Tally:
         """The stack's most used rows. Each is counted from when it first stood out."""
 
     def add(self, parts: Integers, rows: Integers) -> None:
-        """Part `parts[i]` looks up the stack's row `rows[i]`. All parts must be whole."""
+        """Counts whole parts, where part `parts[i]` looks up the stack's row `rows[i]`."""
         if not len(rows):
             return
         # A stack's rows lie core by core, so this order brings each partition's ids together.
@@ -70,7 +70,7 @@ class Tally:
 
 
 def _starts(ordered: Integers) -> Integers:
-    """Where each run of equal values begins."""
+    """Returns where each run of equal values begins."""
     begins = np.ones(len(ordered), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=begins[1:])
     return np.flatnonzero(begins)
@@ -84,25 +84,27 @@ def _lengths(starts: Integers, end: int) -> Integers:
 
 
 def _sorted(values: Integers, bound: int) -> Integers:
-    """In 32 bits if all are below a `bound` that allows it, since that is twice as quick."""
+    """Sorts values that are below `bound`, in 32 bits if they fit, which is twice as quick."""
     ordered = values.astype(np.int32 if bound < 1 << 31 else np.int64)
     ordered.sort()
     return cast(Integers, ordered)
 
 
 def _divmod(values: Integers, divisor: int) -> tuple[Integers, Integers]:
-    """NumPy divides by a constant many times quicker than it takes a remainder."""
+    """Does what np.divmod does, many times quicker, by avoiding its remainder operation."""
     quotients = values // divisor
     return quotients, values - quotients * divisor
 
 
 def _stack_rows(layout: TableLayout, ids: Integers) -> Integers:
-    """What `layout.locate` gives, without its remainders."""
+    """Returns each id's row in the stack, as `layout.locate` does, but quicker."""
     cores = _divmod(ids + layout.rotation, layout.cores)[1]
     return cores * layout.stack_rows_per_core + (ids // layout.cores + layout.offset)
 
 
-def count(stacks: Mapping[Tally, Sequence[Feature]], parts: int, origin: str) -> None:
+def count(
+    stacks: Mapping[Tally, Sequence[Feature]], parts: int, cores_per_device: int, origin: str
+) -> None:
     """Adds the first `parts` parts of the sample to each stack's tally."""
     # Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise each
     # temporary array below would be paged in afresh, which takes a quarter of the time.
@@ -110,30 +112,32 @@ def count(stacks: Mapping[Tally, Sequence[Feature]], parts: int, origin: str) ->
     # One thread adds up while this one reads on. NumPy lets both run at once.
     with ThreadPoolExecutor(1) as adder:
         adding = adder.submit(lambda: None)
-        for tally, senders, rows in _lookups(stacks, parts, origin):
+        for tally, senders, rows in _lookups(stacks, parts, cores_per_device, origin):
             adding.result()
             adding = adder.submit(tally.add, senders, rows)
         adding.result()
 
 
 def _lookups(
-    stacks: Mapping[Tally, Sequence[Feature]], parts: int, origin: str
+    stacks: Mapping[Tally, Sequence[Feature]], parts: int, cores_per_device: int, origin: str
 ) -> Iterator[tuple[Tally, Integers, Integers]]:
-    """A few whole parts of one stack at a time. Ids past the last part are only checked."""
+    """Yields a few whole parts of one stack at a time. Ids past the last part are only checked."""
     features = [feature for group in stacks.values() for feature in group]
     cursors = {feature: Cursor(feature.column) for feature in features}
     budget = max(_IDS_AT_ONCE, _IDS_AT_ONCE_PER_FEATURE * len(features))
     most = min(_LARGEST_KEY // (f.samples_per_core * f.layout.stack_shape[0] + 1) for f in features)
+    # Packing moves ids between the cores of a device, so it takes whole devices.
+    unit = cores_per_device if any(feature.places_per_core for feature in features) else 1
     done, step = 0, 1
     while done < parts:
-        step, seen = max(1, min(step, most, parts - done)), 0
+        step, seen = max(unit, min(step, most, parts - done) // unit * unit), 0
         for tally, group in stacks.items():
             senders, rows = [], []
             for feature in group:
                 block = cursors[feature].take(step * feature.samples_per_core)
                 _require_in_range(feature, block, done * feature.samples_per_core, origin)
-                samples, ids = _distinct_per_sample(block, feature.table.shape[0])
-                senders.append(samples // feature.samples_per_core)
+                sent_by, ids = _sent(feature, block, cores_per_device, origin)
+                senders.append(sent_by)
                 rows.append(_stack_rows(feature.layout, ids))
                 seen += max(len(block.ids), len(block.lengths))
             yield tally, np.concatenate(senders), np.concatenate(rows)
@@ -157,14 +161,28 @@ def _require_in_range(feature: Feature, block: Block, first_sample: int, origin:
         )
 
 
-def _distinct_per_sample(block: Block, rows: int) -> tuple[Integers, Integers]:
-    """Each id with its sample. One that a sample repeats is sent once, with a greater weight."""
+def _sent(
+    feature: Feature, block: Block, cores_per_device: int, origin: str
+) -> tuple[Integers, Integers]:
+    """Returns the part that sends each of the block's ids, and the ids."""
     samples = np.repeat(np.arange(len(block.lengths)), block.lengths)
     ids = block.ids.astype(np.int64, copy=False)
     if len(ids) and ids.min() < 0:
         present = ids >= 0
         samples, ids = samples[present], ids[present]
+    if feature.places_per_core:
+        devices = samples // (feature.samples_per_core * cores_per_device)
+        cores = (np.arange(len(ids)) - np.searchsorted(devices, devices)) // feature.places_per_core
+        if cores.max(initial=0) >= cores_per_device:
+            raise RefusedError(
+                f"--ids: a batch of {feature.name!r} in {origin} has more ids than the stored "
+                f"max_seq_len of table {feature.table.name!r} has room for. Cut the sequences as "
+                "the job does."
+            )
+        return devices * cores_per_device + cores, ids
     if len(ids) and block.lengths.max() > 1:
+        # An id that a sample repeats is sent once, with a greater weight.
+        rows = feature.table.shape[0]
         keys = _sorted(samples * rows + ids, len(block.lengths) * rows)
         samples, ids = _divmod(keys[_starts(keys)].astype(np.int64, copy=False), rows)
-    return samples, ids
+    return samples // feature.samples_per_core, ids

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from reshard import remarks
-from reshard.analysis.ids.column import Column
+from reshard.analysis.samples import Column
 from reshard.errors import RefusedError, listing, suggestion
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
+from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import Names
 from reshard.model.target import EditedTable
-from reshard.remarks.analysis import BATCH_IMPLIED, COLUMNS_NOT_COUNTED
+from reshard.remarks.analysis import BATCH_IMPLIED, COLUMNS_NOT_COUNTED, LENGTH_ASSUMED
 from reshard.resolve.request import Request
 from reshard.resolve.target import Target
 
@@ -25,6 +26,8 @@ class Feature:
     layout: TableLayout
     samples_per_core: int
     """In one batch."""
+    places_per_core: int | None
+    """For a TorchRec sequence: a device packs its ids in order, and each core takes this many."""
 
 
 class Lookups:
@@ -32,7 +35,12 @@ class Lookups:
 
     def __init__(self, target: Target, topology: Topology, origin: str) -> None:
         self._target, self._topology, self._origin = target, topology, origin
-        self._layouts = {t: at for stack in target.stacks for t, at in stack.members if at.topology}
+        self._layouts = {
+            table: layout
+            for stack in target.stacks
+            if stack.topology
+            for table, layout in stack.members
+        }
         self._tables = Names(self._layouts)
         stored = target.source.features()
         self._stored = {
@@ -52,7 +60,7 @@ class Lookups:
         self._by_name |= {name: t for t, features in self._stored.items() for name in features}
 
     def global_batch(self, request: Request) -> int:
-        """The first feature's samples on all devices together."""
+        """Returns the first feature's samples on all devices together."""
         if request.stacking.batch_size:
             return request.stacking.batch_size * self._topology.devices
         batch = self._implied_batch(
@@ -66,9 +74,9 @@ class Lookups:
         # A JAX job states its batch for all devices together, and a TensorFlow job for one.
         if self._stored_batch and is_predicted and source.format == self._target.format.name:
             return self._stored_batch
-        for at in (*self._layouts.values(), *(table.layout for table in source.tables)):
-            if at.topology and at.features and at.batch_per_core:
-                return at.batch_per_core * at.topology.cores_per_device * topology.devices
+        for layout in (*self._layouts.values(), *(table.layout for table in source.tables)):
+            if layout.topology and layout.features and layout.batch_per_core:
+                return layout.batch_per_core * layout.topology.cores_per_device * topology.devices
         raise RefusedError(
             f"--ids needs the size of a batch, and {source.path} stores none. Give --batch-size, "
             "the samples per device."
@@ -84,7 +92,9 @@ class Lookups:
                 if column.fault:
                     raise RefusedError(f"--ids: {name!r} in {self._origin} {column.fault}.")
                 per_core = self._samples_per_core(name, column, table, batch)
-                features.append(Feature(name, column, table, self._layouts[table], per_core))
+                places = self._places_per_core(column, table, batch)
+                layout = self._layouts[table]
+                features.append(Feature(name, column, table, layout, per_core, places))
         covered = len({feature.table for feature in features}) == len(self._layouts)
         # Parquet's other columns are labels and dense features, unless one is a misspelt table.
         doubtful = [
@@ -99,7 +109,7 @@ class Lookups:
         return features
 
     def missing(self, tables: Sequence[EditedTable], features: Sequence[Feature]) -> list[str]:
-        """Those of the tables, or of their stored features, that have no ids."""
+        """Returns those of the tables, or of their stored features, that have no ids."""
         lacking = []
         for table in tables:
             given = [feature.name for feature in features if feature.table is table]
@@ -137,6 +147,21 @@ class Lookups:
                 f"is a multiple of {self._topology.cores_per_device}."
             )
         return samples // cores
+
+    def _places_per_core(self, column: Column, table: EditedTable, batch: int) -> int | None:
+        if self._target.format.name != "dcp":
+            return None
+        length = _stored_length(self._target.source, table.source)
+        if length is None and column.sequence_length:
+            length = column.sequence_length
+            self._target.remarks.add(LENGTH_ASSUMED(table=self.label(table), length=length))
+        return length and batch * length // self._topology.cores
+
+
+def _stored_length(source: Checkpoint, table: Table | None) -> int | None:
+    """Returns the `max_seq_len` that a TorchRec checkpoint stores for a table."""
+    lookup = table and hasattr(source, "lookup") and source.lookup(table)
+    return lookup.length if lookup else None
 
 
 def count_batches(features: Sequence[Feature], cores: int, origin: str) -> int:

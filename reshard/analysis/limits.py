@@ -9,10 +9,10 @@ from fractions import Fraction
 
 import numpy as np
 
+from reshard.analysis.capacity import bytes_per_device
 from reshard.analysis.counting import BUFFER_ALIGNMENT, Tally, count
 from reshard.analysis.features import Feature, Lookups, count_batches
-from reshard.analysis.ids import open_columns
-from reshard.analysis.memory import bytes_per_device
+from reshard.analysis.samples import open_columns
 from reshard.errors import RefusedError, listing
 from reshard.layout.topology import Topology
 from reshard.model.target import Stack
@@ -20,7 +20,7 @@ from reshard.remarks import Names
 from reshard.remarks.analysis import HEADROOM, IDS_MISSING
 from reshard.resolve.request import Request
 from reshard.resolve.target import Target
-from reshard.units import round_up
+from reshard.units import ceil_div, round_up
 
 _HOT_IDS = 5
 
@@ -32,6 +32,8 @@ class Suggested:
     max_ids_per_partition: int
     max_unique_ids_per_partition: int
     buffer_size_per_core: int
+    max_ids_per_chip_per_sample: int
+    """TensorFlow's way to give the buffer: its size for each sample of the stack."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Measured:
     stacks: list[StackFit]
     batch_size: int | None = None
     batches: int | None = None
+    has_sequences: bool = False
+    """Whether some ids are sequences, which TorchRec deals to the cores in a way of its own."""
 
 
 def sharded_stacks(target: Target) -> list[Stack]:
@@ -78,37 +82,40 @@ def sharded_stacks(target: Target) -> list[Stack]:
 
 
 def measure(target: Target, topology: Topology, request: Request) -> Measured:
-    """One entry for each sharded stack, in order. Without `--ids` they give only sizes."""
+    """Returns an entry for each sharded stack, in order. Without `--ids` each has only a size."""
     stacks, origin = sharded_stacks(target), request.ids
     if origin is None:
         return Measured([StackFit(*_description(stack, topology)) for stack in stacks])
     lookups = Lookups(target, topology, origin)
     batch = lookups.global_batch(request)
-    with open_columns(origin) as columns:
+    with open_columns(origin, target.remarks) as columns:
         features = lookups.match(columns, batch)
         batches = count_batches(features, topology.cores, origin)
         groups: dict[tuple[str, str], list[Feature]] = {}
         for feature in features:
             groups.setdefault((feature.table.embedding, feature.layout.stack), []).append(feature)
         tallies = {key: Tally(group[0].layout) for key, group in groups.items()}
-        count({tallies[key]: groups[key] for key in groups}, batches * topology.cores, origin)
+        by_tally = {tallies[key]: groups[key] for key in groups}
+        count(by_tally, batches * topology.cores, topology.cores_per_device, origin)
     fits = []
     for stack in stacks:
         key = stack.embedding, stack.name
         missing = lookups.missing([table for table, _ in stack.members], groups.get(key, []))
         if key in tallies:
-            fits.append(_fit(stack, topology, tallies[key], missing, lookups, request.headroom))
+            suggested = _suggest(tallies[key], groups[key], request.headroom)
+            fits.append(_fit(stack, topology, tallies[key], suggested, missing, lookups))
         else:
             fits.append(StackFit(*_description(stack, topology), missing=missing))
     if missing := [name for fit in fits for name in fit.missing]:
         target.remarks.add(IDS_MISSING(path=origin, names=Names(missing)))
     factor = float(request.headroom)
     target.remarks.add(HEADROOM(percent=float(100 * (request.headroom - 1)), factor=factor))
-    return Measured(fits, batch, batches)
+    has_sequences = any(f.places_per_core or f.column.sequence_length for f in features)
+    return Measured(fits, batch, batches, has_sequences)
 
 
 def require_complete(stacks: Sequence[StackFit]) -> None:
-    """A job that loaded limits which are too low would drop ids, or stop."""
+    """Refuses limits that cover only part of a stack, with which a job would drop ids."""
     for stack in stacks:
         if stack.suggested and stack.missing:
             raise RefusedError(
@@ -123,18 +130,29 @@ def _description(stack: Stack, topology: Topology) -> tuple[str, str, list[str],
     return stack.embedding, stack.name, tables, bytes_per_device([stack], topology)
 
 
-def _fit(
-    stack: Stack,
-    topology: Topology,
-    tally: Tally,
-    missing: list[str],
-    lookups: Lookups,
-    headroom: Fraction,
-) -> StackFit:
+def _suggest(tally: Tally, features: Sequence[Feature], headroom: Fraction) -> Suggested:
     def padded(observed: int) -> int:
         # The libraries refuse a limit of zero.
         return max(1, math.ceil(observed * headroom))
 
+    max_ids = padded(tally.max_ids)
+    # No batch within `max_ids` needs more than this, and JAX aborts if it is given more.
+    largest_buffer = round_up(max_ids, BUFFER_ALIGNMENT) * features[0].layout.cores
+    buffer = min(round_up(padded(tally.buffer_size), BUFFER_ALIGNMENT), largest_buffer)
+    samples = sum(feature.samples_per_core for feature in features)
+    # TensorFlow fails unless the buffer that it derives from this is aligned too.
+    per_sample = round_up(ceil_div(buffer, samples), BUFFER_ALIGNMENT)
+    return Suggested(max_ids, padded(tally.max_unique_ids), buffer, per_sample)
+
+
+def _fit(
+    stack: Stack,
+    topology: Topology,
+    tally: Tally,
+    suggested: Suggested,
+    missing: list[str],
+    lookups: Lookups,
+) -> StackFit:
     busiest = int(tally.load.argmax())
     return StackFit(
         *_description(stack, topology),
@@ -142,11 +160,7 @@ def _fit(
         max_unique_ids_per_partition=tally.max_unique_ids,
         buffer_size_per_core=tally.buffer_size,
         imbalance=float(tally.load[busiest] / tally.load.mean()) if tally.max_ids else 1.0,
-        suggested=Suggested(
-            padded(tally.max_ids),
-            padded(tally.max_unique_ids),
-            round_up(padded(tally.buffer_size), BUFFER_ALIGNMENT),
-        ),
+        suggested=suggested,
         busiest_core=busiest,
         load_per_core=tally.load.tolist(),
         hot_ids=_hot_ids(stack, tally, busiest, lookups),
@@ -162,7 +176,9 @@ def _hot_ids(stack: Stack, tally: Tally, busiest: int, lookups: Lookups) -> list
     found = []
     for index in sorted(chosen):
         core, depth = int(cores[index]), int(depths[index])
-        table, at = next(member for member in reversed(stack.members) if member[1].offset <= depth)
-        row = (depth - at.offset) * at.cores + (core - at.rotation) % at.cores
+        table, layout = next(
+            member for member in reversed(stack.members) if member[1].offset <= depth
+        )
+        row = (depth - layout.offset) * layout.cores + (core - layout.rotation) % layout.cores
         found.append(HotId(lookups.label(table), row, core, int(counts[index])))
     return [hot for hot in found if hot.count > 1]

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from reshard.analysis.capacity import too_large, too_many_rows
 from reshard.analysis.limits import measure, require_complete, sharded_stacks
-from reshard.analysis.memory import too_large
 from reshard.errors import RefusedError, listing
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import IdLimits
 from reshard.model.target import Stack
 from reshard.remarks import Remark
 from reshard.remarks.analysis import NOT_FINITE_AFTER_CAST, RETUNE_LIMITS
+from reshard.remarks.core import shorten
 from reshard.resolve.request import Request
 from reshard.resolve.target import Target
 
@@ -34,6 +35,7 @@ def prepare_for_job(target: Target, request: Request) -> Target:
     for topology in dict.fromkeys(stack.topology for stack in sharded if stack.topology):
         stacks = [stack for stack in sharded if stack.topology == topology]
         target.remarks.extend(too_large(stacks, topology))
+    target.remarks.extend(too_many_rows(sharded, target.format.name))
     if request.ids:
         fits = measure(target, topology_of(target), request).stacks
         require_complete(fits)
@@ -63,6 +65,7 @@ def cast_warnings(not_finite: Mapping[str, int]) -> list[Remark]:
 
 
 def _why_retune(target: Target, stacks: Sequence[Stack]) -> str:
+    """Returns why the source's limits do not hold for these stacks, or "" if they do."""
     before: dict[tuple[str, str], set[object]] = {}
     for table in target.selected:
         before.setdefault((table.embedding, table.layout.stack), set()).add(table)
@@ -76,9 +79,11 @@ def _why_retune(target: Target, stacks: Sequence[Stack]) -> str:
             cores = f"the cores go from {olds[0].layout.cores:,} to {stack.layouts[0].cores:,}"
         if not olds:
             continue
-        renames = any(table.source and table.source.name != at.name for table, at in stack.members)
+        renames = any(
+            table.source and table.source.name != new.name for table, new in stack.members
+        )
         name = olds[0].layout.stack if names_are_labels and not renames else stack.name
         if not sources <= before.get((olds[0].embedding, name), set()):
-            changed.append(stack.name if len(stack.name) < 60 else f"{stack.name[:57]}...")
+            changed.append(shorten(stack.name, 60))
     renamed = changed and f"these stacks have a new name or more tables: {listing(changed, 3)}"
     return ", and ".join(filter(None, [cores, renamed or ""]))

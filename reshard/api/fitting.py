@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reshard import formats, storage
-from reshard.analysis import configs, limits, memory
+from reshard.analysis import capacity, configs, limits
 from reshard.analysis.limits import StackFit
 from reshard.analysis.readiness import topology_of
+from reshard.api import unused_flags
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.errors import RefusedError
 from reshard.layout.topology import GENERATIONS, Topology
@@ -23,11 +24,13 @@ from reshard.remarks.analysis import (
     LIMITS_MIXED,
 )
 from reshard.remarks.core import log_warnings
-from reshard.resolve import idle_flags
+from reshard.remarks.edits import DEFAULT_INITIALIZER, SLOT_INITIAL_VALUE
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
 from reshard.resolve.target import Target, resolve
 from reshard.storage import PathLike, stat_cache
+
+_ABOUT_VALUES = DEFAULT_INITIALIZER.code, SLOT_INITIAL_VALUE.code
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class TargetFit:
     batches: int | None
     stacks: list[StackFit]
     config: dict[str, str]
-    """Lines to paste, by framework."""
+    """Lines to paste, by framework. With sequences, either TorchRec's or all the others'."""
     files: list[str]
     """What `write_limits` wrote."""
 
@@ -150,7 +153,7 @@ def fit(
     fits = [_fit(*pair) for pair in zip(targets, requests, strict=True)]
     remarks = Remarks([*source.notes, *(remark for each in targets for remark in each.remarks)])
     unused = {"--headroom": not request.ids and "without --ids there are no limits"}
-    remarks.extend(idle_flags.idle_warnings(request, unused))
+    remarks.extend(unused_flags.warnings(request, unused))
     if write_limits is not None:
         fits = _write_limits(storage.normalize(write_limits), fits, remarks)
     report = Fit(
@@ -179,18 +182,22 @@ def _resolve(source: Checkpoint, request: Request) -> Target:
     if not target.stacks:
         raise RefusedError("--drop leaves no table to fit.")
     # The other remarks are about a converted checkpoint, and `fit` writes none.
-    assumptions = [remark for remark in target.remarks if remark.level == "assumption"]
+    assumptions = [
+        remark
+        for remark in target.remarks
+        if remark.level == "assumption" and remark.code not in _ABOUT_VALUES
+    ]
     framework = [FRAMEWORK_ASSUMED()] if is_assumed else []
     return replace(target, remarks=Remarks([*framework, *assumptions]))
 
 
 def _smallest(target: Target) -> Mapping[str, Topology | None]:
     stacks = limits.sharded_stacks(target)
-    return {name: memory.smallest_slice(stacks, kind) for name, kind in GENERATIONS.items()}
+    return {name: capacity.smallest_slice(stacks, kind) for name, kind in GENERATIONS.items()}
 
 
 def _smallest_of_each_kind(source: Checkpoint, request: Request) -> list[Request]:
-    """A kind with no slice that is large enough shows its largest."""
+    """Returns a request for each kind of TPU: its smallest slice that fits, or its largest."""
     largest = [kind.slice_of(kind.usual_chips[-1]) for kind in GENERATIONS.values()]
     smallest = _smallest(_resolve(source, replace(request, topology=largest[0]))).values()
     return [replace(request, topology=a or b) for a, b in zip(smallest, largest, strict=True)]
@@ -198,23 +205,24 @@ def _smallest_of_each_kind(source: Checkpoint, request: Request) -> list[Request
 
 def _fit(target: Target, request: Request) -> TargetFit:
     topology, stacks = request.topology or topology_of(target), limits.sharded_stacks(target)
-    generation = memory.generation_of(topology)
-    smallest = generation and memory.smallest_slice(stacks, generation)
+    generation = capacity.generation_of(topology)
+    smallest = generation and capacity.smallest_slice(stacks, generation)
     if generation and not topology.generation:
         assumed = GENERATION_ASSUMED(generation=generation.name, cores=topology.cores_per_device)
         target.remarks.add(assumed)
-    too_large, cores_refused = memory.too_large(stacks, topology), topology.cores.bit_count() != 1
-    target.remarks.extend(too_large)
+    too_large, cores_refused = capacity.too_large(stacks, topology), topology.cores.bit_count() != 1
+    target.remarks.extend([*too_large, *capacity.too_many_rows(stacks, target.format.name)])
     if cores_refused:
         target.remarks.add(CORES_REFUSED(slice=topology.name, cores=topology.cores))
     measured = limits.measure(target, topology, request)
+    frameworks = configs.frameworks_served(target.format.name, measured.has_sequences)
     return TargetFit(
         slice=topology.name,
         format=target.format.name,
         devices=topology.devices,
         cores_per_device=topology.cores_per_device,
         cores=topology.cores,
-        bytes_per_device=memory.bytes_per_device(stacks, topology),
+        bytes_per_device=capacity.bytes_per_device(stacks, topology),
         hbm_bytes=generation.hbm_bytes if generation else None,
         too_large=bool(too_large),
         smallest_slice=smallest.name if smallest else None,
@@ -222,7 +230,7 @@ def _fit(target: Target, request: Request) -> TargetFit:
         batch_size=measured.batch_size,
         batches=measured.batches,
         stacks=measured.stacks,
-        config=configs.config_lines(measured.stacks, topology),
+        config=configs.config_lines(measured.stacks, topology, frameworks),
         files=[],
     )
 
@@ -237,5 +245,6 @@ def _write_limits(folder: str, fits: Sequence[TargetFit], remarks: Remarks) -> l
         if configs.has_other_processes(place):
             remarks.add(LIMITS_MIXED(folder=place))
         topology = Topology(each.devices, each.cores_per_device)
-        written.append(replace(each, files=configs.write_limits(place, each.stacks, topology)))
+        files = configs.write_limits(place, each.stacks, topology, each.config)
+        written.append(replace(each, files=files))
     return written

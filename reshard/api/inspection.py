@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from reshard.api import unused_flags
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.api.reports import Inspection
 from reshard.model.checkpoint import Checkpoint
 from reshard.model.names import Names
 from reshard.remarks import Remarks
 from reshard.remarks.core import log_warnings
-from reshard.resolve import idle_flags
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
 from reshard.storage import PathLike
@@ -64,8 +64,8 @@ def _from_metadata(checkpoint: Checkpoint, request: Request) -> Inspection:
     report = Inspection.of(checkpoint)
     unread = "--stats" not in request.given and "only --stats reads rows"
     reasons = dict.fromkeys(("--memory", "--workers", "--dask"), unread)
-    idle = idle_flags.idle_warnings(request, idle_flags.for_source(checkpoint) | reasons)
-    report = replace(report, remarks=list(Remarks([*report.remarks, *idle])))
+    unused = unused_flags.warnings(request, unused_flags.for_source(checkpoint) | reasons)
+    report = replace(report, remarks=list(Remarks([*report.remarks, *unused])))
     if not request.only:
         return report
     names = Names(checkpoint.tables)

@@ -125,7 +125,7 @@ def parse(words: Sequence[str]) -> dict[str, Any]:
         if name in words:
             _add_operands(added, command.operands)
             _add_flags(added, name, describe_all="--helpfull" in words)
-    arguments = vars(parser.parse_args(words))
+    arguments: dict[str, Any] = vars(parser.parse_args(words))
     if arguments.pop("version"):
         return {"command": "version"}
     if arguments["command"] is None:

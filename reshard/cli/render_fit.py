@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 _MOST_STACKS = 8
 """For all targets together, as is the next."""
-_MOST_CONFIG_LINES = 30
+_MOST_CONFIG_LINES = 36
 _PICTURE_COLUMNS = 64
 _LINE_WIDTH = 80
-_FRAMEWORKS = {"tf": "tensorflow", "orbax": "jax", "keras": "keras", "dcp": "torchrec"}
+_FRAMEWORKS = {"orbax": "jax", "keras": "keras", "dcp": "torchrec"}
 
 
 def fit(report: Fit) -> None:
@@ -52,11 +52,11 @@ def _column(target: TargetFit) -> dict[str, str]:
     share = f"{target.bytes_per_device / hbm:.1%}" if hbm else "unknown"
     column = {
         "Devices x cores": f"{target.devices:,} x {target.cores_per_device}"
-        + " (refused)" * target.cores_refused,
+        + (" (refused)" if target.cores_refused else ""),
         "Stacks": f"{len(target.stacks):,}",
         "Tables per device": format_size(target.bytes_per_device),
         "HBM per device": format_size(hbm) if hbm else "unknown",
-        "Share of HBM": share + " (too large)" * target.too_large,
+        "Share of HBM": share + (" (too large)" if target.too_large else ""),
     }
     if target.batches:
         stacks = target.stacks
@@ -83,7 +83,7 @@ def _limits_row(stack: StackFit) -> list[str]:
     new = stack.suggested
     assert new
     return [
-        shorten(stack.name, render.STACK_NAME) + " (ids missing)" * bool(stack.missing),
+        shorten(stack.name, render.STACK_NAME) + (" (ids missing)" if stack.missing else ""),
         f"{stack.max_ids_per_partition:,} -> {new.max_ids_per_partition:,}",
         f"{stack.max_unique_ids_per_partition:,} -> {new.max_unique_ids_per_partition:,}",
         f"{stack.buffer_size_per_core:,} -> {new.buffer_size_per_core:,}",
@@ -92,7 +92,7 @@ def _limits_row(stack: StackFit) -> list[str]:
 
 
 def _picture(stack: StackFit) -> None:
-    """A bar for each core, or for the busiest of several neighbours, so that no peak is hidden."""
+    """Prints a bar for each core, or for the busiest of several, so that no peak is hidden."""
     load, most = stack.load_per_core, max(stack.load_per_core)
     if not most:
         return
@@ -102,7 +102,7 @@ def _picture(stack: StackFit) -> None:
     peaks = [max(load[start : start + span]) for start in range(0, len(load), span)]
     bars = "".join(levels[ceil_div(8 * peak, most)] * max(1, 32 // len(peaks)) for peak in peaks)
     say()
-    grouping = f" (each bar is the busiest of {span:,})" * (span > 1)
+    grouping = f" (each bar is the busiest of {span:,})" if span > 1 else ""
     say(f"Load per core of {shorten(stack.name, render.STACK_NAME)}{grouping}")
     say(f"  core 0 |{bars}| {len(load) - 1:,}")
     say(f"  Core {stack.busiest_core:,} gets {most:,} ids, {stack.imbalance:.2f} times the mean.")
@@ -112,7 +112,7 @@ def _picture(stack: StackFit) -> None:
 
 
 def _config(targets: Sequence[TargetFit], headroom: float) -> None:
-    """Every framework's lines if there is room, or else those of the target's own framework."""
+    """Prints every framework's lines if there is room, or else those of the target's own."""
     everything = {target.slice: "\n".join(target.config.values()) for target in targets}
     own = {t.slice: t.config[_FRAMEWORKS.get(t.format, "tensorflow")] for t in targets}
     shown = next((c for c in (everything, own) if _height(c) <= _MOST_CONFIG_LINES), {})
@@ -123,7 +123,7 @@ def _config(targets: Sequence[TargetFit], headroom: float) -> None:
         write(sys.stdout, "".join(f"{printable(line)}\n" for line in code.splitlines()))
     if shown is not everything:
         say()
-        say("--write-limits and --json give the lines to paste for every framework.")
+        say("--write-limits and --json give the lines to paste for each framework.")
     for target in targets:
         if target.files:
             say(f"Wrote the limits for {target.slice} to {target.files[0].rpartition('/')[0]}.")

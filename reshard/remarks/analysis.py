@@ -7,6 +7,17 @@ DOES_NOT_FIT = warning(
     "The tables do not fit on {slice}: with their slots they take {needed} of each device, and a "
     "{generation} device has {hbm} of HBM. {advice}",
 )
+STACK_TOO_LONG = warning(
+    "too-many-rows",
+    "The stack of {tables} has {rows:,} rows. The job numbers a stack's rows in int32, so from "
+    "2,147,483,648 on it looks up wrong rows or stops. Split the tables into smaller groups: in "
+    "the job, {advice}; here, give each group with --stack A,B, or use --no-stacking.",
+)
+TABLE_TOO_LONG = warning(
+    "too-many-rows",
+    "Table {table} has {rows:,} rows with its padding. The job numbers them in int32, so it needs "
+    "fewer than 2,147,483,648. Split it into several tables, or hash its ids to fewer rows.",
+)
 CORES_REFUSED = warning(
     "cores-refused",
     "{slice} has {cores:,} SparseCores, and the input preprocessing of TensorFlow and JAX refuses "
@@ -28,6 +39,10 @@ COLUMNS_NOT_COUNTED = warning(
     "--ids: no table or stored feature is named {names}, so those columns are not counted. To say "
     "that a feature looks up table T, name it T/FEATURE.",
 )
+FILES_NOT_COUNTED = warning(
+    "ids-not-counted",
+    "--ids: these files in {folder} are not Parquet, so any ids in them are not counted: {files}.",
+)
 LIMITS_MIXED = warning(
     "limits-mixed",
     "{folder} also holds the statistics of a job's other processes, which an FDO client mixes "
@@ -42,6 +57,11 @@ BATCH_IMPLIED = assumption(
     "batch-assumed",
     "On {slice} a batch has {samples:,} samples on all devices together, as the stored batch "
     "implies (--batch-size, which is per device).",
+)
+LENGTH_ASSUMED = assumption(
+    "length-assumed",
+    "Table {table} is in a sequence collection with max_seq_len={length}, as the shape of its ids "
+    "implies (--ids). A greater length needs higher limits.",
 )
 HEADROOM = assumption(
     "headroom",

@@ -123,7 +123,36 @@ def test_the_load_and_the_ids_that_cause_it(fit, ids, monkeypatch):
 def test_headroom(fit, ids, headroom):
     for stack in fit(ids, headroom=headroom).targets[0].stacks:
         assert stack.suggested.max_ids_per_partition == math.ceil(stack.max_ids_per_partition * 1.5)
-        assert 0 <= stack.suggested.buffer_size_per_core - stack.buffer_size_per_core * 1.5 < 8
+        largest = 16 * 8 * math.ceil(stack.suggested.max_ids_per_partition / 8)
+        wanted = 8 * math.ceil(stack.buffer_size_per_core * 1.5 / 8)
+        assert stack.suggested.buffer_size_per_core == min(wanted, largest)
+
+
+@pytest.mark.parametrize(("typed", "added"), [(None, "25%"), (0.9, "90%"), (1, "0%"), (2, "100%")])
+def test_the_report_says_what_headroom_added(saved, fit, ids, tmp_path, typed, added):
+    flags = {"to": "v5p-8", "ids": tmp_path / "ids.npz", "headroom": typed, "dry_run": True}
+    for report in fit(ids, headroom=typed), reshard.convert(saved[0], tmp_path / "b", **flags):
+        assert any(f"limits add {added} to" in line for line in report.assumptions)
+
+
+@pytest.mark.parametrize("format", ["tf", "orbax", "keras", "dcp"])
+def test_rows_that_int32_cannot_number(saved, tmp_path, format):
+    def tables(rows, **flags):
+        report = reshard.fit(saved[0], "v5p-1024", format=format, resize=rows, **flags)
+        return [set(r.tables) for r in report.remarks if r.code == "too-many-rows"]
+
+    large = {"user": "1450M", "item": "1450M"}
+    # TensorFlow splits such a stack by itself.
+    assert tables(large) == ([] if format == "tf" else [{"user", "item", "zip"}])
+    assert tables(large, no_stacking=True) == tables(large, stack=["user", "item,zip"]) == []
+    assert tables({"wide": 2**31 - 2**14}) == []
+    assert tables({"wide": 2**31}) == [{"wide"}]
+
+
+def test_convert_tells_of_too_many_rows_too(saved, tmp_path):
+    flags = {"to": "v5p-8", "format": "orbax", "resize": {"user": "1450M", "item": "1450M"}}
+    report = reshard.convert(saved[0], tmp_path / "b", dry_run=True, **flags)
+    assert any("2,900,000,128 rows" in line and "stack_tables" in line for line in report.warnings)
 
 
 def test_every_way_to_save_the_same_ids(saved, fit, ids, tmp_path):
@@ -148,9 +177,12 @@ def test_every_way_to_save_the_same_ids(saved, fit, ids, tmp_path):
     (tmp_path / "d").mkdir()
     (tmp_path / "d/_SUCCESS").touch()
     pq.write_table(table[:101], tmp_path / "d/part-0.parquet")
-    pq.write_table(table[101:], tmp_path / "d/part-1.parquet")
+    pq.write_table(table[101:200], tmp_path / "d/part-1.parq")
+    pq.write_table(table[200:], tmp_path / "d/part-2_0")
     for name in ("a.npz", "b.npz", "c.parquet", "d"):
         assert (of(name).targets, of(name).warnings) == (expected, [])
+    (tmp_path / "d/part-3.csv").write_text("user\n1\n")
+    assert of("d").targets == expected and "'part-3.csv'" in of("d").warnings[0]
     pq.write_table(table.append_column("click", [[1] * 330]), tmp_path / "e.parquet")
     assert of("e.parquet").targets == expected and "'click'" in of("e.parquet").warnings[0]
 
@@ -169,7 +201,9 @@ def test_ids_from_a_bucket_and_limits_to_one(saved, fit, ids, gcs_bucket, tmp_pa
 def test_each_step_of_a_sequence_is_a_sample(fit, ids):
     """A sample's repeats count once, and a sequence's all count."""
     ids["wide"] = np.zeros((330, 3, 2), int)
-    assert fit(ids).targets[0].stacks[1].max_ids_per_partition == 64 // 16 * 3
+    (target,) = fit(ids).targets
+    assert target.stacks[1].max_ids_per_partition == 64 // 16 * 3
+    assert list(target.config) == ["tensorflow", "jax", "keras"]
 
 
 def test_ids_follow_the_edits(fit, ids):

@@ -10,7 +10,7 @@ from jax_tpu_embedding.sparsecore.utils import utils
 
 import reshard
 from tests.peers.jax.job import Job
-from tests.support.ids import as_lists, skewed_ids
+from tests.support.ids import as_lists, random_ids, random_slice, skewed_ids
 
 TABLES = {"user": (5000, 8), "item": (1300, 8), "zip": (70, 8), "wide": (333, 12)}
 # Each feature's table, and its samples for each example. Two share a table, and one is a sequence.
@@ -149,23 +149,76 @@ def test_a_stored_feature_without_ids_is_named(folders, tmp_path):
     assert "no ids for 'c_history'" in report.warnings[-1]
 
 
-@pytest.mark.parametrize("way", ["npz", "csv", "pasted"])
-def test_with_our_limits_no_id_is_dropped(folders, tmp_path, way):
+def apply_limits(way, target, folder, features):
+    if way == "pasted":
+        exec(target.config["jax"], {"embedding": embedding, "feature_specs": features})
+        return
+    clients = {
+        "npz": file_fdo_client.NPZFileFDOClient(folder),
+        "csv": csv_file_fdo_client.CSVFileFDOClient(folder / "jax_csv"),
+    }
+    limits = clients[way].load()
+    embedding.update_preprocessing_parameters(features, limits, target.cores_per_device)
+
+
+WAYS = ["npz", "csv", "pasted"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_our_limits_stop_the_dropping_of_ids(folders, tmp_path, way):
     job = AUTOMATIC.but(devices=1, cores=4)
     ids, features = job.sample(tmp_path / "ids.npz", seed=3), job.features()
     assert job.dropped(features, ids) > 0
     (target,) = reshard.fit(
         folders["automatic"], "v5p-2", ids=tmp_path / "ids.npz", headroom=1, write_limits=tmp_path
     ).targets
-    if way == "pasted":
-        exec(target.config["jax"], {"embedding": embedding, "feature_specs": features})
-    else:
-        clients = {
-            "npz": file_fdo_client.NPZFileFDOClient(tmp_path),
-            "csv": csv_file_fdo_client.CSVFileFDOClient(tmp_path / "jax_csv"),
-        }
-        embedding.update_preprocessing_parameters(features, clients[way].load(), job.cores)
+    apply_limits(way, target, tmp_path, features)
     assert job.dropped(features, ids) == 0
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_with_the_default_headroom_nothing_aborts_or_is_dropped(folders, tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    (devices, cores, batch), kind = random_slice(rng), rng.choice(list(folders))
+    job = AUTOMATIC if kind == "automatic" else BY_HAND
+    job = job.but(devices=devices, cores=cores, batch=devices * batch)
+    ids = {
+        name: random_ids(rng, (BATCHES * job.batch * steps, rng.choice([1, 4, 30])), TABLES[t][0])
+        for name, (t, steps) in FEATURES.items()
+    }
+    np.savez(tmp_path / "ids.npz", **ids)
+    size = {"devices": devices, "cores_per_device": cores, "batch_size": batch}
+    report = reshard.fit(folders[kind], **size, ids=tmp_path / "ids.npz", write_limits=tmp_path)
+    features = job.features()
+    apply_limits(WAYS[seed % 3], report.targets[0], tmp_path, features)
+    assert job.dropped(features, ids) == 0
+
+
+def test_row_ids_overflow_just_where_we_warn_and_the_advice_mends_it(folders, tmp_path):
+    def looked_up(job):
+        """The core-local row that the library finds for the last id of `user`."""
+        features = job.features()
+        ids = [np.zeros((f.input_shape[0], 1), np.int32) for f in features]
+        ids[0][0] = job.tables["user"][0] - 1
+        inputs = embedding.preprocess_sparse_dense_matmul_input(
+            ids, None, features, 1, 1, num_sc_per_device=2, allow_id_dropping=True
+        )[0]
+        setting = features[0].table_spec.setting_in_stack
+        expected = setting.row_offset_in_shard + ids[0][0, 0] // 2
+        return expected in inputs.lhs_embedding_ids[setting.stack_name]
+
+    def codes(report):
+        return [remark.code for remark in report.remarks if remark.level == "warning"]
+
+    for rows, overflows in (1_000_000_000, False), (1_450_000_000, True):
+        job = AUTOMATIC.but(devices=1, cores=2, batch=2, stacks={"big": ["item", "user"]})
+        job = job.but(tables=TABLES | {"user": (rows, 8), "item": (rows, 8)})
+        flags = {"to": "v6e-1", "resize": {"user": rows, "item": rows}}
+        assert looked_up(job) != overflows
+        assert ("too-many-rows" in codes(reshard.fit(folders["automatic"], **flags))) == overflows
+    assert looked_up(job.but(stacks={"a": ["item", "zip"], "b": ["user"]}))
+    split = reshard.fit(folders["automatic"], **flags, stack=["item,zip", "user"])
+    assert "too-many-rows" not in codes(split)
 
 
 def test_convert_stores_the_new_limits_and_inspect_shows_them(folders, tmp_path):

@@ -1,13 +1,16 @@
 import keras
 import numpy as np
+import pytest
+from jax_tpu_embedding.sparsecore.lib.nn import embedding
 
 import reshard
-from tests.support.ids import skewed_ids
+from tests.support.ids import as_lists, random_ids
 
 
-def test_the_pasted_lines_reach_the_stacks(source, tmp_path):
-    job, rng = source.job.but(devices=2), np.random.default_rng(0)
-    ids = {name: skewed_ids(rng, job.batch, rows) for name, (rows, _) in job.tables.items()}
+@pytest.mark.parametrize(("seed", "devices"), enumerate([1, 2, 4, 2]))
+def test_with_the_pasted_lines_no_id_is_dropped(source, tmp_path, seed, devices):
+    job, rng = source.job.but(devices=devices), np.random.default_rng(seed)
+    ids = {name: random_ids(rng, (job.batch, 40), rows) for name, (rows, _) in job.tables.items()}
     np.savez(tmp_path / "ids.npz", **ids)
     options = {"ids": tmp_path / "ids.npz", "batch_size": job.batch // job.devices}
     (target,) = reshard.fit(
@@ -23,3 +26,11 @@ def test_the_pasted_lines_reach_the_stacks(source, tmp_path):
     assert {stack.stack_name: stack.max_ids_per_partition for stack in stacks} == {
         stack.name: stack.suggested.max_ids_per_partition for stack in target.stacks
     }
+    inputs = [
+        np.fromiter((np.array(each, np.int32) for each in as_lists(ids[s.table_spec.name])), object)
+        for s in specs
+    ]
+    stats = embedding.preprocess_sparse_dense_matmul_input(
+        inputs, None, specs, devices, devices, num_sc_per_device=job.cores, allow_id_dropping=True
+    )[1]
+    assert not any(stats.id_drop_counters.values())
