@@ -34,13 +34,13 @@ _HEADER_LINE = re.compile(rf"^{_HEADER}(\d{{1,9}})", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Description:
+class LayoutsFile:
     """All that a layouts file says."""
 
     layouts: dict[str, list[TableLayout]]
     """By embedding; ANY_EMBEDDING holds those that name none. Empty if it lists no table."""
     topology: Topology | None
-    """The one given for the whole file."""
+    """The topology that is given for the whole file."""
     optimizers: dict[str, str]
     """By table; ANY_TABLE holds that of the tables that name none."""
 
@@ -50,8 +50,10 @@ def format_layouts(
     kind: str = "text",
     optimizers: Mapping[str, str] | None = None,
 ) -> bytes:
-    """A layouts file of `kind` text, json or binary. TensorFlow's own message can parse one that
-    describes a single embedding and no `optimizers`, which go by table."""
+    """Returns a layouts file of `kind` text, json or binary. `optimizers` go by table.
+
+    TensorFlow can parse a file that describes a single embedding and no optimizers.
+    """
     message = Layouts()
     for embedding, layouts in embeddings.items():
         for layout in sorted(layouts, key=lambda layout: layout.name):
@@ -69,14 +71,14 @@ def format_layouts(
 
 
 def parse_layouts(data: bytes, origin: str) -> dict[str, list[TableLayout]]:
-    """The layouts of each embedding, from a file that must list tables."""
+    """Returns the layouts of each embedding, and refuses a file that lists no table."""
     layouts = parse_description(data, origin).layouts
     if not layouts:
         raise _unusable(origin, "it describes no table")
     return layouts
 
 
-def parse_description(data: bytes, origin: str) -> Description:
+def parse_description(data: bytes, origin: str) -> LayoutsFile:
     try:
         message = _parse_message(data)
         _require_known_version(message.version)
@@ -88,7 +90,7 @@ def parse_description(data: bytes, origin: str) -> Description:
         if not (by_embedding or topology or message.optimizer):
             raise ValueError("it describes no table")
         layouts = {name: _complete(tables, topology) for name, tables in by_embedding.items()}
-        return Description(layouts, topology, _optimizers(message))
+        return LayoutsFile(layouts, topology, _optimizers(message))
     except (ValueError, RefusedError, text_format.Error, json_format.Error) as error:
         raise _unusable(origin, " ".join(str(error).split())[:400].rstrip(".")) from error
 
@@ -167,6 +169,7 @@ def _optimizers(message: Layouts) -> dict[str, str]:
 
 
 def _complete(tables: list[Layout], topology: Topology | None) -> list[TableLayout]:
+    """Returns the layouts of one embedding, deriving what the short form leaves out."""
     stacks: dict[str, list[Layout]] = {}
     for table in tables:
         if not table.table_name:

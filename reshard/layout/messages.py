@@ -32,7 +32,7 @@ def to_message(layout: TableLayout) -> Layout:
 
 
 def from_message(message: Layout) -> TableLayout:
-    """Raises ValueError for a message that describes no table."""
+    """Returns a table's layout, or raises ValueError if the message describes none."""
     name = message.table_name
     if len(message.unsharded_shape) != 2 or len(message.unsharded_padded_shape) != 2:
         raise ValueError(f"table {name!r} needs a shape and a padded shape of two numbers each")
@@ -76,7 +76,7 @@ def serialize(layouts: Iterable[TableLayout]) -> bytes:
 
 
 def deserialize(data: bytes) -> list[TableLayout]:
-    """Raises ValueError unless `data` holds consistent layouts."""
+    """Returns the layouts in a stored message, or raises ValueError if they are inconsistent."""
     try:
         tables = Layouts.FromString(data).tables
     except DecodeError as error:

@@ -35,9 +35,9 @@ DEVICES_OF_SPEC = assumption(
     "either way, but TensorFlow, TorchRec and Keras need the right number of devices (--to, "
     "beside the spec).",
 )
-STAYS_AT_KEY = change("key-kept", "Table {table} stays at its key, {tensor}.")
+STAYS_AT_KEY = change("key-stays", "Table {table} stays at its key, {tensor}.")
 STALE_CONFIG = warning(
-    "stale-config",
+    "config-stale",
     "The model's config still describes {tables} as before. Build the model in code and call "
     "load_weights, since load_model would build the old one.",
 )

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from reshard.errors import RefusedError
-from reshard.layout.file import Description, format_layouts, parse_description, parse_layouts
+from reshard.layout.file import LayoutsFile, format_layouts, parse_description, parse_layouts
 from reshard.layout.table import build_stack
 from reshard.layout.topology import Topology
 
@@ -133,7 +133,7 @@ def test_other_encodings_are_named(data, message):
 
 def test_a_description_needs_no_tables():
     found = parse_description(b'topology: "v5p-8" optimizer: "Adam"', "job")
-    assert found == Description({}, V5P_8, {"": "adam"})
+    assert found == LayoutsFile({}, V5P_8, {"": "adam"})
     with pytest.raises(RefusedError, match="describes no table"):
         parse_description(b"# nothing", "job")
 
@@ -141,7 +141,7 @@ def test_a_description_needs_no_tables():
 @pytest.mark.parametrize("kind", ["text", "json", "binary"])
 def test_optimizers_stay_beside_the_layouts(kind):
     found = parse_description(format_layouts({"": STACK}, kind, {"b": "ftrl"}), "job")
-    assert found == Description({"": STACK}, None, {"b": "ftrl"})
+    assert found == LayoutsFile({"": STACK}, None, {"b": "ftrl"})
     assert not any(layout.other_fields for layout in found.layouts[""])
 
 

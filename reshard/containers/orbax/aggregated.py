@@ -13,7 +13,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from reshard import limits, storage
-from reshard.containers.orbax.stored import MAPPING_KEY, SEQUENCE_KEY, Json, Path, parsing, read_all
+from reshard.containers.orbax.stored import (
+    MAPPING_KEY,
+    SEQUENCE_KEY,
+    Json,
+    TreePath,
+    parsing,
+    read_all,
+)
 from reshard.containers.orbax.zarr import parse_dtype
 from reshard.errors import ReshardError
 from reshard.model.output import Copy, Part
@@ -89,7 +96,7 @@ def holds_arrays(path: str) -> bool:
     return any(value.kind == "array" for value in values.values())
 
 
-def read_tree(path: str, size: int) -> dict[Path, Value]:
+def read_tree(path: str, size: int) -> dict[TreePath, Value]:
     walker = _Walker(path, size)
     with parsing(path):
         values = list(walker.values([]))
@@ -147,7 +154,7 @@ class _Walker:
             found += self.values([*keys, key])
         if found[0].keys[-1]["key"] != _IN_PIECES or len(found[0].keys) != len(keys) + 1:
             return found
-        sizes = read_all([at.stored for at in found if at.keys[-2:-1] == [_key("shape")]])
+        sizes = read_all([part.stored for part in found if part.keys[-2:-1] == [_key("shape")]])
         shape = tuple(int.from_bytes(count[1:] or count, "big") for count in sizes)
         pieces = [value.cells for value in found if value.cells]
         joined = _Joined(f"{self._path}@{start}", pieces)

@@ -70,11 +70,13 @@ class ChunkStore:
         dealt = list(deal_by_core((matrix for matrix in stored if matrix not in cut), whole=True))
         for matrix in cut:
             step, height = chunk_rows(matrix), matrix.shape[0]
-            dealt += [[Rows(matrix, at, min(at + step, height))] for at in range(0, height, step)]
+            dealt += [
+                [Rows(matrix, row, min(row + step, height))] for row in range(0, height, step)
+            ]
         if not self._streaming:
             total = sum(matrix.nbytes for matrix in stored)
             count = max(1, min(_MOST_LOCAL_FILES, total // _SMALLEST_LOCAL_FILE))
-            dealt = [[rows for some in dealt[at::count] for rows in some] for at in range(count)]
+            dealt = [[rows for some in dealt[n::count] for rows in some] for n in range(count)]
         for some in dealt:
             self._add([_chunk(rows, *arrays[rows.matrix]) for rows in some])
 
@@ -103,7 +105,9 @@ class ChunkStore:
         files = {CHECKSUMS: to_json(sums)} if sums else {}
         if self._uses_ocdbt:
             return files | (ocdbt.encode_index(self._index) if self._index else {})
-        return files | {key: at for key, at in self._index.items() if isinstance(at, bytes)}
+        return files | {
+            key: value for key, value in self._index.items() if isinstance(value, bytes)
+        }
 
 
 def _chunk(rows: Rows, name: str, array: ZarrArray) -> Keyed:

@@ -9,7 +9,7 @@ from reshard.containers.orbax import aggregated, shardings, zarr
 from reshard.containers.orbax.chunking import ChunkStore, chunk_rows
 from reshard.containers.orbax.items import ARRAY_METADATA, Item, array_name, sharding_key
 from reshard.containers.orbax.steps import TREE_METADATA
-from reshard.containers.orbax.stored import Json, Path, parsing, read_json, to_json
+from reshard.containers.orbax.stored import Json, TreePath, parsing, read_json, to_json
 from reshard.errors import RefusedError
 from reshard.model.output import Copy, NewTensor, OutputFile, Rows
 from reshard.model.target import Matrix
@@ -40,21 +40,21 @@ class ItemEdit:
         self.item = item
         self.leaves = dict(item.leaves)
         self._shardings = dict(item.shardings)
-        self._removed: set[Path] = set()
-        self._arrays: dict[Path, NewArray] = {}
-        self._groups: dict[Path, Path] = {}
+        self._removed: set[TreePath] = set()
+        self._arrays: dict[TreePath, NewArray] = {}
+        self._groups: dict[TreePath, TreePath] = {}
 
-    def remove(self, paths: Iterable[Path]) -> None:
+    def remove(self, paths: Iterable[TreePath]) -> None:
         for path in paths:
             self.leaves.pop(path, None)
             self._shardings.pop(sharding_key(path), None)
             self._removed.add(path)
 
-    def add_leaf(self, path: Path, leaf: Json, group: Path) -> None:
+    def add_leaf(self, path: TreePath, leaf: Json, group: TreePath) -> None:
         """Adds a leaf. The leaves of one `group`, a prefix of their paths, stay together."""
         self.leaves[path], self._groups[path] = leaf, group
 
-    def fill(self, path: Path, array: NewArray, sharding: str | None) -> None:
+    def fill(self, path: TreePath, array: NewArray, sharding: str | None) -> None:
         """Stores an array at a leaf. It loses a sharding that does not divide its shape."""
         self._arrays[path] = array
         old, value = self.item.arrays.get(path), self.leaves[path]["value_metadata"]
@@ -67,13 +67,13 @@ class ItemEdit:
         described = {"value_metadata": {**value, "skip_deserialize": False}}
         self.leaves[path] = self.leaves[path] | described
 
-    def replace(self, path: Path, array: NewArray, sharding: str | None) -> None:
+    def replace(self, path: TreePath, array: NewArray, sharding: str | None) -> None:
         """Stores an array in place of the tree's own at that path."""
         self.remove([path])
         self.add_leaf(path, self.item.leaves[path], path)
         self.fill(path, array, sharding)
 
-    def move_mesh(self, parent: Path, axis: str, devices: int) -> None:
+    def move_mesh(self, parent: TreePath, axis: str, devices: int) -> None:
         """Puts those kept arrays of `parent` whose mesh has just this axis on other devices."""
         for path in self.item.arrays.keys() - self._removed:
             old = self.item.sharding(path)
@@ -123,14 +123,14 @@ class ItemEdit:
                 files[file] = self._array_metadata(f"{old_folder}/{file}")
         return files
 
-    def _in_order(self) -> list[Path]:
+    def _in_order(self) -> list[TreePath]:
         """Sorts new leaves in where the old ones were, since Orbax rebuilds lists in that order."""
-        places: dict[Path, int] = {}
+        places: dict[TreePath, int] = {}
         for place, path in enumerate(self.item.leaves):
             for depth in range(len(path) + 1):
                 places.setdefault(path[:depth], place)
 
-        def place_of(path: Path) -> int:
+        def place_of(path: TreePath) -> int:
             group = self._groups.get(path, path)
             known = (group[:n] for n in range(len(group), 0, -1) if group[:n] in places)
             return places.get(next(known, path), len(self.item.leaves))

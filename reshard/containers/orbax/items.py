@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from reshard.containers.orbax import aggregated, ocdbt, zarr
 from reshard.containers.orbax.shardings import FILE as SHARDING
 from reshard.containers.orbax.steps import TREE_METADATA
-from reshard.containers.orbax.stored import Json, Path, damaged, opaque, parsing, read_json
+from reshard.containers.orbax.stored import Json, TreePath, damaged, parsing, raw_bytes, read_json
 from reshard.containers.orbax.zarr import ArrayReader, StoredArray
 from reshard.errors import listing
 from reshard.model.tensor import Extent
@@ -29,8 +29,8 @@ class Item:
     """Its folder. Empty where the step is the tree itself."""
     settings: Json
     """All of its metadata but the leaves."""
-    leaves: Mapping[Path, Json] = field(default_factory=dict)
-    arrays: Mapping[Path, StoredArray] = field(default_factory=dict)
+    leaves: Mapping[TreePath, Json] = field(default_factory=dict)
+    arrays: Mapping[TreePath, StoredArray] = field(default_factory=dict)
     values: Mapping[str, Extent] = field(default_factory=dict)
     """What is stored under each key."""
     shardings: Mapping[str, str] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Item:
     """The files that hold all this, relative to the item."""
     filled_chunks: tuple[str, ...] = ()
     """The chunks that are not stored, and so read as the fill value."""
-    inline: Mapping[Path, aggregated.Value] = field(default_factory=dict)
+    inline: Mapping[TreePath, aggregated.Value] = field(default_factory=dict)
     """The leaves whose values lie in the aggregate file, and not in zarr."""
 
     @property
@@ -54,15 +54,15 @@ class Item:
         """Returns the name of one of its files or arrays as seen from the step."""
         return f"{self.name}/{name}" if self.name else name
 
-    def sharding(self, path: Path) -> str | None:
+    def sharding(self, path: TreePath) -> str | None:
         return self.shardings.get(sharding_key(path))
 
 
-def array_name(path: Path) -> str:
+def array_name(path: TreePath) -> str:
     return ".".join(path)
 
 
-def sharding_key(path: Path) -> str:
+def sharding_key(path: TreePath) -> str:
     return base64.urlsafe_b64encode(array_name(path).encode()).decode()
 
 
@@ -76,11 +76,13 @@ def read_item(step: str, name: str, files: Mapping[str, FileInfo]) -> Item:
     uses_ocdbt = settings.setdefault("use_ocdbt", ocdbt.MANIFEST in files)
     zarr3 = bool(settings.get("use_zarr3"))
     with parsing(f"{folder}/{TREE_METADATA}"):
-        elsewhere = {at: leaf["value_metadata"] for at, leaf in leaves.items() if at not in inline}
-        typed = {
-            at: value for at, value in elsewhere.items() if value["value_type"] in _ARRAY_TYPES
+        elsewhere = {
+            path: leaf["value_metadata"] for path, leaf in leaves.items() if path not in inline
         }
-        lost = [array_name(at) for at, value in typed.items() if value["skip_deserialize"]]
+        typed = {
+            path: value for path, value in elsewhere.items() if value["value_type"] in _ARRAY_TYPES
+        }
+        lost = [array_name(path) for path, value in typed.items() if value["skip_deserialize"]]
     if lost:
         raise damaged(folder, f"{listing(lost)} is missing from its file {aggregated.FILE!r}")
     if not uses_ocdbt:
@@ -89,7 +91,7 @@ def read_item(step: str, name: str, files: Mapping[str, FileInfo]) -> Item:
         values = ocdbt.read_index(folder, files) if typed or ocdbt.MANIFEST in files else {}
     # A job's own type handler may give its arrays any type name.
     described = f"/{zarr.file_name(zarr3)}"
-    paths = [at for at in elsewhere if at in typed or array_name(at) + described in values]
+    paths = [path for path in elsewhere if path in typed or array_name(path) + described in values]
     labels = {
         array_name(path): posixpath.join(name, array_name(path)) for path in (*paths, *inline)
     }
@@ -102,7 +104,7 @@ def read_item(step: str, name: str, files: Mapping[str, FileInfo]) -> Item:
         values = {key: values[key] for array in by_name.values() for key in array.keys}
     for path, value in inline.items():
         key = labels[array_name(path)]
-        tensor = value.tensor(key) if value.cells else opaque(key, value.stored)
+        tensor = value.tensor(key) if value.cells else raw_bytes(key, value.stored)
         by_name[array_name(path)] = StoredArray(tensor, [])
     own = {key for key in files if key.startswith(ARRAY_METADATA)}
     own |= {TREE_METADATA, SHARDING, CHECKSUMS, *([aggregated.FILE] if structure else [])}
@@ -116,7 +118,7 @@ def read_item(step: str, name: str, files: Mapping[str, FileInfo]) -> Item:
 
 def _read_structure(
     folder: str, files: Mapping[str, FileInfo]
-) -> tuple[Json, dict[Path, Json], dict[Path, aggregated.Value]]:
+) -> tuple[Json, dict[TreePath, Json], dict[TreePath, aggregated.Value]]:
     """Returns an item's settings, its leaves, and the values that an older Orbax aggregated."""
     structure, file = {}, f"{folder}/{aggregated.FILE}"
     if aggregated.FILE in files and aggregated.starts_a_tree(file):
@@ -136,7 +138,7 @@ def _leaf_of(value: aggregated.Value) -> Json:
     return {"key_metadata": value.keys, "value_metadata": described | skipped}
 
 
-def _leaves(stored: Json) -> dict[Path, Json]:
+def _leaves(stored: Json) -> dict[TreePath, Json]:
     leaves = {}
     for title, leaf in stored.items():
         path = tuple(str(key["key"]) for key in leaf["key_metadata"])

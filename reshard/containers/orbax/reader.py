@@ -11,7 +11,7 @@ from reshard import limits, storage
 from reshard.containers.orbax import aggregated, ocdbt, steps
 from reshard.containers.orbax.items import Item, read_item
 from reshard.containers.orbax.steps import PROTO_FILE, SPEC_ITEM, STEP_METADATA
-from reshard.containers.orbax.stored import Json, Path, damaged, opaque, parsing, read_json
+from reshard.containers.orbax.stored import Json, TreePath, damaged, parsing, raw_bytes, read_json
 from reshard.model.tensor import Extent, Tensor
 from reshard.storage.base import FileInfo
 
@@ -30,7 +30,7 @@ class Step:
     """People delete items to save room, and Orbax restores those that remain."""
 
     @cached_property
-    def places(self) -> dict[str, tuple[Item, Path]]:
+    def places(self) -> dict[str, tuple[Item, TreePath]]:
         """The item and the path of each array, by its key."""
         return {
             array.tensor.key: (item, path)
@@ -51,12 +51,12 @@ class Step:
             known |= set(map(item.label, item.files))
             used = {key for array in item.arrays.values() for key in array.keys}
             for key in sorted(item.values.keys() - used):
-                tensors[item.label(key)] = opaque(item.label(key), item.values[key])
+                tensors[item.label(key)] = raw_bytes(item.label(key), item.values[key])
         for file, info in self.files.items():
             folder, name = posixpath.split(file)
             is_mark = name in (STEP_METADATA, steps.COMMIT_FILE) or folder.endswith("descriptor")
             if not (file in known or is_mark or file in steps.NOTES):
-                tensors[file] = opaque(file, Extent(f"{self.path}/{file}", 0, info.size))
+                tensors[file] = raw_bytes(file, Extent(f"{self.path}/{file}", 0, info.size))
         return tensors
 
 

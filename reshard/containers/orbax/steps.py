@@ -85,13 +85,17 @@ def _is_finished(step: str) -> bool:
 
 def _is_from_old_orbax(step: str) -> bool:
     items = [f"{step}/{name}" for name, file in storage.children(step).items() if not file]
-    return any(storage.stat(f"{at}/{aggregated.FILE}") for at in (step, *items[:_MOST_CANDIDATES]))
+    return any(
+        storage.stat(f"{folder}/{aggregated.FILE}") for folder in (step, *items[:_MOST_CANDIDATES])
+    )
 
 
 def _is_just_begun(step: str, earlier: list[str]) -> bool:
     """Tells whether a step lacks the marks of the one before, as one written in place does."""
     marked = (storage.stat(f"{step}/{name}") for name in (COMMIT_FILE, STEP_METADATA))
-    return not any(marked) and any(storage.stat(f"{at}/{COMMIT_FILE}") for at in earlier[:1])
+    return not any(marked) and any(
+        storage.stat(f"{folder}/{COMMIT_FILE}") for folder in earlier[:1]
+    )
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,10 @@ from reshard.errors import DamagedError
 from reshard.model.tensor import Blob, Chunk, Extent, Memory, Tensor
 
 Json = dict[str, Any]
-Path = tuple[str, ...]
+TreePath = tuple[str, ...]
 """The keys that lead to a leaf of a tree."""
-Leaves = dict[str, dict[str, Path]]
+Path = TreePath
+Leaves = dict[str, dict[str, TreePath]]
 """Paths in groups, such as by stack and then by slot."""
 SEQUENCE_KEY, MAPPING_KEY = 1, 2
 
@@ -74,6 +75,6 @@ def read_all(extents: Sequence[Extent]) -> list[bytes]:
     return [buffer.tobytes() for buffer in buffers]
 
 
-def opaque(key: str, extent: Extent) -> Tensor:
+def raw_bytes(key: str, extent: Extent) -> Tensor:
     """Returns a tensor of bytes that are only copied and compared."""
     return Tensor.of(key, "uint8", 1, [extent.size], [Chunk((0,), (extent.size,), extent)])

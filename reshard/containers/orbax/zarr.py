@@ -179,7 +179,7 @@ class ArrayReader:
             what = f"Array {name!r} in {self.folder}"
             with parsing(what):
                 array = decode(description, self.zarr3, what)
-                starts = {f"{name}/{array.chunk_key(at)}": at for at in _grid(array, what)}
+                starts = {f"{name}/{array.chunk_key(index)}": index for index in _grid(array, what)}
                 chunks = list(self._chunks(array, starts, labels[name]))
                 tensor = Tensor.of(labels[name], array.dtype, array.itemsize, array.shape, chunks)
             arrays[name] = StoredArray(tensor, [key, *(k for k in starts if k in self.values)])
@@ -190,14 +190,16 @@ class ArrayReader:
         counts = [outer // inner for outer, inner in zip(array.chunk, shape, strict=True)]
         present = {key: self.values[key] for key in indices if key in self.values}
         if array.inner_chunk is None:
-            pieces: dict[str, list[Extent | None]] = {key: [at] for key, at in present.items()}
+            pieces: dict[str, list[Extent | None]] = {
+                key: [extent] for key, extent in present.items()
+            }
         else:
             pieces = _open_shards(present, math.prod(counts))
         for key, index in indices.items():
             for number, place in enumerate(itertools.product(*map(range, counts))):
                 axes = zip(index, array.chunk, place, shape, strict=True)
                 start = tuple(i * outer + j * inner for i, outer, j, inner in axes)
-                if all(at < size for at, size in zip(start, array.shape, strict=True)):
+                if all(first < size for first, size in zip(start, array.shape, strict=True)):
                     stored = pieces[key][number] if key in pieces else None
                     name = f"{key}#{number}" if number else key
                     yield self._chunk(array, name, start, stored, owner)
@@ -208,7 +210,7 @@ class ArrayReader:
         full, name = array.inner_chunk or array.chunk, f"{self.folder}/{key}"
         # A chunk at the edge is stored at full size.
         shape = tuple(
-            min(n, size - at) for n, size, at in zip(full, array.shape, start, strict=True)
+            min(n, size - first) for n, size, first in zip(full, array.shape, start, strict=True)
         )
         size, used = (math.prod(sizes) * array.itemsize for sizes in (full, shape))
         if stored is None:
@@ -246,5 +248,7 @@ def _open_shards(shards: Mapping[str, Extent], count: int) -> dict[str, list[Ext
         if crc32.iscsi(index[:-4]) != int.from_bytes(index[-4:], "little"):
             raise ValueError(f"the index of its shard {key} has a wrong checksum")
         entries = _INDEX_ENTRY.iter_unpack(index[:-4])
-        chunks[key] = [None if at == _ABSENT else part_of(shard, at, n) for at, n in entries]
+        chunks[key] = [
+            None if offset == _ABSENT else part_of(shard, offset, n) for offset, n in entries
+        ]
     return chunks

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from reshard.containers.orbax.stored import Path
+from reshard.containers.orbax.stored import TreePath
 from reshard.layout.optimizers import ACCUMULATORS
 from reshard.model.followers import Claim, Evidence, Follower, Role, Slot
 from reshard.model.tensor import Tensor
@@ -33,31 +33,31 @@ _INITIAL_ACCUMULATOR = 0.1
 class Mirror:
     """A path that repeats a weight's path below an optimizer's state or a moving average."""
 
-    path: Path
+    path: TreePath
     field: str
     """The name of the state, such as `mu`."""
-    owner: Path
+    owner: TreePath
     """The path of the object that has this field."""
     is_shared: bool = False
     """Whether it repeats the path of another weight too."""
 
 
-def is_optimizer_state(path: Path) -> bool:
+def is_optimizer_state(path: TreePath) -> bool:
     """Tells whether a path lies in an optimizer's state or in a moving average."""
     return any(
         key in _FIELDS or _OPTIMIZER.fullmatch(key) or _AVERAGE.fullmatch(key) for key in path
     )
 
 
-def find_mirrors(paths: Collection[Path]) -> dict[Path, list[Mirror]]:
+def find_mirrors(paths: Collection[TreePath]) -> dict[TreePath, list[Mirror]]:
     """Returns the mirrors of each path that has any among the others."""
     state = [path for path in paths if is_optimizer_state(path)]
     # A mirror shares some first keys with its weight, and ends with the weight's other keys.
-    weights: dict[tuple[Path, Path], list[Path]] = {}
+    weights: dict[tuple[TreePath, TreePath], list[TreePath]] = {}
     for path in paths if state else ():
         for shared in range(len(path)):
             weights.setdefault((path[:shared], _unwrapped(path[shared:])), []).append(path)
-    mirrors: dict[Path, list[Mirror]] = {}
+    mirrors: dict[TreePath, list[Mirror]] = {}
     for path in state:
         found = dict(_mirrored_weights(path, weights))
         # `mu.tower.embedding` also ends like a weight `embedding`, but is that of the tower.
@@ -69,15 +69,15 @@ def find_mirrors(paths: Collection[Path]) -> dict[Path, list[Mirror]]:
     return mirrors
 
 
-def _unwrapped(path: Path) -> Path:
+def _unwrapped(path: TreePath) -> TreePath:
     while path[1:] and path[0] in _WRAPPERS:
         path = path[1:]
     return path
 
 
 def _mirrored_weights(
-    path: Path, weights: Mapping[tuple[Path, Path], list[Path]]
-) -> Iterator[tuple[Path, int]]:
+    path: TreePath, weights: Mapping[tuple[TreePath, TreePath], list[TreePath]]
+) -> Iterator[tuple[TreePath, int]]:
     """Yields each weight that `path` mirrors, with the index of the key that names the state."""
     for shared in range(len(path)):
         for own in range(shared + 1, len(path)):
@@ -88,7 +88,7 @@ def _mirrored_weights(
 
 def claims(weights: Tensor, mirrors: Mapping[Mirror, Tensor], stacked: bool) -> list[Claim]:
     """Claims the arrays that mirror a table. Those of a stack always need a flag."""
-    fields: dict[Path, set[str]] = {}
+    fields: dict[TreePath, set[str]] = {}
     for mirror, tensor in mirrors.items():
         if tensor.shape == weights.shape:
             fields.setdefault(mirror.owner, set()).add(mirror.field)

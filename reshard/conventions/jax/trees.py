@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from reshard.containers.orbax.items import Item
-from reshard.containers.orbax.stored import MAPPING_KEY, SEQUENCE_KEY, Json, Leaves, Path
+from reshard.containers.orbax.stored import MAPPING_KEY, SEQUENCE_KEY, Json, Leaves, TreePath
 from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 
 TABLE, SLOT = "table", "slot"
@@ -25,15 +25,15 @@ NO_SLOTS = {"value_type": "None", "skip_deserialize": True}
 _MIRRORED_KEYS = 3
 
 
-def find_stacks(item: Item) -> dict[Path, Leaves]:
+def find_stacks(item: Item) -> dict[TreePath, Leaves]:
     """Returns the leaves of the stacks, by the path of the mapping that holds them."""
-    slots: dict[Path, dict[str, Path]] = {}
+    slots: dict[TreePath, dict[str, TreePath]] = {}
     for path in item.leaves:
         if path[-1:] == (SLOT,) and path not in item.arrays:
             slots.setdefault(path[:-1], {})
         elif path[-2:-1] == (SLOT,):
             slots.setdefault(path[:-2], {})[OUR_SLOTS.get(path[-1], path[-1])] = path
-    found: dict[Path, Leaves] = {}
+    found: dict[TreePath, Leaves] = {}
     for path in item.arrays:
         stack = path[:-1]
         in_holder = not set(_HOLDERS).isdisjoint(stack[-3:-1])
@@ -43,22 +43,22 @@ def find_stacks(item: Item) -> dict[Path, Leaves]:
     return found
 
 
-def layer_of(holder: Path) -> Path:
+def layer_of(holder: TreePath) -> TreePath:
     """Returns the path of the stacks' mapping without the keys that the library adds."""
     for tail in (NNX_TAIL[1:], _HOLDERS):
         holder = holder[:-1] if holder and holder[-1] in tail else holder
     return holder
 
 
-def below_stack(slots: Sequence[str]) -> list[Path]:
+def below_stack(slots: Sequence[str]) -> list[TreePath]:
     """Returns the keys that lead from a stack to each slot, and to an empty leaf if it has none."""
-    paths: list[Path] = [
+    paths: list[TreePath] = [
         (TABLE,) if s == PARAMETERS else (SLOT, _JAX_SLOTS.get(s, s)) for s in slots
     ]
     return paths if paths[1:] else [*paths, (SLOT,)]
 
 
-def new_leaf(parents: Sequence[Json], names: Path, value: Json) -> Json:
+def new_leaf(parents: Sequence[Json], names: TreePath, value: Json) -> Json:
     """Returns the metadata of a leaf that lies at `names` below the stored keys `parents`."""
     keys = [{"key": name, "key_type": MAPPING_KEY} for name in names]
     # Older releases keep the slots in a plain tuple.
@@ -67,13 +67,15 @@ def new_leaf(parents: Sequence[Json], names: Path, value: Json) -> Json:
     return {"key_metadata": [*parents, *keys], "value_metadata": value}
 
 
-def find_masked(item: Item, holder: Path, stacks: Collection[str]) -> dict[Path, list[Path]]:
+def find_masked(
+    item: Item, holder: TreePath, stacks: Collection[str]
+) -> dict[TreePath, list[TreePath]]:
     """Finds the empty leaves that an Optax state has for stacks that it masks out.
 
     They go by the path of the mapping that mirrors `holder`.
     """
     tail = holder[-_MIRRORED_KEYS:]
-    mirrors: dict[Path, list[Path]] = {}
+    mirrors: dict[TreePath, list[TreePath]] = {}
     for path in item.leaves if tail else ():
         for depth in range(max(len(tail), len(path) - 3), len(path)):
             if path[depth] in stacks and path[depth - len(tail) : depth] == tail:
@@ -83,7 +85,7 @@ def find_masked(item: Item, holder: Path, stacks: Collection[str]) -> dict[Path,
     }
 
 
-def find_loose_stacks(arrays: Mapping[str, Path], stacks: Collection[str]) -> Iterator[str]:
+def find_loose_stacks(arrays: Mapping[str, TreePath], stacks: Collection[str]) -> Iterator[str]:
     """Yields the keys of those arrays that lie where stacks are kept, judging by their paths.
 
     A job may have flattened its tree, by joining the keys of each path.
@@ -96,14 +98,14 @@ def find_loose_stacks(arrays: Mapping[str, Path], stacks: Collection[str]) -> It
             yield key
 
 
-def _stack_of(leaf: Path) -> Path:
+def _stack_of(leaf: TreePath) -> TreePath:
     """Returns the path of the stack that a leaf belongs to, or else its own."""
     if leaf[-2:-1] == (SLOT,):
         return leaf[:-2]
     return leaf[:-1] if leaf[-1:] in ((TABLE,), (SLOT,)) else leaf
 
 
-def _is_in_holder(path: Path, stacks: Collection[str]) -> bool:
+def _is_in_holder(path: TreePath, stacks: Collection[str]) -> bool:
     if LINEN_HOLDER in path[:-1]:
         return True
     below = (path[n:] for n in range(len(path)) if path[:n][-2:] == NNX_TAIL)

@@ -9,7 +9,7 @@ from functools import cached_property
 from reshard.containers.orbax import shardings
 from reshard.containers.orbax.items import Item
 from reshard.containers.orbax.reader import Step
-from reshard.containers.orbax.stored import Leaves, Path, damaged
+from reshard.containers.orbax.stored import Leaves, TreePath, damaged
 from reshard.conventions.jax import trees
 from reshard.conventions.keras_rs import orbax_trees as keras_trees
 from reshard.errors import RefusedError
@@ -27,7 +27,7 @@ class Home:
     """The mapping in a tree that holds the stacks of one embedding."""
 
     item: Item
-    path: Path
+    path: TreePath
     paths: Leaves
     keras: bool = False
     """Whether its leaves are named by keras-rs, and not by jax-tpu-embedding."""
@@ -45,7 +45,7 @@ class Home:
         return {stack: slots[PARAMETERS].shape for stack, slots in self.stacks.items()}
 
     @property
-    def leaves(self) -> list[Path]:
+    def leaves(self) -> list[TreePath]:
         if self.keras:
             return [path for slots in self.paths.values() for path in slots.values()]
         depth = len(self.path)
@@ -53,13 +53,13 @@ class Home:
         return [path for path in inside if path[depth + 1 :] and path[depth] in self.paths]
 
     @property
-    def strays(self) -> list[Path]:
+    def strays(self) -> list[TreePath]:
         """The arrays below a stack that are neither its table nor a slot."""
         known = {path for slots in self.paths.values() for path in slots.values()}
         return [path for path in self.leaves if path in self.item.arrays and path not in known]
 
     @property
-    def first_table(self) -> Path:
+    def first_table(self) -> TreePath:
         return next(iter(self.paths.values()))[PARAMETERS]
 
     @property
@@ -103,7 +103,7 @@ def find_homes(
     return named
 
 
-def split_embedding(embedding: str, items: Mapping[str, Item]) -> tuple[str, Path]:
+def split_embedding(embedding: str, items: Mapping[str, Item]) -> tuple[str, TreePath]:
     """Returns an embedding's item, and the path of its layer there."""
     name, *layer = ("", *embedding.split("/")) if "" in items else embedding.split("/")
     return name, tuple(layer)
@@ -114,7 +114,7 @@ def _name(home: Home, short: bool) -> str:
     return "/".join(filter(None, (home.item.name, *path))) or DEFAULT_EMBEDDING
 
 
-def _home(item: Item, path: Path, stacks: Leaves, keras: bool = False) -> Home:
+def _home(item: Item, path: TreePath, stacks: Leaves, keras: bool = False) -> Home:
     for stack, slots in stacks.items():
         if PARAMETERS not in slots:
             raise damaged(f"Item {item.name!r}", f"stack {stack!r} has slots, but no table")

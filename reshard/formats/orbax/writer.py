@@ -17,8 +17,8 @@ from reshard.conventions.keras_rs.orbax_trees import CONFIG_FILE, CONFIG_KEY, RE
 from reshard.errors import RefusedError
 from reshard.formats.orbax.homes import is_for_keras
 from reshard.formats.orbax.layouts import encode_note
-from reshard.formats.orbax.placement import Placement
 from reshard.formats.orbax.reader import StepCheckpoint
+from reshard.formats.orbax.tree_edits import TreeEdits
 from reshard.model.output import WriteRequest
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
 from reshard.remarks.jax import LATER_STEP, STALE_CONFIG
@@ -27,12 +27,12 @@ from reshard.remarks.jax import LATER_STEP, STALE_CONFIG
 def write(request: WriteRequest) -> StepOutput:
     base, path = request.base, _step_path(request)
     assert base is None or isinstance(base, StepCheckpoint)
-    placement = Placement(request, base)
-    edit = placement.edit
-    specs, described = _spec_files(request, base, placement)
-    edit.files |= specs | _layouts_note(base, placement, described)
+    trees = TreeEdits(request, base)
+    edit = trees.edit
+    specs, described = _spec_files(request, base, trees)
+    edit.files |= specs | _layouts_note(base, trees, described)
     if base and not request.into and CONFIG_FILE in base.stored.files:
-        edit.files |= _keras_config(request, base, placement)
+        edit.files |= _keras_config(request, base, trees)
     if request.history is not None:
         edit.files[steps.HISTORY_NOTE] = request.history.encode()
     # The job's record describes the old stacks, and our layouts note takes its place.
@@ -40,8 +40,8 @@ def write(request: WriteRequest) -> StepOutput:
     if isinstance(custom, dict):
         edit.metadata["custom_metadata"] = {k: v for k, v in custom.items() if k != RECORD_KEY}
     output = StepOutput(path, edit, request.streaming)
-    output.table_keys, output.slot_keys = placement.table_keys, placement.slot_keys
-    output.uses_id_limits = bool(described & placement.stacks.keys())
+    output.table_keys, output.slot_keys = trees.table_keys, trees.slot_keys
+    output.uses_id_limits = bool(described & trees.stacks.keys())
     return output
 
 
@@ -55,22 +55,22 @@ def _step_path(request: WriteRequest) -> str:
 
 
 def _spec_files(
-    request: WriteRequest, base: StepCheckpoint | None, placement: Placement
+    request: WriteRequest, base: StepCheckpoint | None, trees: TreeEdits
 ) -> tuple[dict[str, bytes], set[str]]:
     """Returns the spec files that change, and the embeddings that a spec describes."""
     old = base.descriptions if base else {}
     file_of = {name: found.spec_file for name, found in old.items() if found.spec_file}
     up_to_date = (old[n].specs[0].num_sparsecores == old[n].layouts[0].cores for n in file_of)
     if request.into and all(up_to_date):
-        return _with_new_limits(base, file_of, placement) if base else {}, set(file_of)
-    files = _remaining_specs(base, file_of, set(placement.vacated)) if base else {}
+        return _with_new_limits(base, file_of, trees) if base else {}, set(file_of)
+    files = _remaining_specs(base, file_of, set(trees.vacated)) if base else {}
     history, described = History(request.source), set()
-    for number, (embedding, stacks) in enumerate(placement.stacks.items()):
+    for number, (embedding, stacks) in enumerate(trees.stacks.items()):
         homes = [t.source.embedding for stack in stacks for t, _ in stack.members if t.source]
         file = next((file_of[name] for name in (embedding, *homes) if name in file_of), None)
         if base is None:
             file = f"{steps.SPEC_ITEM}{f'_{number + 1}' if number else ''}/{steps.PROTO_FILE}"
-        if file is None or is_for_keras(embedding, placement.homes):
+        if file is None or is_for_keras(embedding, trees.homes):
             continue
         described.add(embedding)
         measured = {stack.name: stack.id_limits for stack in stacks}
@@ -85,9 +85,7 @@ def _spec_files(
     texts = {}
     for file, by_name in files.items():
         if not by_name:
-            for_keras = any(
-                is_for_keras(embedding, placement.homes) for embedding in placement.stacks
-            )
+            for_keras = any(is_for_keras(embedding, trees.homes) for embedding in trees.stacks)
             raise RefusedError(
                 f"--key leaves no table for JAX's {file} to describe. To move these tables to "
                 "keras-rs, give --into with a checkpoint of that job."
@@ -100,12 +98,12 @@ def _spec_files(
 
 
 def _with_new_limits(
-    base: StepCheckpoint, file_of: dict[str, str], placement: Placement
+    base: StepCheckpoint, file_of: dict[str, str], trees: TreeEdits
 ) -> dict[str, bytes]:
     """Returns those specs of `--into` that get measured limits. The rest of them is right."""
     changed: dict[str, EmbeddingSpec] = {}
     for embedding, file in file_of.items():
-        measured = {s.name: s.id_limits for s in placement.stacks.get(embedding, ())}
+        measured = {s.name: s.id_limits for s in trees.stacks.get(embedding, ())}
         if any(measured.values()):
             message = changed.setdefault(file, copy.deepcopy(base.spec_files[file]))
             for stack in message.stacked_table_specs:
@@ -135,12 +133,12 @@ def _remaining_specs(
 
 
 def _layouts_note(
-    base: StepCheckpoint | None, placement: Placement, described: set[str]
+    base: StepCheckpoint | None, trees: TreeEdits, described: set[str]
 ) -> dict[str, bytes]:
     """Returns our note if there is no spec, or if a spec could be taken for another embedding's."""
     old = base.descriptions if base else {}
-    layouts = {name: old[name].layouts for name in old if name not in placement.vacated}
-    for name, stacks in placement.stacks.items():
+    layouts = {name: old[name].layouts for name in old if name not in trees.vacated}
+    for name, stacks in trees.stacks.items():
         layouts[name] = [layout for stack in stacks for layout in stack.layouts]
     if not layouts or (len(layouts) == 1 and layouts.keys() <= described):
         return {}
@@ -148,7 +146,7 @@ def _layouts_note(
 
 
 def _keras_config(
-    request: WriteRequest, base: StepCheckpoint, placement: Placement
+    request: WriteRequest, base: StepCheckpoint, trees: TreeEdits
 ) -> dict[str, bytes]:
     """Returns the model's config with the new tables, since `load_model` builds layers from it."""
     unlisted = [
@@ -163,8 +161,8 @@ def _keras_config(
     if not base.keras_config:
         return {}
     layers = {
-        base.homes[name].path[-1]: placement.stacks.get(name, [])
-        for name in placement.vacated
+        base.homes[name].path[-1]: trees.stacks.get(name, [])
+        for name in trees.vacated
         if name in base.keras_layers
     }
     config = edited_config(base.keras_config, layers, request.remarks).decode()

@@ -140,3 +140,15 @@ def test_plain_tables_take_the_flags_that_are_shown(cli, tmp_path):
     loaded = load(job.but(tables=TABLES | {"user": (200, 5)}).build(), tmp_path / "out", "manager")
     grown = next(v for v in loaded.optimizer.variables if v.path == moment.path)
     np.testing.assert_array_equal(grown, np.pad(moment, [(0, 50), (0, 0)]))
+
+
+def test_last_months_topology_is_contradicted_by_the_padding(tmp_path):
+    """A Keras file stores no devices, and a v5p-8 has the shapes of a v6e-8."""
+    TARGET.but(listed=True).filled().save(path := tmp_path / "m.keras")
+    for name, contradicted in (("v6e-8", False), ("v5p-8", True)):
+        (typed := tmp_path / "typed.pbtxt").write_text(f'topology: "{name}"')
+        options = {"source_layouts": typed, "to": "v6e-4", "dry_run": True}
+        report = reshard.convert(path, tmp_path / "out.keras", **options)
+        levels = {remark.code: remark.level for remark in report.remarks}
+        assert levels["typed-layouts"] == "assumption"
+        assert ("trained-padding" in levels) == contradicted

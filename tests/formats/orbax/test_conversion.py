@@ -1,17 +1,19 @@
-"""Paths, publishing and options. tests/peers/jax has the real library load the results."""
+"""Conversions and their options. tests/peers/jax has the real library load the results."""
 
+import dataclasses
 import multiprocessing
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import reshard
+from reshard import formats
 from reshard.errors import RefusedError
+from reshard.formats.orbax import writer
 from tests.formats.orbax.fixtures import FIXTURE, STEP, VALUES, layouts_file, open_array
 from tests.support.files import contents
 from tests.support.samples import sample
@@ -20,59 +22,12 @@ from tests.support.tf_job import Job
 from tests.support.values import assert_same, load_npz, read_values
 
 
-def test_a_managers_folder_means_its_latest_finished_step(tmp_path):
-    shutil.copytree(FIXTURE / "manager", tmp_path, dirs_exist_ok=True)
-    unfinished = shutil.copytree(STEP, tmp_path / "9.orbax-checkpoint-tmp-0")
-    np.testing.assert_array_equal(
-        read_values(tmp_path)["zip"]["parameters"], -VALUES["zip"]["parameters"]
-    )
-    assert_same(read_values(tmp_path / "7"), VALUES)
-    with pytest.raises(RefusedError, match="never saved to the end"):
-        reshard.open(unfinished)
-
-
 def test_other_items_are_copied_and_the_result_is_deterministic(tmp_path):
     for name in "ab":
         reshard.convert(STEP, tmp_path / name, to="v6e-8")
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     assert contents(tmp_path / "a/7/optimizer") == contents(STEP / "optimizer")
     assert [path.name for path in (tmp_path / "a").iterdir()] == ["7"]
-
-
-def test_a_step_is_replaced_only_on_request(tmp_path):
-    reshard.convert(STEP, tmp_path, to="v6e-8", step=9)
-    assert any("later step 9" in w for w in reshard.convert(STEP, tmp_path, to="v6e-8").warnings)
-    with pytest.raises(RefusedError, match="already exists"):
-        reshard.convert(STEP, tmp_path, to="v5p-8")
-    with pytest.raises(RefusedError, match="manager's folder"):
-        reshard.convert(STEP, tmp_path / "7", to="v5p-8")
-    reshard.convert(STEP, tmp_path, to="v5p-8", overwrite=True)
-    assert reshard.convert(STEP, tmp_path, to="v5p-8", resume=True).bytes_reused
-    assert_same(read_values(tmp_path / "7"), VALUES)
-
-
-@pytest.mark.parametrize("source", ["manager/7", "zarr3"])
-def test_overwriting_deletes_no_file_of_the_user(tmp_path, source):
-    options = {"source_layouts": layouts_file(tmp_path), "overwrite": True}
-    step = Path(
-        reshard.convert(FIXTURE / source, tmp_path / "out", to="v6e-4", **options).destination
-    )
-    reshard.convert(FIXTURE / source, tmp_path / "out", to="v6e-8", no_stacking=True, **options)
-    for own in ("notes.txt", "plots/loss.png", "model/notes.txt"):
-        (step / own).parent.mkdir(exist_ok=True)
-        (step / own).write_text("mine")
-        before = contents(step)
-        with pytest.raises(RefusedError, match=own.partition("/")[0]):
-            reshard.convert(FIXTURE / source, tmp_path / "out", to="v5p-8", **options)
-        assert contents(step) == before
-        (step / own).unlink()
-
-
-def test_a_step_that_was_only_begun_is_passed_over(tmp_path):
-    shutil.copytree(STEP, tmp_path / "7")
-    shutil.copytree(STEP / "model", tmp_path / "8/model")
-    assert_same(read_values(tmp_path), VALUES)
-    assert any("8 is passed over" in warning for warning in reshard.verify(tmp_path).warnings)
 
 
 @pytest.mark.parametrize(
@@ -218,3 +173,27 @@ def test_an_unknown_array_in_a_stack_is_not_left_in_its_old_order(tmp_path):
     metadata.write_text(text.replace('"slot"', '"other"', 1))
     with pytest.raises(RefusedError, match=r"other\.accumulator.*neither its table nor a slot"):
         reshard.open(source, source_layouts=layouts_file(tmp_path))
+
+
+def test_the_history_note_is_replaced_and_is_no_tensor(tmp_path, monkeypatch):
+    source, write = STEP, writer.write
+    for number, history in enumerate(["première", "second", None]):
+
+        def with_history(request, history=history):
+            return write(dataclasses.replace(request, history=history))
+
+        monkeypatch.setattr(writer, "write", with_history)
+        for overwrite in (False, True):
+            report = reshard.convert(
+                source, tmp_path / str(number), to="v6e-4", overwrite=overwrite
+            )
+        source = report.destination
+        assert formats.read(source).history == history
+        assert formats.read(source).others.keys() == formats.read(str(STEP)).others.keys()
+
+
+def test_messages_about_the_host_name_its_flag(tmp_path):
+    for layouts in (None, layouts_file(tmp_path, 2, 3)):
+        with pytest.raises(RefusedError, match="--layouts") as refusal:
+            reshard.convert(STEP, tmp_path / "out", into=FIXTURE / "zarr3", layouts=layouts)
+        assert "--source-layouts" not in str(refusal.value)

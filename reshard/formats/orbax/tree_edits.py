@@ -8,7 +8,7 @@ from itertools import zip_longest
 from reshard.containers.orbax import shardings
 from reshard.containers.orbax.item_writer import NewArray
 from reshard.containers.orbax.items import Item
-from reshard.containers.orbax.stored import Json, Path
+from reshard.containers.orbax.stored import Json, TreePath
 from reshard.containers.orbax.writer import StepEdit
 from reshard.conventions.jax import trees
 from reshard.conventions.keras_rs import orbax_trees as keras_trees
@@ -25,7 +25,7 @@ from reshard.remarks.jax import STAYS_AT_KEY
 _NEW_ITEM = {"use_ocdbt": True, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}
 
 
-class Placement:
+class TreeEdits:
     """Works out the `edit` of the step's trees that a request calls for."""
 
     def __init__(self, request: WriteRequest, base: StepCheckpoint | None) -> None:
@@ -72,7 +72,8 @@ class Placement:
     def _rewrite_in_place(self, stack: Stack) -> bool:
         """Rewrites a plain table and its slots at their old keys. Returns whether it did."""
         table = stack.members[0][0]
-        old = table.replaces if self._request.into or not self._request.key else None
+        is_sent_elsewhere = self._request.key_for(table.name) and not self._request.into
+        old = None if is_sent_elsewhere else table.replaces
         if not (old and old.plain) or stack.topology:
             return False
         if new_slots := set(table.slots) - old.external_slots:
@@ -140,7 +141,7 @@ class Placement:
             # Keras restores with no target, so the layer's other arrays must name the new devices.
             edit.move_mesh(holder, keras_trees.MESH_AXIS, topology.devices if topology else 1)
 
-    def _new_home(self, embedding: str, keras: bool) -> tuple[Item, Path]:
+    def _new_home(self, embedding: str, keras: bool) -> tuple[Item, TreePath]:
         name, layer = split_embedding(embedding, self._items)
         files = self.edit.base.files if self.edit.base else ()
         if name not in self._items and any(file.partition("/")[0] == name for file in files):
@@ -163,7 +164,7 @@ class Placement:
             for mirror, old in trees.find_masked(item, home.path, home.paths).items():
                 leaf = item.leaves[next((path for path in old if path[-1] == trees.TABLE), old[0])]
                 parents, value = leaf["key_metadata"][: len(mirror)], leaf["value_metadata"]
-                new: list[Path] = [(stack.name,) for stack in stacks]
+                new: list[TreePath] = [(stack.name,) for stack in stacks]
                 if len(old[0]) > len(mirror) + 1:
                     new = [names for s in stacks for names in _leaf_names(s, s.matrices, False)]
                 if {(*mirror, *names) for names in new} == set(old):
@@ -175,7 +176,7 @@ class Placement:
                     edit.add_leaf((*mirror, *names), empty, (*mirror, names[0]))
 
 
-def _leaf_names(stack: Stack, matrices: Sequence[Matrix], keras: bool) -> list[Path]:
+def _leaf_names(stack: Stack, matrices: Sequence[Matrix], keras: bool) -> list[TreePath]:
     """Returns the keys that lead from a home to each matrix, and last to any empty leaf."""
     slots = [matrix.slot for matrix in matrices]
     if keras:
