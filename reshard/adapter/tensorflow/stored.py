@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from reshard.formats.tensorflow import reader
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import ReadOptions, Table
 from reshard.model.tensor import Tensor
+from reshard.resolve.ownership import judge
 
 _OBJECT_STORES = ("gs://", "s3://")
 
@@ -37,7 +38,9 @@ class StoredCheckpoint:
         self.readable = bundle is not None
         """If not, its tensors have shapes but no bytes."""
         bundle = bundle or _Outline.of(self.prefix)
-        self._checkpoint = reader.describe(self.prefix, bundle, ReadOptions())
+        judged = judge(reader.describe(self.prefix, bundle, ReadOptions()), ReadOptions())
+        assert isinstance(judged, reader.BundleCheckpoint)
+        self._checkpoint = judged
         self.graph = graphs.Graph(self._checkpoint.graph or b"", self.prefix)
         self.optimizer_state = self._checkpoint.optimizer_state
 
@@ -100,8 +103,16 @@ class StoredCheckpoint:
             }
             layout = Table.from_tensor(name, tensors[name]).layout
             table = Table("", layout, {PARAMETERS: tensors[name], **slots})
-            tables.append(self.optimizer_state.attach(table))
-        return tables
+            tables.append(table)
+        stored = self._checkpoint
+        claims = [
+            claim
+            for table in tables
+            for claim in reader.state_claims(
+                table, self.optimizer_state, stored.bundle, stored.others
+            )
+        ]
+        return list(judge(replace(stored, tables=tables, claims=claims), ReadOptions()).tables)
 
 
 def _open(prefix: str) -> Bundle | None:

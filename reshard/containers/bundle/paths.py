@@ -8,46 +8,44 @@ import time
 
 from reshard import storage
 from reshard.containers import series
+from reshard.containers.bundle.saved_model import PROGRAM_FILES
 from reshard.errors import DamagedError, RefusedError, listing
 from reshard.protos.bundle_pb2 import CheckpointState
 from reshard.units import MIB
 
 STATE_FILE = "checkpoint"
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 DATA_FILE = re.compile(r"(.*)\.data-\d{5,}-of-(\d{5,})", re.DOTALL)
 _STATE_BYTES = 16 * MIB
 
 
-def resolve(path: str) -> tuple[str, list[str]] | None:
-    """The prefix, and a note if it had to be chosen. None if the path is not TensorFlow's."""
+def find_prefix(path: str) -> tuple[str, str | None] | None:
+    """Returns the prefix that a path stands for, or None if the path is not TensorFlow's.
+
+    With the prefix comes its folder, if it had to be chosen as the latest there.
+    """
     folder, name = posixpath.split(path)
     if storage.stat(f"{path}.index"):
-        return path, []
+        return path, None
     if storage.stat(path):
         if data_file := DATA_FILE.fullmatch(path):
-            return data_file[1], []
-        if name in (STATE_FILE, *SAVED_MODEL_FILES):
+            return data_file[1], None
+        if name in (STATE_FILE, *PROGRAM_FILES):
             return _in_folder(folder)
-        return (path.removesuffix(".index"), []) if name.endswith(".index") else None
+        return (path.removesuffix(".index"), None) if name.endswith(".index") else None
     return _in_folder(path)
 
 
-def saved_model_file(folder: str) -> str | None:
-    """The name of the file that makes a folder a SavedModel, if it has one."""
-    return next((name for name in SAVED_MODEL_FILES if storage.stat(f"{folder}/{name}")), None)
-
-
-def _in_folder(folder: str) -> tuple[str, list[str]] | None:
+def _in_folder(folder: str) -> tuple[str, str | None] | None:
     children = storage.children(folder)
     names = [name.removesuffix(".index") for name in children if name.endswith(".index")]
     if "variables" in children and storage.stat(f"{folder}/variables/variables.index"):
-        saved_model = children.keys() & SAVED_MODEL_FILES
+        saved_model = children.keys() & PROGRAM_FILES
         if saved_model or not names:
-            return f"{folder}/variables/variables", []
+            return f"{folder}/variables/variables", None
     # With no index beside it, a file of that name may well be another framework's.
     if children.get(STATE_FILE) and (names or latest_name(folder)):
-        return series.chosen(_latest_by_state(folder, names), folder)
-    return series.latest(folder, names) if names else None
+        return _latest_by_state(folder, names), folder
+    return (series.latest_path(folder, names), folder) if names else None
 
 
 def _latest_by_state(folder: str, names: list[str]) -> str:
@@ -82,7 +80,7 @@ def read_state(folder: str) -> CheckpointState:
 
 
 def latest_name(folder: str) -> str | None:
-    """The base name of the checkpoint that a job would resume from, if the state file says."""
+    """Returns the name of the checkpoint that a job would resume from, if the state file says."""
     info = storage.stat(f"{folder}/{STATE_FILE}")
     if info is None or info.size > _STATE_BYTES:
         return None
@@ -93,7 +91,7 @@ def latest_name(folder: str) -> str | None:
 
 
 def set_latest(prefix: str) -> None:
-    """Keeps the list of older checkpoints, so that a CheckpointManager still rotates them."""
+    """Names a checkpoint in the state file. The older ones stay listed, so they still rotate."""
     from google.protobuf import text_format
 
     folder, name = posixpath.split(prefix)

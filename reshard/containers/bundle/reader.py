@@ -8,17 +8,19 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from reshard import limits, storage
 from reshard.containers.bundle import encoding, sstable
 from reshard.errors import DamagedError, RefusedError
-from reshard.model.tensor import Checksum, Chunk, Extent, Tensor
+from reshard.model.tensor import FLOAT_DTYPES, Array, Checksum, Chunk, Extent, Tensor, numpy_dtype
 from reshard.protos.bundle_pb2 import BundleEntry, BundleHeader
 from reshard.storage.base import FileInfo, truncated
 
 VERSION = 1
 STRING, VARIANT = 7, 21
+_SAMPLE_CELLS = 1 << 14
 
 # TensorFlow's number for each dtype: its name, and the bytes of an element.
 DTYPES = {
@@ -61,9 +63,10 @@ class Bundle:
     files: Mapping[str, FileInfo]
     parts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """The variable of each tensor that holds a slot for only some of its partitions."""
+    history: str | None = field(default=None, kw_only=True)
 
     def read_string(self, key: str) -> bytes:
-        """A scalar string, checked."""
+        """Reads a scalar string, and checks its checksum."""
         tensor = self.tensors.get(key)
         if tensor is None or tensor.dtype != "string" or tensor.shape:
             raise DamagedError(f"{next(iter(self.files))} is damaged: {key!r} is not a string.")
@@ -77,8 +80,17 @@ class Bundle:
             )
         return encoding.decode_string(stored)
 
+    def first_rows(self, tensor: Tensor) -> Array:
+        """Reads a sample from the start of a matrix of floats, as float64."""
+        if not tensor.chunks or tensor.dtype not in FLOAT_DTYPES:
+            return np.zeros(0)
+        extent = tensor.chunks[0].extent
+        size = min(extent.size, _SAMPLE_CELLS * tensor.itemsize)
+        stored = storage.read_range(extent.file_name, extent.offset, size)
+        return np.frombuffer(stored, numpy_dtype(tensor.dtype)).astype(np.float64)
+
     def entry_keys(self, key: str) -> list[bytes]:
-        """The index keys of a tensor, and then of its slices."""
+        """Returns the index keys of a tensor, and then of its slices."""
         name = index_key(key)
         return [name, *slice_keys(name, self.entries[name])] if name in self.entries else []
 
@@ -94,7 +106,7 @@ class Bundle:
                 entries[new] = donor.entries[old]
                 if old in donor.extents:
                     extents[new] = donor.extents[old]
-        return Bundle(tensors, entries, extents, self.files, parts=self.parts)
+        return replace(self, tensors=tensors, entries=entries, extents=extents)
 
 
 def has_unknown_fields(message: Message) -> bool:
@@ -183,12 +195,16 @@ def read_bundle(prefix: str) -> Bundle:
         tensors[name] = Tensor.of(name, dtype, itemsize, shape, chunks)
     _require_disjoint(extents, path)
     files = {file: info for file, info in {path: index_info, **found}.items() if info}
-    return Bundle(tensors, entries, extents, files, parts=parts)
+    history = header.reshard_history.decode("utf-8", "surrogateescape") or None
+    return Bundle(tensors, entries, extents, files, parts=parts, history=history)
 
 
 def _partly_covered(name: str, entry: BundleEntry, entries: Mapping[bytes, BundleEntry]) -> str:
-    """Under a variable scope, TensorFlow 1 gives each partition's slot a name of its own, such as
-    `VARIABLE/art_0/Adagrad`, and yet the shape of the whole. Gives that variable, if any."""
+    """Returns the variable for some of whose partitions this tensor is a slot, or else "".
+
+    Under a variable scope, TensorFlow 1 gives each partition's slot a name of its own, such as
+    `VARIABLE/art_0/Adagrad`, and yet the shape of the whole.
+    """
     if not (entry.slices and entry.shape.dim and re.search(r"\d/[^/]+$", name)):
         return ""
     words, ours = name.rsplit("/", limits.NESTING), {tuple(_bounds(s)) for s in entry.slices}

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from reshard.containers.bundle.reader import Bundle, has_unknown_fields
+from reshard.containers.bundle.reader import has_unknown_fields
 from reshard.conventions.tensorflow import graph as graphs
 from reshard.conventions.tensorflow.graph import Graph
-from reshard.errors import DamagedError, RefusedError, listing
+from reshard.errors import DamagedError, listing
 from reshard.layout import messages
 from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.stored_stacks import StoredStacks
 from reshard.layout.table import TableLayout
-from reshard.model.checkpoint import ReadOptions, Table
+from reshard.model.checkpoint import Table
 from reshard.model.tensor import Tensor
 from reshard.protos.layouts_pb2 import Layout
+from reshard.remarks import Remark
+from reshard.remarks.tensorflow import UNKNOWN_LAYOUT_FIELDS
 
 Variables = Mapping[str, Mapping[str, Tensor]]
 """The tensors of an embedding, by stack and slot."""
@@ -24,23 +27,35 @@ _KNOWN_SAVERS = ("", "tf.TPUEmbeddingCallback")
 
 
 @dataclass(frozen=True)
-class StoredEmbedding:
+class EmbeddingObject:
     node: int
     bookkeeping: Sequence[Tensor]
     """Its layouts, and the placeholders that a restore for serving leaves behind."""
 
 
-class Scan:
-    def __init__(self, prefix: str, bundle: Bundle, graph: Graph, options: ReadOptions) -> None:
-        self.prefix, self.bundle, self.graph, self.options = prefix, bundle, graph, options
+class EmbeddingFinder:
+    """Holds the tables of every embedding object in a graph, or the reason why it has none."""
+
+    def __init__(
+        self,
+        prefix: str,
+        tensors: Mapping[str, Tensor],
+        graph: Graph,
+        read_string: Callable[[str], bytes],
+        describe: Callable[[StoredStacks], list[TableLayout]],
+    ) -> None:
+        """`describe` gives the layouts of stacks that were stored without any."""
+        self.prefix, self.tensors, self.graph = prefix, tensors, graph
+        self._read_string, self._describe = read_string, describe
         self.tables: list[Table] = []
-        self.embeddings: dict[str, StoredEmbedding] = {}
+        self.embeddings: dict[str, EmbeddingObject] = {}
         self.obstacles: list[str] = []
         self.not_understood: dict[str, str] = {}
-        self.notes: list[str] = []
-        self.used_given_layouts = False
+        self.notes: list[Remark] = []
+        for path, node in graph.embeddings().items():
+            self._read_embedding(path, node)
 
-    def read_embedding(self, path: str, node: int) -> None:
+    def _read_embedding(self, path: str, node: int) -> None:
         children = self.graph.children(node)
         if strange := self._strange_part(node):
             self.not_understood[path] = (
@@ -70,7 +85,6 @@ class Scan:
         elif not layouts and graphs.STACKING_SIGN in children:
             layouts = self._described(path, variables)
             if not layouts:
-                self.obstacles.append(self._undescribed(path, variables))
                 return
         elif not layouts:
             layouts = self._unsharded(variables)
@@ -83,10 +97,10 @@ class Scan:
             self.tables += [Table(path, layout, variables[layout.stack]) for layout in layouts]
         except DamagedError as error:
             raise DamagedError(f"{self.prefix}: {error}") from error
-        self.embeddings[path] = StoredEmbedding(node, bookkeeping)
+        self.embeddings[path] = EmbeddingObject(node, bookkeeping)
 
     def _strange_part(self, embedding: int) -> str | None:
-        """Anything but plain variables, where an embedding keeps its tables and slots."""
+        """Describes what an embedding keeps in place of a plain variable, if there is any."""
         graph = self.graph
         holder = graph.children(embedding).get(graphs.VARIABLES)
         stacks = {} if holder is None else graph.children(holder)
@@ -108,9 +122,9 @@ class Scan:
 
     def _tensor(self, node: int | None) -> Tensor | None:
         key = None if node is None else self.graph.value_key(node)
-        if key is not None and key not in self.bundle.tensors:
+        if key is not None and key not in self.tensors:
             raise DamagedError(f"{self.prefix} lacks {key!r}, which its object graph names.")
-        return None if key is None else self.bundle.tensors[key]
+        return None if key is None else self.tensors[key]
 
     def _variables(self, children: Mapping[str, int]) -> Variables:
         if graphs.VARIABLES not in children:
@@ -119,7 +133,7 @@ class Scan:
         nodes = {stack: self.graph.children(node) for stack, node in stacks.items()}
         keys = (self.graph.value_key(node) for slots in nodes.values() for node in slots.values())
         # An asynchronous checkpoint names its tables in the graph, and stores none of them.
-        if not any(key in self.bundle.tensors for key in keys):
+        if not any(key in self.tensors for key in keys):
             return {}
         variables = {}
         for stack in stacks:
@@ -131,48 +145,28 @@ class Scan:
 
     def _layouts(self, path: str, key: str) -> list[TableLayout]:
         try:
-            layouts = messages.deserialize(self.bundle.read_string(key))
+            layouts = messages.deserialize(self._read_string(key))
         except ValueError as error:
             raise DamagedError(
                 f"The layouts of {path!r} in {self.prefix} are damaged: {error}."
             ) from error
-        if any(has_unknown_fields(Layout.FromString(at.other_fields)) for at in layouts):
-            self.notes.append(
-                f"The layouts of {path!r} in {self.prefix} have fields that TensorFlow 2.21 does "
-                "not write. They are kept, and are taken not to move any row."
-            )
+        if any(has_unknown_fields(Layout.FromString(each.other_fields)) for each in layouts):
+            self.notes.append(UNKNOWN_LAYOUT_FIELDS(embedding=path, path=self.prefix))
         return layouts
 
     def _unsharded(self, variables: Variables) -> list[TableLayout]:
         return [Table.from_tensor(n, slots[PARAMETERS]).layout for n, slots in variables.items()]
 
     def _described(self, path: str, variables: Variables) -> list[TableLayout]:
-        given = self.options.layouts.get(path) or self.options.layouts.get("", ())
-        layouts = [layout for layout in given if layout.stack in variables]
-        stored = {stack: slots[PARAMETERS].shape for stack, slots in variables.items()}
-        described = {layout.stack: layout.stack_shape for layout in layouts or given}
-        if given and described != stored:
-            raise RefusedError(
-                f"--source-layouts does not fit {path!r} in {self.prefix}: it gives the stacks "
-                f"{described}, but {stored} are stored. Check the shapes and the topology."
-            )
-        self.used_given_layouts |= bool(layouts)
-        return [replace(layout, batch_per_core=0, features=0) for layout in layouts]
-
-    def _undescribed(self, path: str, variables: Variables) -> str:
-        lines = []
-        for stack, slots in variables.items():
-            tensor = slots[PARAMETERS]
-            devices = len(tensor.chunks)
-            lines += [
-                f"  # One line for each table in this stack of shape {list(tensor.shape)}:",
-                f'  tables {{ table_name: "NAME" stacked_table_name: "{stack}" '
-                "unsharded_shape: [ROWS, WIDTH] }",
-            ]
-        return (
-            f"{self.prefix}: the tables of {path!r} are stacked and sharded, but no layouts are "
-            "stored, as in TensorFlow 2.16. Describe the job that wrote them in a file, and pass "
-            "it with --source-layouts:\n"
-            f"  devices: {devices}\n"
-            "  cores_per_device: CORES  # 4 on v5p, 2 on v6e\n" + "\n".join(lines)
+        """Returns the layouts that the user gives for the stacks of TensorFlow 2.16, if any."""
+        stacks = {stack: slots[PARAMETERS] for stack, slots in variables.items()}
+        counts = {len(tensor.chunks) for tensor in stacks.values()}
+        # A sharding policy cuts tensors anywhere. Otherwise each device stores an equal slice.
+        is_even = all(len({c.shape for c in tensor.chunks}) == 1 for tensor in stacks.values())
+        stored = StoredStacks(
+            embedding=path,
+            shapes={stack: tensor.shape for stack, tensor in stacks.items()},
+            devices=max(counts) if is_even and len(counts) == 1 and counts != {1} else None,
+            lack="it stores no layouts, as in TensorFlow 2.16",
         )
+        return [replace(layout, batch_per_core=0, features=0) for layout in self._describe(stored)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
-from reshard.formats.tensorflow.reader import BundleCheckpoint
+from reshard.conventions.tensorflow.checkpoint import BundleCheckpoint
 from reshard.layout.stacking import Candidate, infer_groups
 from reshard.layout.table import TableLayout, by_stack
 from reshard.model.checkpoint import Checkpoint, Table

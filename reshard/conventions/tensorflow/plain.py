@@ -1,28 +1,33 @@
-"""Tensors outside any embedding: which look like tables, and which `--table` must not take."""
+"""Finds tables among the tensors outside any embedding, and the second copies of tables."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from reshard.conventions.tensorflow import graph as graphs
 from reshard.conventions.tensorflow.graph import Graph
 from reshard.errors import RefusedError, listing
+from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import pad_width
 from reshard.model.checkpoint import ReadOptions, Table
+from reshard.model.followers import Claim, Evidence, Follower, Role
 from reshard.model.tensor import FLOAT_DTYPES, Tensor
+from reshard.remarks import Remark
+from reshard.remarks.tensorflow import FROM_SAVER, MODEL_IS_ROOT, PARTITIONED
 
 # What Keras 2, Keras 3 and feature columns call an embedding's matrix.
 _MATRIX_NAMES = ("embeddings", "_embeddings", "embedding_weights")
+_SECOND_COPIES = "_all_variables"
 _POSITION = re.compile(r"(layer(_with_weights)?-)?\d*")
 
 
 def find_tables(
     tensors: Mapping[str, Tensor], graph: Graph, options: ReadOptions
-) -> tuple[list[Table], list[str]]:
-    """The tables that `--table` names, and what must be said about the order of their rows."""
-    tables, notes, nodes = [], list[str](), graph.variables()
+) -> tuple[list[Table], list[Remark]]:
+    """Returns the tables that `--table` names, with remarks on the order of their rows."""
+    tables, notes, nodes = [], list[Remark](), graph.variables()
     keys = dict(options.tables)
     for name, path in options.tables.items():
         if path not in tensors and path + graphs.VALUE_SUFFIX not in tensors:
@@ -36,26 +41,24 @@ def find_tables(
         if reason := why_out_of_order(tensor, full_name, tensors):
             raise RefusedError(f"--table {name}: {reason}")
         if tensor.key not in nodes:
-            notes += _doubts(name, tensor, graph)
+            notes += _order_remarks(name, tensor, graph)
     return tables, notes
 
 
-def _key_at(path: str, graph: Graph, is_target: bool, notes: list[str]) -> str | None:
-    """The key of the variable at an object path. A SavedModel's keys only number its variables."""
+def _key_at(path: str, graph: Graph, is_target: bool, notes: list[Remark]) -> str | None:
+    """Returns the key of the variable at an object path. A SavedModel's keys are only numbers."""
     path = path.removesuffix(graphs.VALUE_SUFFIX)
     node = graph.node_at(path)
     # A training checkpoint holds the model, where a SavedModel is the model.
     if node is None and is_target and "signatures" in graph.children(0):
         model, _, inner = path.partition("/")
         if (node := graph.node_at(inner)) and graph.value_key(node):
-            notes.append(
-                f"The SavedModel is taken to be the source's {model!r}, so that {path!r} is its "
-                f"{inner!r} (--key)."
-            )
+            notes.append(MODEL_IS_ROOT(model=model, path=path, inner=inner))
     return None if node is None else graph.value_key(node)
 
 
 def why_out_of_order(tensor: Tensor, full_name: str, tensors: Mapping[str, Tensor]) -> str | None:
+    """Returns why a tensor cannot be taken for a plain table, if its rows are not in id order."""
     if tensor.key.endswith("-values") and f"{tensor.key.removesuffix('values')}keys" in tensors:
         return (
             f"{tensor.key!r} holds the values of a hash table, which lie in no order of ids. "
@@ -71,25 +74,48 @@ def why_out_of_order(tensor: Tensor, full_name: str, tensors: Mapping[str, Tenso
     return None
 
 
-def _doubts(name: str, tensor: Tensor, graph: Graph) -> Iterator[str]:
-    """For a tensor that no object accounts for."""
+def _order_remarks(name: str, tensor: Tensor, graph: Graph) -> Iterator[Remark]:
+    """Says what is assumed about the rows of a tensor that belongs to no object."""
     if savers := {node.registered_saver.name for node in graph.nodes} - {""}:
-        yield (
-            f"{tensor.key!r} belongs to no variable, and may come from the saver {min(savers)!r}. "
-            f"Its rows are taken to be in the order of their ids (--row-map {name}=FILE)."
-        )
+        yield FROM_SAVER(table=name, tensor=tensor.key, saver=min(savers), name=name)
     elif (count := len({chunk.start[0] for chunk in tensor.chunks})) > 1:
-        yield (
-            f"{tensor.key!r} is stored in {count} partitions, which are taken to hold consecutive "
-            'ids, as with partition_strategy="div". The file cannot tell. If the job used "mod", '
-            "the default of tf.compat.v1.nn.embedding_lookup, put the rows in the order of their "
-            f"ids with --row-map {name}=mod.npy, after: numpy.save('mod.npy', "
-            f"(numpy.arange({tensor.shape[0]}) % {count}).argsort(kind='stable').argsort())"
-        )
+        rows = tensor.shape[0]
+        yield PARTITIONED(table=name, tensor=tensor.key, count=count, name=name, rows=rows)
+
+
+def copy_claims(
+    tables: Iterable[Table], others: Mapping[str, Tensor], graph: Graph
+) -> Iterator[Claim]:
+    """Claims the second copy of each table in a Keras export.
+
+    Some releases of Keras store a weight both as `variables/N` and as `_all_variables/M`, under
+    one name. `tf.saved_model.load` serves the first, and a session serves the second.
+    """
+    if (holder := graph.children(0).get(_SECOND_COPIES)) is None:
+        return
+    seconds = {graph.value_key(node) for node in graph.children(holder).values()}
+    names = {key: graph.full_name(node) for key, node in graph.variables().items()}
+    for weights in (table.tensors[PARAMETERS] for table in tables if not table.layout.topology):
+        alike = [
+            tensor
+            for key, tensor in others.items()
+            if (key in seconds) != (weights.key in seconds)
+            and (tensor.shape, tensor.dtype) == (weights.shape, weights.dtype)
+            and names.get(key) == names.get(weights.key)
+        ]
+        # Two layers may have one name. Their values then tell them apart.
+        equal = [tensor for tensor in alike if _checksums(tensor) == _checksums(weights)]
+        evidence = Evidence.PROVEN if len(equal or alike) == 1 else Evidence.LIKELY
+        for tensor in equal or alike:
+            yield Claim(weights, Follower(tensor, Role.COPY), evidence)
+
+
+def _checksums(tensor: Tensor) -> list[object]:
+    return [chunk.extent.checksum for chunk in tensor.chunks]
 
 
 def table_hints(others: Mapping[str, Tensor], graph: Graph, taken: set[str]) -> dict[str, str]:
-    """The matrix of each Keras Embedding or feature column, by a name that is not yet taken."""
+    """Returns the key of each Keras Embedding or feature column, by a name that is still free."""
     hints: dict[str, str] = {}
     for key, layer in _layers(others, graph).items():
         if len(others[key].shape) == 2 and others[key].dtype in FLOAT_DTYPES:
@@ -103,7 +129,7 @@ def table_hints(others: Mapping[str, Tensor], graph: Graph, taken: set[str]) -> 
 
 
 def _layers(others: Mapping[str, Tensor], graph: Graph) -> dict[str, str]:
-    """The name of the layer that owns each such matrix, by the matrix's key."""
+    """Returns the name of the layer that owns each embedding matrix, by the matrix's key."""
     layers = {}
     for key in others:
         owner, _, name = key.rpartition("/")

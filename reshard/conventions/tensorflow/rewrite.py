@@ -7,22 +7,23 @@ from dataclasses import replace
 
 from reshard import limits
 from reshard.conventions.tensorflow import graph as graphs
+from reshard.conventions.tensorflow.checkpoint import BundleCheckpoint
 from reshard.conventions.tensorflow.graph import Graph
-from reshard.conventions.tensorflow.owners import Owner, Owners
+from reshard.conventions.tensorflow.slot_keepers import Keeper, SlotKeepers
 from reshard.conventions.tensorflow.slots import OptimizerSlot
 from reshard.errors import RefusedError
-from reshard.formats.tensorflow.reader import BundleCheckpoint
 from reshard.layout import messages
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import DEFAULT_EMBEDDING, Table
 from reshard.model.output import WriteRequest
 from reshard.model.target import EditedTable, Matrix, Stack
+from reshard.remarks.tensorflow import KEY_STAYS, OUTSIDE_GRAPH
 from reshard.units import format_size
 
 
 def rehome(tables: Sequence[EditedTable], from_tf: bool, key: str | None) -> Sequence[EditedTable]:
-    """`key` is the path of the embedding object; TensorFlow itself names what is below it."""
+    """Gives each table the path of its embedding object. TensorFlow names what is below that."""
     if key is not None:
         path = key.removesuffix("{table}").strip("/")
         if "{table}" in path or "//" in path:
@@ -44,7 +45,7 @@ class Rewrite:
     def __init__(self, request: WriteRequest, base: BundleCheckpoint | None) -> None:
         self.keys: dict[Matrix, str] = {}
         self.strings: dict[str, bytes] = {}
-        self.removed = request.keys_leaving()
+        self.removed = set(request.removed).difference(request.put)
         self.table_keys: dict[str, str] = {}
         self._request = request
         self._graph = Graph(base.graph or b"" if base else b"")
@@ -64,12 +65,12 @@ class Rewrite:
         for path in {table.embedding for table in request.replaced if not table.plain}:
             assert base
             self._strip(base, path)
-        owners = Owners(request, base)
-        by_embedding: dict[str, dict[Stack, Mapping[str, Owner]]] = {}
+        keepers = SlotKeepers(request, base)
+        by_embedding: dict[str, dict[Stack, Mapping[str, Keeper]]] = {}
         for stack in request.stacks:
-            slots, stays = owners.of(stack)
-            if stays and (home := owners.home(stack.members[0][0])):
-                self._keep_plain(stack, home.tensors[PARAMETERS].key, slots)
+            slots, stays = keepers.of(stack)
+            if stays and (replaced := stack.members[0][0].replaces):
+                self._keep_plain(stack, replaced.tensors[PARAMETERS].key, slots)
             else:
                 by_embedding.setdefault(stack.embedding, {})[stack] = slots
                 request.warn_if_displaced(stack)
@@ -79,7 +80,7 @@ class Rewrite:
             self._finish(base, old_keys)
 
     def _refuse_shared_tables(self, tables: Sequence[Table]) -> None:
-        """Rewriting such a variable for one embedding would change the other's rows."""
+        """Raises if two embeddings share a variable, so that rewriting one would ruin the other."""
         users: dict[str, Table] = {}
         for table in tables:
             key = table.tensors[PARAMETERS].key
@@ -91,6 +92,7 @@ class Rewrite:
                 )
 
     def _strip(self, base: BundleCheckpoint, path: str) -> None:
+        """Takes the old stacks and layouts out of an embedding object."""
         graph, stored = self._graph, base.embeddings[path]
         self.removed |= {tensor.key for tensor in stored.bookkeeping}
         own = {n: c for n, c in graph.children(stored.node).items() if self._is_removed(c)}
@@ -103,39 +105,43 @@ class Rewrite:
     def _is_removed(self, node: int) -> bool:
         return self._graph.value_key(node) in self.removed
 
-    def _keep_plain(self, stack: Stack, key: str, owners: Mapping[str, Owner]) -> None:
-        """A plain tensor that is still a plain tensor keeps its key and its object."""
+    def _keep_plain(self, stack: Stack, key: str, keepers: Mapping[str, Keeper]) -> None:
+        """Rewrites a plain table and its slots at their old keys."""
         parameters, *slots = stack.matrices
         table = stack.members[0][0]
         self.table_keys[table.name] = key
         if table.source and table.source.name != table.name and not self._request.into:
-            self._request.remarks.changes.append(f"Table {table.name!r} stays at its key, {key!r}.")
+            self._request.remarks.add(KEY_STAYS(table=table.name, tensor=key))
         self._keep_key(parameters, key)
         for matrix in slots:
-            self._give_away(matrix, owners[matrix.slot], self._nodes.get(key, 0))
+            self._store_slot(matrix, keepers[matrix.slot], self._nodes.get(key, 0))
 
     def _keep_key(self, matrix: Matrix, key: str) -> None:
         self.keys[matrix] = key
         if key in self._nodes:
             self._live.add(self._nodes[key])
 
-    def _give_away(self, matrix: Matrix, owner: Owner, variable: int) -> None:
+    def _store_slot(self, matrix: Matrix, keeper: Keeper, variable: int) -> None:
         """Stores a slot of this variable where an optimizer will look for it."""
-        if not isinstance(owner, OptimizerSlot):
-            assert owner
-            self._keep_key(matrix, owner)
+        if not isinstance(keeper, OptimizerSlot):
+            assert keeper
+            self._keep_key(matrix, keeper)
             return
-        graph, node = self._graph, self._old_slots.get((variable, owner))
+        graph, node = self._graph, self._old_slots.get((variable, keeper))
         if node is None:
-            key = graphs.slot_key(graph.value_key(variable) or "", owner.optimizer_path, owner.name)
-            node = self._add_variable(key, f"{matrix.stack}/{owner.name}")
-            graph.nodes[owner.optimizer].slot_variables.add(
-                original_variable_node_id=variable, slot_name=owner.name, slot_variable_node_id=node
+            key = graphs.slot_key(
+                graph.value_key(variable) or "", keeper.optimizer_path, keeper.name
+            )
+            node = self._add_variable(key, f"{matrix.stack}/{keeper.name}")
+            graph.nodes[keeper.optimizer].slot_variables.add(
+                original_variable_node_id=variable,
+                slot_name=keeper.name,
+                slot_variable_node_id=node,
             )
         self._live.add(node)
         self.keys[matrix] = graph.value_key(node) or ""
 
-    def _add_embedding(self, path: str, stacks: Mapping[Stack, Mapping[str, Owner]]) -> None:
+    def _add_embedding(self, path: str, stacks: Mapping[Stack, Mapping[str, Keeper]]) -> None:
         layouts = [layout for stack in stacks if stack.topology for layout in stack.layouts]
         _require_storable(layouts)
         graph, node = self._graph, self._object_at(path)
@@ -143,11 +149,11 @@ class Rewrite:
             graph.link(node, graphs.EMBEDDING_SIGN, graph.add(has_values=False))
         variables = graph.link(node, graphs.VARIABLES, graph.add())
         taken = {*graph.children(node), graphs.LAYOUTS}
-        for stack, owners in stacks.items():
+        for stack, keepers in stacks.items():
             holder, members = graph.link(variables, stack.name, graph.add()), dict[str, int]()
             for matrix in stack.matrices:
-                if owner := owners.get(matrix.slot):
-                    self._give_away(matrix, owner, members[PARAMETERS])
+                if keeper := keepers.get(matrix.slot):
+                    self._store_slot(matrix, keeper, members[PARAMETERS])
                     continue
                 name = stack.name + ("" if matrix.slot == PARAMETERS else f"/{matrix.slot}")
                 if name in taken:
@@ -178,7 +184,8 @@ class Rewrite:
         return node
 
     def _add_value(self, parent: int, path: str, name: str) -> tuple[int, str]:
-        """Reuses the old node of that name, since other objects may refer to it as well."""
+        """Links a variable, and returns its node and key. It reuses the old node of that name,
+        since other objects may refer to that as well."""
         graph, node = self._graph, self._spare.get((parent, name))
         key = None if node is None else graph.value_key(node)
         if node is None or key is None:
@@ -200,19 +207,16 @@ class Rewrite:
         self.strings[graphs.GRAPH_KEY] = graph.serialize()
         self.removed.add(graphs.GRAPH_KEY)
         if base and base.graph is None:
-            loose = set(base.others)
+            loose = base.outside_stacks.keys() - self.removed
         else:
             loose = old_keys - graph.keys() - self.removed
         if loose:
-            self._request.remarks.warnings.append(
-                f"{len(loose)} tensors, such as {min(loose)!r}, belong to no object of the new "
-                "checkpoint. They are copied, and tf.train.load_variable reads them by key, but "
-                "tf.train.Checkpoint.restore will not."
-            )
+            keys = sorted(loose)
+            self._request.remarks.add(OUTSIDE_GRAPH(tensors=keys, count=len(keys), example=keys[0]))
 
 
 def _require_storable(layouts: Sequence[TableLayout]) -> None:
-    """Every layout repeats the name of its stack, which is the names of all its tables."""
+    """Raises if the layouts are too large to be read again."""
     if (size := sum(len(layout.stack) for layout in layouts)) > limits.METADATA_BYTES // 4:
         raise RefusedError(
             f"The layouts of {len(layouts):,} tables would take {format_size(size)}, because "

@@ -7,22 +7,19 @@ A name-based checkpoint has `TABLE/Adagrad` and the like.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from reshard import limits
-from reshard.containers.bundle.reader import Bundle
 from reshard.conventions.tensorflow import graph as graphs
 from reshard.conventions.tensorflow.graph import Graph
-from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
-from reshard.model.checkpoint import Table
-from reshard.model.tensor import FLOAT_DTYPES, Tensor
+from reshard.layout.optimizers import ACCUMULATORS
+from reshard.model.tensor import Tensor
 
 KERAS_NAMES = {ACCUMULATORS: "accumulator", "linears": "linear", "momenta": "m", "velocities": "v"}
 """What the legacy Keras optimizers call our slots."""
 
-_OUR_NAMES = {"accumulator": ACCUMULATORS, "accum": ACCUMULATORS, "linear": "linears"}
-_ADAM_PAIRS = (("m", "v"), ("momentum", "velocity"))
 _NAME_BASED = {
     "Adagrad": "accumulator",
     "Adam": "m",
@@ -43,105 +40,122 @@ class OptimizerSlot:
 
 
 @dataclass(frozen=True)
-class _Found:
-    key: str
-    name: str
-    optimizer_path: str
-    may_be_adam: bool = True
-    """Adamax and RMSprop use Adam's names for other quantities."""
+class KeptState:
+    """What one optimizer keeps for one variable."""
+
+    path: str
+    kind: str = ""
+    """The optimizer's name, which Keras makes from its class."""
+    variables: Sequence[Tensor] = ()
+    """The optimizer's whole list, if it keeps one."""
+    names: dict[Tensor, str] = field(default_factory=dict)
+    """The name of each piece of state. Empty if only their shape shows whose they are."""
 
 
 def plain_name(slot: str) -> str:
-    """Without the optimizer's path, which a slot bears if the table has another of its name."""
+    """Strips the optimizer's path, which a slot bears if the table has another of its name."""
     return slot.partition("@")[0]
 
 
 class OptimizerState:
-    def __init__(self, graph: Graph, bundle: Bundle, candidates: Mapping[str, Tensor]) -> None:
-        """`candidates` are the tensors that may become slots."""
+    """The state that the optimizers of a checkpoint keep, by the variable that it is for."""
+
+    def __init__(
+        self, graph: Graph, tensors: Mapping[str, Tensor], parts: Mapping[str, str]
+    ) -> None:
+        """`parts` has the variable of each tensor that is a slot of some of its partitions."""
         self.in_graph: dict[str, OptimizerSlot] = {}
         self.in_lists: dict[str, str] = {}
         """The path of the optimizer that lists each key."""
-        self._candidates = candidates
-        self._by_variable: dict[str, list[_Found]] = {}
-        self._rmsprops: set[str] = set()
-        self._read_slot_variables(graph)
-        self._read_lists(graph)
-        self._read_names(bundle.tensors)
-        for key, variable in bundle.parts.items():
-            self._by_variable.setdefault(variable, []).append(_Found(key, key, ""))
+        self._graph, self._tensors = graph, tensors
+        self._by_variable: dict[str, dict[str, KeptState]] = {}
+        self._lists: list[KeptState] = []
+        self._read_slot_variables()
+        self._read_lists()
+        self._read_names(tensors)
+        for key, variable in parts.items():
+            self._add(variable, key, key, KeptState(""))
+        self._named = {
+            tensor.key
+            for by_path in self._by_variable.values()
+            for kept in by_path.values()
+            for tensor in kept.names
+        }
+        state = self._named | self.in_lists.keys()
+        self._model_shapes = Counter(t.shape for key, t in tensors.items() if key not in state)
 
-    def attach(self, table: Table) -> Table:
-        """The table with all such state. What is not a number per cell becomes foreign state."""
-        parameters = table.tensors[PARAMETERS]
-        found = self._by_variable.get(parameters.key, [])
-        found = [slot for slot in found if slot.key in self._candidates]
-        if not found:
-            return table
-        tensors, foreign = dict(table.tensors), {}
-        for slot in found:
-            tensor, name = self._candidates[slot.key], _our_name(slot, found)
-            if name in tensors:
-                name = f"{name}@{slot.optimizer_path}"
-            if tensor.shape == parameters.shape and tensor.dtype in FLOAT_DTYPES:
-                tensors[slot.key if name in tensors else name] = tensor
-            else:
-                foreign[f"optimizer state {slot.key!r} of shape {list(tensor.shape)}"] = tensor
-        external = frozenset(tensors.keys() - table.tensors.keys())
-        return replace(table, tensors=tensors, foreign_state=foreign, external_slots=external)
+    def kept_for(self, weights: Tensor) -> list[KeptState]:
+        """Returns what each optimizer keeps for a variable, under the names of Keras 3."""
+        found = dict(self._by_variable.get(weights.key, {}))
+        if self._model_shapes[weights.shape] == 1 and weights.key not in self.in_lists:
+            for listed in self._lists:
+                alike = [each.key for each in listed.variables if each.shape == weights.shape]
+                if alike and self._named.isdisjoint(alike):
+                    found.setdefault(listed.path, listed)
+        return [_with_current_names(kept) for kept in found.values()]
 
-    def _add(self, graph: Graph, variable: int, slot: int, name: str, path: str) -> str | None:
-        variable_key, key = graph.value_key(variable), graph.value_key(slot)
-        if variable_key is None or key is None:
-            return None
-        other = graph.full_name(slot).startswith("Adamax/") or path in self._rmsprops
-        found = _Found(key, name, path, may_be_adam=not other)
-        self._by_variable.setdefault(variable_key, []).append(found)
-        return key
+    def _add(self, variable: str | None, key: str | None, name: str, optimizer: KeptState) -> None:
+        if variable and key and key in self._tensors:
+            by_path = self._by_variable.setdefault(variable, {})
+            kept = by_path.setdefault(optimizer.path, replace(optimizer, names={}))
+            kept.names[self._tensors[key]] = name
 
-    def _read_slot_variables(self, graph: Graph) -> None:
+    def _tensor(self, node: int) -> Tensor | None:
+        return self._tensors.get(self._graph.value_key(node) or "")
+
+    def _read_slot_variables(self) -> None:
+        graph = self._graph
         for node in graph.reachable():
             for slot in graph.nodes[node].slot_variables:
                 path, name = graph.path_to(node), slot.slot_name
-                nodes = slot.original_variable_node_id, slot.slot_variable_node_id
-                if key := self._add(graph, *nodes, name, path):
+                variable = graph.value_key(slot.original_variable_node_id)
+                if variable and (key := graph.value_key(slot.slot_variable_node_id)):
+                    kind = graph.full_name(slot.slot_variable_node_id).partition("/")[0]
+                    self._add(variable, key, name, KeptState(path, kind))
                     self.in_graph[key] = OptimizerSlot(node, path, name)
 
-    def _read_lists(self, graph: Graph) -> None:
-        listed: dict[int, str] = {}
+    def _read_lists(self) -> None:
+        graph, listed = self._graph, dict[int, KeptState]()
         for node in graph.reachable():
             children = graph.children(node)
             if graphs.VARIABLES in children and "_iterations" in children:
-                entries = graph.children(children[graphs.VARIABLES]).values()
-                listed |= dict.fromkeys(entries, graph.path_to(node))
-                if "_average_gradients" in children:
-                    self._rmsprops.add(graph.path_to(node))
-        by_name: dict[str, list[int]] = {}
-        for node in graph.variables().values() if listed else ():
-            if node not in listed:
-                by_name.setdefault(graph.full_name(node).replace("/", "_"), []).append(node)
-        for node, path in listed.items():
+                entries = list(graph.children(children[graphs.VARIABLES]).values())
+                kind = graph.full_name(entries[-1]).partition("/")[0] if entries else ""
+                kind = "rmsprop" if "_average_gradients" in children else kind
+                variables = list(filter(None, map(self._tensor, entries)))
+                self._lists.append(KeptState(graph.path_to(node), kind, variables))
+                listed |= dict.fromkeys(entries, self._lists[-1])
+        by_name: dict[str, list[Tensor]] = {}
+        for key, node in graph.variables().items() if listed else ():
+            if node not in listed and key in self._tensors:
+                name = graph.full_name(node).replace("/", "_")
+                by_name.setdefault(name, []).append(self._tensors[key])
+        for node, optimizer in listed.items():
+            if not (tensor := self._tensor(node)):
+                continue
+            self.in_lists[tensor.key] = optimizer.path
             readings = (pair for pair in _readings(graph.full_name(node)) if pair[0] in by_name)
             variable, name = max(readings, key=lambda pair: len(pair[0]), default=(None, ""))
-            # Where two variables have one name, the file does not prove whose the state is.
             owners = by_name[variable] if variable else []
-            if len(owners) == 1 and (key := self._add(graph, owners[0], node, name, path)):
-                self.in_lists[key] = path
+            if len(owners) > 1:
+                owners = [owner for owner in owners if owner.shape == tensor.shape]
+            # Where two variables have one name and shape, the file does not prove whose it is.
+            if len(owners) == 1:
+                self._add(owners[0].key, tensor.key, name, optimizer)
 
     def _read_names(self, keys: Collection[str]) -> None:
-        """The key of such a slot is its variable's, after the optimizer's scope if it had one."""
+        """Finds the slots whose key is their variable's, after the optimizer's scope if any."""
         for key in keys:
             *parts, suffix = key.split("/", limits.NESTING)
             for cut in range(len(parts) if suffix in _NAME_BASED else 0):
                 if (variable := "/".join(parts[cut:])) in keys:
-                    optimizer = "/".join([*parts[:cut], suffix.removesuffix("_1")])
-                    found = _Found(key, _NAME_BASED[suffix], optimizer)
-                    self._by_variable.setdefault(variable, []).append(found)
+                    path = "/".join([*parts[:cut], suffix.removesuffix("_1")])
+                    self._add(variable, key, _NAME_BASED[suffix], KeptState(path))
                     break
 
 
 def _readings(full_name: str) -> Iterator[tuple[str, str]]:
-    """Each way to read an entry's name as a variable's, with "_" for "/", and a slot's.
+    """Yields each way to split an entry's name into a variable's, with "_" for "/", and a slot's.
 
     Keras 2 writes `Adam/m/layer/embeddings`, and Keras 3 `adam/layer_embeddings_momentum`.
     """
@@ -153,9 +167,12 @@ def _readings(full_name: str) -> Iterator[tuple[str, str]]:
         yield "_".join(words[:cut]), "_".join(words[cut:])
 
 
-def _our_name(slot: _Found, all_slots: Sequence[_Found]) -> str:
-    beside = {other.name for other in all_slots if other.optimizer_path == slot.optimizer_path}
-    for pair in _ADAM_PAIRS:
-        if slot.name in pair and beside >= set(pair) and slot.may_be_adam:
-            return "momenta" if slot.name == pair[0] else "velocities"
-    return _OUR_NAMES.get(slot.name, slot.name)
+def _with_current_names(kept: KeptState) -> KeptState:
+    """Replaces the short names that older optimizers give their state by those of Keras 3."""
+    current, kind = {"accum": "accumulator"}, kept.kind.lower()
+    if kind.startswith("adafactor"):
+        current["v"] = "velocity"
+    # Adamax uses Adam's two names for other quantities.
+    elif {"m", "v"} <= set(kept.names.values()) and not kind.startswith("adamax"):
+        current |= {"m": "momentum", "v": "velocity"}
+    return replace(kept, names={t: current.get(name, name) for t, name in kept.names.items()})

@@ -22,7 +22,7 @@ class TensorFlow(Format):
     zero_accumulators = False
 
     def recognizes(self, path: str) -> bool:
-        return paths.resolve(path) is not None
+        return paths.find_prefix(path) is not None
 
     def read(self, path: str, options: ReadOptions) -> Checkpoint:
         return reader.read(path, options)

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from reshard.containers.bundle import encoding, sstable
 from reshard.containers.bundle import reader as bundle
 from reshard.errors import RefusedError
-from reshard.formats.tensorflow.reader import BundleCheckpoint
 from reshard.model.output import (
     Checksums,
     Copy,
+    NewTensor,
     OutputFile,
     Part,
     Rows,
-    WriteRequest,
     deal_by_core,
     size_of,
 )
-from reshard.model.target import Matrix, Stack
+from reshard.model.target import Matrix
 from reshard.protos.bundle_pb2 import BundleEntry, BundleHeader
 from reshard.units import MIB
 
-_MANY_CORES = 256
 _MOST_LOCAL_FILES = 16
 _LOCAL_FILE_BYTES = 32 * MIB
 _COPIES_PER_OBJECT_BYTES = 256 * MIB
@@ -33,34 +31,43 @@ Keyed = tuple[bytes, Part]
 """A part, and the index key of its entry."""
 
 
-class Changes(Protocol):
-    """How a bundle differs from its base."""
+@dataclass(frozen=True, kw_only=True)
+class BundleContents:
+    """What a new bundle holds: all of `base` that is not `removed`, and the new tensors."""
 
-    keys: dict[Matrix, str]
-    strings: dict[str, bytes]
-    removed: set[str]
+    base: bundle.Bundle | None
+    removed: Container[str]
+    matrices: Mapping[Matrix, str]
+    """The key of each matrix, which is stored in slices."""
+    by_device: Container[Matrix]
+    """The matrices that get one slice for each device even where files are streamed."""
+    tensors: Mapping[str, NewTensor]
+    strings: Mapping[str, bytes]
+    history: str | None
 
 
-class DataFiles:
+class BundleWriter:
     def __init__(
-        self, prefix: str, changes: Changes, request: WriteRequest, count_in_use: int | None = None
+        self, prefix: str, contents: BundleContents, streaming: bool, count_in_use: int | None
     ) -> None:
-        base = request.base
-        assert base is None or isinstance(base, BundleCheckpoint)
+        """`count_in_use` is the number of data files of a bundle that is at `prefix` already."""
         self._entries: dict[bytes, BundleEntry] = {}
-        loose = [self._add_string(key, value) for key, value in changes.strings.items()]
-        loose += self._carry_over(base, changes.removed, request) if base else []
-        self._contents = self._lay_out(changes.keys, loose, request)
+        self._unsummed: set[bytes] = set()
+        self._history = contents.history
+        unsliced = [self._add_string(key, value) for key, value in contents.strings.items()]
+        unsliced += self._carry_over(contents.base, contents.removed) if contents.base else []
+        unsliced += [self._add_tensor(key, tensor) for key, tensor in contents.tensors.items()]
+        self._contents = self._lay_out(contents, unsliced, streaming)
         # Data files are named by their count. With another, the old checkpoint stays whole.
         if len(self._contents) == count_in_use:
             self._contents.append([])
         self.files = [
             OutputFile(
                 bundle.data_path(prefix, shard, len(self._contents)),
-                [part for _, part in contents],
+                [part for _, part in parts],
                 "crc32c",
             )
-            for shard, contents in enumerate(self._contents)
+            for shard, parts in enumerate(self._contents)
         ]
 
     def _new_entry(self, key: bytes, dtype: int, shape: Sequence[int]) -> BundleEntry:
@@ -78,33 +85,37 @@ class DataFiles:
         self._new_entry(bundle.index_key(key), bundle.STRING, ()).crc32c = encoding.mask(checksum)
         return bundle.index_key(key), stored
 
-    def _carry_over(
-        self, base: BundleCheckpoint, removed: set[str], request: WriteRequest
-    ) -> list[Keyed]:
-        stored, copies = base.bundle, []
-        kept = [key for key in stored.tensors if key not in removed]
-        for name in kept:
-            for key in stored.entry_keys(name):
-                self._new_entry(key, 0, ()).CopyFrom(stored.entries[key])
-                if key in stored.extents:
-                    copies.append((key, Copy(stored.extents[key])))
-        if iterators := [key for key in kept if "/.ATTRIBUTES/ITERATOR" in key]:
-            request.remarks.warnings.append(
-                f"Saved input iterators, such as {iterators[0]!r}, are copied as they are. They "
-                "may not fit a job with another number of hosts or another batch size."
-            )
-        return list(copies)
+    def _add_tensor(self, key: str, tensor: NewTensor) -> Keyed:
+        if tensor.dtype not in bundle.DTYPE_NUMBERS:
+            raise RefusedError(f"TensorFlow cannot store {key!r} as {tensor.dtype}.")
+        name = bundle.index_key(key)
+        self._new_entry(name, bundle.DTYPE_NUMBERS[tensor.dtype], tensor.shape)
+        # Strings and variants have checksums of their own kind, which only their source can give.
+        stored = tensor.data.extent.checksum if isinstance(tensor.data, Copy) else None
+        if stored and stored.framed and stored.value is not None:
+            self._entries[name].crc32c = encoding.mask(stored.value)
+        else:
+            self._unsummed.add(name)
+        return name, tensor.data
+
+    def _carry_over(self, base: bundle.Bundle, removed: Container[str]) -> list[Keyed]:
+        keys = [
+            key for name in base.tensors if name not in removed for key in base.entry_keys(name)
+        ]
+        for key in keys:
+            self._new_entry(key, 0, ()).CopyFrom(base.entries[key])
+        return [(key, Copy(base.extents[key])) for key in keys if key in base.extents]
 
     def _lay_out(
-        self, keys: Mapping[Matrix, str], loose: list[Keyed], request: WriteRequest
+        self, contents: BundleContents, unsliced: list[Keyed], streaming: bool
     ) -> list[list[Keyed]]:
-        matrices, streaming = list(keys), request.streaming
+        """Returns the parts of each data file."""
+        keys, matrices = contents.matrices, list(contents.matrices)
         if streaming:
             # TensorFlow restores float16 only from a tensor that is stored in one piece.
             whole = any(matrix.dtype == "float16" for matrix in matrices)
             filled = [matrix for matrix in matrices if matrix.nbytes]
-            by_device = {m for s in request.stacks if _wants_device_slices(s) for m in s.matrices}
-            dealt = list(deal_by_core(filled, whole, by_device))
+            dealt = list(deal_by_core(filled, whole, contents.by_device))
             dealt += [[*_device_slices(matrix)] for matrix in matrices if not matrix.nbytes]
         else:
             dealt = _deal_by_device(matrices)
@@ -115,9 +126,9 @@ class DataFiles:
             for parts in dealt
         ]
         if not streaming:
-            return [files[0] + loose, *files[1:]]
-        ends = itertools.accumulate(size_of(part) for _, part in loose)
-        batches = itertools.groupby(loose, lambda _: next(ends) // _COPIES_PER_OBJECT_BYTES)
+            return [files[0] + unsliced, *files[1:]]
+        ends = itertools.accumulate(size_of(part) for _, part in unsliced)
+        batches = itertools.groupby(unsliced, lambda _: next(ends) // _COPIES_PER_OBJECT_BYTES)
         return files + [list(batch) for _, batch in batches]
 
     def _add_rows(self, name: bytes, rows: Rows) -> Keyed:
@@ -133,32 +144,22 @@ class DataFiles:
         return key, rows
 
     def index(self, checksums: Checksums) -> bytes:
-        """The index file, once the data files are written."""
+        """Returns the index file, once the data files are written."""
         for shard, file in enumerate(self.files):
             for index, (key, part) in enumerate(self._contents[shard]):
                 entry = self._entries[key]
                 entry.shard_id, entry.offset, entry.size = shard, file.offsets[index], size_of(part)
-                if isinstance(part, Rows):
+                if isinstance(part, Rows) or key in self._unsummed:
                     entry.crc32c = encoding.mask(checksums(file, index))
         header = BundleHeader(num_shards=len(self.files), version={"producer": bundle.VERSION})
+        if self._history:
+            header.reshard_history = self._history.encode("utf-8", "surrogateescape")
         items = {key: entry.SerializeToString() for key, entry in self._entries.items()}
         return sstable.serialize({b"": header.SerializeToString(), **items})
 
 
-def _wants_device_slices(stack: Stack) -> bool:
-    """TensorFlow restores those fastest, but streaming them may take another pass over the rows."""
-    topology = stack.topology
-    if topology is None:
-        return False
-    # With other slices, a restore takes time in proportion to devices x slices.
-    if topology.cores > _MANY_CORES:
-        return True
-    sources = (table.source.layout for table, _ in stack.members if table.source)
-    return all(source.cores % topology.cores_per_device == 0 for source in sources)
-
-
 def _deal_by_device(matrices: Sequence[Matrix]) -> list[list[Rows]]:
-    """A slice per device, as TensorFlow has it, over several files: writes to one take turns."""
+    """Deals a slice for each device over several files, since writes to one file take turns."""
     pieces = [rows for matrix in matrices for rows in _device_slices(matrix)]
     total = sum(rows.size for rows in pieces)
     count = max(1, min(_MOST_LOCAL_FILES, len(pieces), total // _LOCAL_FILE_BYTES))
