@@ -11,14 +11,15 @@ from reshard.errors import DamagedError
 from reshard.model.tensor import Chunk, Extent, Tensor
 
 T = TypeVar("T")
+_MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 @contextlib.contextmanager
 def parsing(path: str, kind: str) -> Iterator[None]:
-    """Turns whatever a value of the wrong form sets off into one message."""
+    """Turns any error that a value of the wrong form causes into a DamagedError."""
     try:
         yield
-    except (LookupError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
+    except _MALFORMED as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise DamagedError(
             f"{path} is damaged, or is not {kind}: {cause[:300].rstrip('.')}. "
@@ -33,7 +34,7 @@ def expect(value: object, kind: type[T]) -> T:
 
 
 def text(value: object) -> str:
-    """A string that can be printed and used as a path, as one with lone surrogates cannot."""
+    """Returns a string. Raises if it has lone surrogates, which no path or message can hold."""
     return expect(value, str).encode().decode()
 
 
@@ -74,5 +75,5 @@ def objects(value: object) -> Iterator[dict[str, Any]]:
 
 
 def opaque(key: str, extent: Extent, dtype: str = "bytes") -> Tensor:
-    """Bytes that are only ever copied and compared."""
+    """Returns a tensor of bytes that are only ever copied and compared."""
     return Tensor.of(key, dtype, 0, (), [Chunk((), (), extent)])

@@ -15,12 +15,14 @@ from reshard.containers import zip as zips
 from reshard.containers.hdf5 import ARCHIVE, INDEX, SUFFIXES, WEIGHTS
 from reshard.containers.hdf5.reader import read_hdf5
 from reshard.containers.hdf5.tree import VARS, Tree, layer_of, variable_path
+from reshard.containers.model_folders import refuse_lfs_pointer
 from reshard.containers.parsing import expect, json_object, parsing, text
 from reshard.engine.reader import Reader, flat
 from reshard.errors import DamagedError, RefusedError
 from reshard.model.output import Copy
 from reshard.model.tensor import Array, Extent, Tensor, numpy_dtype
 from reshard.storage.base import FileInfo
+from reshard.units import KIB
 
 MODEL_WEIGHTS, CONFIG, METADATA = f"model{WEIGHTS}", "config.json", "metadata.json"
 ASSETS = "assets/"
@@ -111,9 +113,16 @@ def _index_of(path: str) -> str | None:
     return index if listed else None
 
 
+def _whole_file(path: str, files: Mapping[str, FileInfo]) -> Extent:
+    # Only a tiny file can be a pointer, so no other costs a further request.
+    if files[path].size < KIB:
+        refuse_lfs_pointer(path, storage.read_file(path))
+    return Extent(path, 0, files[path].size)
+
+
 def _open_file(path: str) -> ModelFiles:
     files = paths.require_files([path])
-    stored = ModelFiles(path, files, *read_hdf5(Extent(path, 0, files[path].size)))
+    stored = ModelFiles(path, files, *read_hdf5(_whole_file(path, files)))
     shard = SHARD.fullmatch(path)
     # Only a set's first shard holds the model's own group, and epochs are counted from 1.
     if shard and (not int(shard["number"]) or VARS not in stored.tree.groups):
@@ -137,7 +146,7 @@ def _open_file(path: str) -> ModelFiles:
 def _open_archive(path: str) -> ModelFiles:
     files = paths.require_files([path])
     kind, advice = "a Keras archive", "Unzip it into a folder, and name that."
-    archive = zips.open_zip(Extent(path, 0, files[path].size), kind, advice)
+    archive = zips.open_zip(_whole_file(path, files), kind, advice)
     with parsing(path, kind):
         members = dict(archive.members)
         weights, config = members.pop(MODEL_WEIGHTS), archive.read(CONFIG)
@@ -148,10 +157,10 @@ def _open_archive(path: str) -> ModelFiles:
 def _read_index(index: str) -> dict[str, set[str]]:
     """Returns the groups that have variables in each shard."""
     groups: dict[str, set[str]] = {}
+    data = storage.read_file(index)
+    refuse_lfs_pointer(index, data)
     with parsing(index, "the index of a sharded set of weights"):
-        for group, names in expect(
-            json_object(storage.read_file(index))["weight_map"], dict
-        ).items():
+        for group, names in expect(json_object(data)["weight_map"], dict).items():
             for name in names if isinstance(names, list) else [names]:
                 groups.setdefault(text(name), set()).add(group.strip("/"))
     return groups
@@ -164,7 +173,7 @@ def _open_set(index: str) -> ModelFiles:
     places = {storage.inside(folder, name): groups for name, groups in sorted(listed.items())}
     stored = ModelFiles(index, paths.require_files([index, *places]), Tree(), {})
     for place, groups in places.items():
-        tree, tensors = read_hdf5(Extent(place, 0, stored.files[place].size))
+        tree, tensors = read_hdf5(_whole_file(place, stored.files))
         held = {posixpath.dirname(path) for path in tensors}
         if held != groups or not stored.tensors.keys().isdisjoint(tensors):
             raise DamagedError(

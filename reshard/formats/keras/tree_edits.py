@@ -181,7 +181,8 @@ class TreeEditor:
 
     def _matrices(self, layer: str, stacks: Sequence[Stack]) -> list[Dataset]:
         """Returns the stacks and their slots in the order of the layer's list, and notes them."""
-        if "{table}" in (self._request.key or "") and not self._base:
+        templates = (self._request.key_for(t.name) or "" for stack in stacks for t in stack.layouts)
+        if not self._base and any("{table}" in template for template in templates):
             raise RefusedError("--key with {table} is for --to unsharded: one layer holds stacks.")
         found = []
         for stack in sorted(stacks, key=lambda stack: min(table.name for table in stack.layouts)):

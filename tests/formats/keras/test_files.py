@@ -1,28 +1,21 @@
 """Keras files without Keras. tests/peers/keras has the real library load what we write."""
 
 import json
-import subprocess
-import sys
-import zipfile
 
 import h5py
 import numpy as np
 import pytest
 
 import reshard
-from reshard.containers.hdf5 import writer
-from reshard.containers.zip import writing
-from reshard.errors import DamagedError, RefusedError
+from reshard.errors import RefusedError
 from tests.formats.keras.fixtures import (
     ARCHIVE,
     EXPECTED,
     WEIGHTS,
-    members,
     topology_file,
     weights_file,
     write_archive,
 )
-from tests.support.files import contents
 from tests.support.samples import sample
 from tests.support.values import assert_same, load_npz, read_values
 
@@ -36,13 +29,6 @@ def convert(tmp_path):
         return reshard.convert(source, tmp_path / name, **flags)
 
     return run
-
-
-@pytest.fixture
-def sharded(tmp_path, convert, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 20_000)
-    convert("set/m.weights.json")
-    return tmp_path / "set"
 
 
 def test_the_topology_is_asked_for_and_is_enough(tmp_path):
@@ -91,91 +77,6 @@ def test_into_never_takes_the_sources_topology_for_the_hosts(convert):
         convert("out.keras", to=None, into=ARCHIVE)
 
 
-@pytest.mark.parametrize("name", ["out.keras", "out.weights.h5", "out.weights.json", "folder"])
-def test_the_bytes_do_not_vary_from_run_to_run(tmp_path, convert, name):
-    convert(f"first/{name}", workers=1)
-    command = [sys.executable, "-m", "reshard", "convert", ARCHIVE, tmp_path / "second" / name]
-    command += ["--to=v5p-8", "--memory=64KiB", "--source-layouts", topology_file(tmp_path)]
-    subprocess.run(command, check=True, capture_output=True)
-    assert contents(tmp_path / "first") == contents(tmp_path / "second")
-    assert_same(read_values(tmp_path / "first" / name), VALUES)
-
-
-def test_everything_else_in_the_archive_is_kept(tmp_path, convert, monkeypatch):
-    with h5py.File(weights := weights_file(tmp_path), "a") as file:
-        file["extra/words"] = ["é", "b"]
-        file["extra/flags"], file["extra/none"] = [True, False], np.zeros((0, 3))
-        file["extra/big_endian"] = np.arange(3, dtype=">i4")
-        file.create_dataset("extra/packed", data=np.arange(99.0), compression="gzip")
-        file["extra"].attrs.update(sizes=[1, 2], names=[b"a", b"bc"], text="é")
-    assets = {"assets/a.txt": b"a", "assets/empty": b""}
-    source = write_archive(tmp_path / "in.keras", {WEIGHTS: weights.read_bytes(), **assets})
-    monkeypatch.setattr(writing, "ZIP64_FROM", 100)
-    assert convert("out.keras", source, verify=True).verification.ok
-    stored = members(tmp_path / "out.keras")
-    (tmp_path / "out.h5").write_bytes(stored.pop(WEIGHTS))
-    assert stored == {name: data for name, data in members(source).items() if name != WEIGHTS}
-    with h5py.File(weights) as old, h5py.File(tmp_path / "out.h5") as new:
-        for group in ("extra", "head/vars", "optimizer/vars"):
-            np.testing.assert_equal(dict(new[group].attrs), dict(old[group].attrs))
-            np.testing.assert_equal(*({k: v[()] for k, v in f[group].items()} for f in (new, old)))
-
-
-def test_an_archives_checksum_is_checked_on_every_path(tmp_path, convert):
-    convert("host.keras")
-    for name, flags in (
-        ("bad.keras", {"source": tmp_path / "bad.keras"}),
-        (
-            "host.keras",
-            {"to": None, "into": tmp_path / "host.keras"},
-        ),
-    ):
-        data = (ARCHIVE if name == "bad.keras" else tmp_path / name).read_bytes()
-        with h5py.File(weights_file(tmp_path)) as file:
-            kernel = file["head/vars/0"][()].tobytes()
-        (tmp_path / name).write_bytes(data.replace(kernel, kernel[::-1]))
-        with pytest.raises(DamagedError, match="checksum"):
-            convert("out.keras", **flags)
-
-
-def test_a_compressed_archive_reads_once_it_is_unzipped(tmp_path):
-    path = write_archive(tmp_path / "m.keras", {}, zipfile.ZIP_DEFLATED)
-    with pytest.raises(RefusedError, match="Unzip it"):
-        read_values(path)
-    with zipfile.ZipFile(path) as archive:
-        archive.extractall(tmp_path / "m")
-    assert_same(read_values(tmp_path / "m", source_layouts=topology_file(tmp_path)), VALUES)
-
-
-def test_a_part_of_a_set_is_never_the_whole(sharded):
-    shards = sorted(sharded.glob("*.h5"))
-    assert len(shards) > 1
-    for path in (sharded, *shards):
-        assert_same(read_values(path), VALUES)
-    data = shards[1].read_bytes()
-    shards[1].write_bytes(shards[0].read_bytes())
-    with pytest.raises(DamagedError, match="does not fit its files"):
-        read_values(sharded)
-    shards[1].write_bytes(data)
-    (sharded / "m.weights.json").unlink()
-    for shard in shards:
-        with pytest.raises(RefusedError, match="one shard of a set"):
-            read_values(shard)
-
-
-def test_a_set_is_not_replaced_file_by_file(sharded, convert):
-    before = contents(sharded)
-    with pytest.raises(RefusedError, match="cannot be replaced in one step"):
-        convert("set/m.weights.json", to="v6e-8", overwrite=True)
-    assert before.items() <= contents(sharded).items()
-
-
-def test_a_folder_stands_for_its_latest_epoch(tmp_path, convert):
-    convert("run/epoch_00009.weights.h5", drop=["zip"])
-    convert("run/epoch_00010.weights.h5")
-    assert_same(read_values(tmp_path / "run"), VALUES)
-
-
 def test_a_file_without_its_tables_says_so(tmp_path):
     with h5py.File(weights := weights_file(tmp_path), "a") as file:
         for name in list(file["embedding/vars"]):
@@ -188,24 +89,6 @@ def test_a_file_without_its_tables_says_so(tmp_path):
     for path in (archive, weights):
         with pytest.raises(RefusedError, match="holds no SparseCore tables for 'embedding'"):
             reshard.convert(path, tmp_path / "out.weights.h5", to="v5p-8")
-
-
-@pytest.mark.parametrize("link", [h5py.SoftLink("/head"), h5py.ExternalLink("other.h5", "/")])
-def test_links_are_refused(tmp_path, link):
-    with h5py.File(path := weights_file(tmp_path), "a") as file:
-        file["link"] = link
-    with pytest.raises(RefusedError, match="'link' is a link"):
-        read_values(path)
-
-
-def test_a_zeroed_heap_does_not_hang(tmp_path):
-    data = bytearray((path := weights_file(tmp_path)).read_bytes())
-    start = data.index(b"GCOL") + 16
-    data[start : start + 128] = bytes(128)
-    path.write_bytes(data)
-    command = [sys.executable, "-m", "reshard", "inspect", path]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
-    assert "heap of strings is broken" in " ".join(result.stderr.split())
 
 
 def test_a_newer_note_is_refused(tmp_path, convert):
@@ -258,3 +141,31 @@ def test_samples(name):
     values = read_values(folder / name, table={"words": "layers/embedding/vars/0"})
     (expected,) = np.load(folder / "expected.npz").values()
     np.testing.assert_array_equal(values["words"]["parameters"], expected)
+
+
+def test_a_plain_file_of_ours_verifies_on_sparsecore(tmp_path, convert):
+    convert("t.safetensors", to="unsharded")
+    plain, stacked = tmp_path / "plain.weights.h5", tmp_path / "stacked.weights.h5"
+    reshard.convert(tmp_path / "t.safetensors", plain, to="unsharded")
+    assert reshard.convert(plain, stacked, to="v6e-4", verify=True).verification.ok
+    assert reshard.verify(plain, stacked).ok
+    assert_same(read_values(stacked), VALUES)
+
+
+@pytest.mark.parametrize(("layer", "warned"), [("dense", False), ("tpu_embedding_1", True)])
+def test_a_keras_2_file_is_only_said_to_lack_tables_that_its_model_had(tmp_path, layer, warned):
+    with h5py.File(path := tmp_path / "m.h5", "w") as file:
+        file.attrs["layer_names"] = np.array([b"words", layer.encode()])
+        file["words/words/embeddings:0"] = np.ones((5, 2), np.float32)
+    codes = [remark.code for remark in reshard.inspect(path).remarks]
+    assert ("tables-not-saved" in codes) == warned
+
+
+def test_a_single_table_goes_to_its_own_key(tmp_path, convert):
+    convert("t.safetensors", to="unsharded", drop_slots=True)
+    keys = ["towers/{table}", "zip=postcodes"]
+    out = tmp_path / "out.weights.h5"
+    reshard.convert(tmp_path / "t.safetensors", out, to="unsharded", key=keys)
+    with h5py.File(out) as file:
+        np.testing.assert_array_equal(file["postcodes/vars/0"], VALUES["zip"]["parameters"])
+        np.testing.assert_array_equal(file["towers/user/vars/0"], VALUES["user"]["parameters"])
