@@ -18,11 +18,13 @@ from reshard.api.reports import Conversion, StackSummary, summarize_stacks
 from reshard.api.verification import compare_result, holds_result
 from reshard.engine import publish
 from reshard.errors import RefusedError, StorageError
-from reshard.model.output import Output, Rows, WriteRequest
+from reshard.model.output import Output, Rows, VocabularyChange, WriteRequest
 from reshard.model.target import Stack
 from reshard.plan.build import build_plan
 from reshard.remarks import Remark
 from reshard.remarks.core import log_warnings
+from reshard.resolve import history
+from reshard.resolve.assets import new_assets, require_matching_assets
 from reshard.resolve.init_mean import with_means
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
@@ -61,9 +63,11 @@ def convert(
     layouts: PathLike | None = None,
     key: Pairs[str] = None,
     with_dense: bool = False,
+    asset: Pairs[PathLike] = None,
     drop: Strings = None,
     row_map: Pairs[Any] = None,
     vocab: Pairs[tuple[PathLike, PathLike] | str] = None,
+    vocab_format: str | None = None,
     reserved: Pairs[Count] = None,
     resize: Pairs[Count] = None,
     widen: Pairs[Count] = None,
@@ -115,6 +119,8 @@ def convert(
         only, drop: Tables to take, as names or patterns, and tables to leave out.
         row_map: {table: array or .npy file}. New row i is old row map[i], and -1 is a fresh row.
         vocab: {table: (old file, new file)}. Rows follow their tokens.
+        vocab_format: "lines", "count-token" or "token-count", or two of them as "OLD,NEW".
+        asset: {name: file}, to replace these files of a SavedModel's assets.
         reserved: {table: rows} that come before the first token.
         resize, widen, rename, add: {table: rows}, {table: width}, {old: new} and {table: shape}.
         expand_rowwise: Row-wise Adagrad state becomes a full accumulator.
@@ -212,7 +218,19 @@ def resolve_conversion(src: PathLike, request: Request) -> Target:
 
 
 def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
+    """Asks the target's format for the files of the result."""
     destination = storage.normalize(dst)
+    refreshes = history.refreshes(target.selected, request.edits)
+    histories = history.table_histories(target.tables, target.source, target.base, refreshes)
+    note = history.extended(target.source, target.base, histories.values(), target.remarks)
+    assets = new_assets(target.base, request.assets, target.tables, refreshes, target.remarks)
+    if request.into and target.base:
+        require_matching_assets(target.base, assets, histories, target.remarks)
+    vocabularies = [
+        VocabularyChange(table.name, refresh.old.tokens, refresh.new.tokens)
+        for table in target.written
+        if table.source and (refresh := refreshes.get(table.source))
+    ]
     return target.format.write(
         WriteRequest(
             destination=destination,
@@ -225,6 +243,9 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
             remarks=target.remarks,
             removed=target.removed,
             put={move.key: move.new_tensor for move in target.followers},
+            history=note.serialize(),
+            assets=assets,
+            vocabularies=vocabularies,
             key=request.key,
             table_keys=request.table_keys,
             step=target.step,
@@ -264,7 +285,10 @@ def _inputs(target: Target, request: Request) -> dict[str, FileInfo]:
 
 def _consulted(target: Target, request: Request) -> list[str]:
     """The files that only gave layouts or vocabularies."""
-    files = [path for pair in request.edits.vocab.values() for path in (pair.old, pair.new)]
+    files = [
+        path for pair in request.edits.vocab.values() for path in (pair.old.name, pair.new.name)
+    ]
+    files += [extent.file_name for extent in request.assets.values()]
     files += [request.layouts.origin] if request.layouts else []
     return [*files, *(target.like.files if target.like else ())]
 

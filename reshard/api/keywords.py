@@ -20,11 +20,14 @@ from reshard.layout.table import Shape
 from reshard.layout.topology import Topology, parse_slice
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.target import StackingHints
+from reshard.model.tensor import Extent
 from reshard.remarks import catalogue
-from reshard.resolve.request import EDIT_FLAGS, Edits, GivenLayouts, Request, Running, Vocabularies
+from reshard.resolve.request import EDIT_FLAGS, Edits, GivenLayouts, Request, Running
 from reshard.resolve.row_maps import open_row_map
 from reshard.resolve.sources import read_layouts_file, read_spec
 from reshard.units import KIB, MIB, format_size, parse_count, parse_size
+from reshard.vocabulary.files import FORMATS, LINES, Vocabulary
+from reshard.vocabulary.matching import Refresh
 
 Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
@@ -97,6 +100,7 @@ def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMO
         format=_format(given),
         key=key,
         table_keys=table_keys,
+        assets=_assets(given.get("asset")),
         stacking=_stacking(given),
         ids=storage.normalize(given["ids"]) if "ids" in given else None,
         headroom=_headroom(str(given.get("headroom", "25%"))),
@@ -303,19 +307,43 @@ def _edits(given: Mapping[str, Any]) -> Edits:
     )
 
 
-def _vocabularies(given: Mapping[str, Any]) -> dict[str, Vocabularies]:
+def _vocabularies(given: Mapping[str, Any]) -> dict[str, Refresh]:
     files = _pairs(given.get("vocab"), "--vocab T=OLD,NEW")
     reserved = _pairs(given.get("reserved"), "--reserved T=N", at_last_equals=True)
-    for name in reserved.keys() - files.keys():
-        raise RefusedError(f"--reserved {name} goes with --vocab {name}=OLD,NEW.")
+    if strays := sorted(reserved.keys() - files.keys()):
+        raise RefusedError(f"--reserved {strays[0]} goes with --vocab {strays[0]}=OLD,NEW.")
+    layouts = _vocabulary_formats(given.get("vocab_format", LINES))
     found = {}
     for name, pair in files.items():
         paths = pair.split(",") if isinstance(pair, str) else list(pair)
         if len(paths) != 2:
             raise RefusedError(f"--vocab {name}: {pair!r} is not two files, as in old.txt,new.txt.")
+        old, new = map(Vocabulary, map(storage.normalize, paths), layouts)
         rows = parse_count(reserved[name], f"--reserved {name}", 0) if name in reserved else None
-        found[name] = Vocabularies(storage.normalize(paths[0]), storage.normalize(paths[1]), rows)
+        found[name] = Refresh(old, new, rows, format_is_given="vocab_format" in given)
     return found
+
+
+def _vocabulary_formats(text: str) -> tuple[str, str]:
+    """Returns the format of the old files and that of the new, which `text` may give apart."""
+    old, _, new = text.lower().replace("_", "-").replace(" ", "").partition(",")
+    for name in (old, new or old):
+        if name not in FORMATS:
+            raise RefusedError(
+                f"--vocab-format: unknown format {name!r}. {suggestion(name, FORMATS)}"
+            )
+    return old, new or old
+
+
+def _assets(value: Pairs[storage.PathLike]) -> dict[str, Extent]:
+    assets = {}
+    for name, given in _pairs(value, "--asset NAME=FILE").items():
+        path = storage.normalize(given)
+        info = storage.stat(path)
+        if info is None:
+            raise RefusedError(f"--asset {name}: there is no file at {path}.")
+        assets[name.removeprefix("assets/")] = Extent(path, 0, info.size)
+    return assets
 
 
 def _shape(shape: tuple[Count, Count] | str, flag: str) -> Shape:

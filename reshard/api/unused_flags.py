@@ -34,6 +34,7 @@ def for_target(request: Request, target: Target) -> Reasons:
     host = target.base if request.into else target.like
     return {
         **for_source(target.source),
+        "--vocab-format": not request.edits.vocab and "there is no --vocab",
         "--init": not kinds and "no table gets new rows",
         "--expand-rowwise": not expands and "no row-wise Adagrad state is expanded",
         "--seed": kinds <= {"constant", "row"} and "no row gets random values",

@@ -85,6 +85,8 @@ GROUPS = {
         _many("--drop", "T", "leave a table out"),
         _many("--row-map", "T=FILE.npy", "new row i is old row map[i]; -1 is a fresh row"),
         _many("--vocab", "T=OLD,NEW", "rows follow their tokens, one on each line"),
+        _one("--vocab-format", "NAME", "lines, count-token or token-count; or two, as OLD,NEW"),
+        _many("--asset", "NAME=FILE", "replace this file of a SavedModel's assets/"),
         _many("--reserved", "T=N", "N rows (mask, OOV) precede the first token"),
         _many("--resize", "T=ROWS", "grow a table, or cut its last rows"),
         _many("--widen", "T=WIDTH", "add columns, filled by --init"),

@@ -17,7 +17,7 @@ from reshard.engine.checksums import Share
 from reshard.engine.tasks import Outcome
 from reshard.errors import RefusedError
 
-VERSION = 2
+VERSION = 3
 _HEADER = "run.json"
 _START_OVER = "Run without --resume to start over."
 

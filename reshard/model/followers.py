@@ -43,6 +43,8 @@ class Follower:
     sharded by columns does.
     """
     initial: float = 0.0
+    may_stay_behind: bool = False
+    """Whether the table can leave its checkpoint without it, and with no flag that says so."""
 
     def __str__(self) -> str:
         return f"{self.role.value} {self.tensor.key!r}"

@@ -60,3 +60,20 @@ NO_MEAN_OF_TABLE = warning(
     "--init mean.",
 )
 LEFT_BEHIND = change("left-behind", "Left behind, in the source only: {names}.")
+
+EDIT_CODES = {
+    kind.code
+    for kind in (
+        TABLE_DROPPED,
+        TABLE_ADDED,
+        TABLE_RENAMED,
+        ROWS_ADDED,
+        ROWS_DROPPED,
+        ROWS_MAPPED,
+        WIDENED,
+        CAST,
+        SLOT_DROPPED,
+        SLOT_ADDED,
+    )
+}
+"""Those that a result's history lists."""

@@ -29,6 +29,11 @@ STATE_LEFT_BEHIND = warning(
     "Table {table} has no slots, and {tensors} is left behind. If that is its optimizer state, "
     "name it with --slot {label}:SLOT=KEY, or do without it with --drop-slots.",
 )
+STATE_STAYS = warning(
+    "state-left-behind",
+    "Table {table} leaves its optimizer state {tensors} behind, since the target has no place for "
+    "it.",
+)
 SAME_SHAPE = warning(
     "may-follow",
     "The rows of table {tables} move, but not those of {tensors}, with as many rows. If that is "

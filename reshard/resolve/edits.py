@@ -8,12 +8,14 @@ from dataclasses import replace
 from reshard import limits
 from reshard.errors import RefusedError, listing
 from reshard.layout.table import Shape
-from reshard.model.checkpoint import DEFAULT_EMBEDDING, Table
+from reshard.model.checkpoint import DEFAULT_EMBEDDING, Checkpoint, Table
 from reshard.model.names import Names, expand_stars
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Tensor
+from reshard.remarks import Remarks
+from reshard.resolve.history import check_edits
 from reshard.resolve.request import Edits
-from reshard.resolve.vocabulary import map_vocabulary
+from reshard.vocabulary.matching import map_vocabulary
 
 
 def unedited(table: Table) -> EditedTable:
@@ -24,7 +26,11 @@ def resized(table: EditedTable, rows: int) -> EditedTable:
     return replace(table, shape=(rows, table.shape[1]), kept_rows=min(rows, table.kept_rows))
 
 
-def apply_edits(tables: Sequence[Table], edits: Edits) -> list[EditedTable]:
+def apply_edits(
+    source: Checkpoint, tables: Sequence[Table], edits: Edits, remarks: Remarks
+) -> list[EditedTable]:
+    """Returns these tables of the source with their new names, shapes and row maps."""
+    check_edits(source, tables, edits, remarks)
     names, edited = Names(tables), {table: unedited(table) for table in tables}
 
     def kept(label: str, flag: str) -> Table:
@@ -37,9 +43,11 @@ def apply_edits(tables: Sequence[Table], edits: Edits) -> list[EditedTable]:
     for label, row_map in edits.row_map.items():
         table = kept(label, "--row-map")
         edited[table] = _mapped(edited[table], row_map)
-    for label, files in edits.vocab.items():
+    for label, refresh in edits.vocab.items():
         table = kept(label, "--vocab")
-        edited[table] = _mapped(edited[table], map_vocabulary(table, files))
+        row_map, about_tokens = map_vocabulary(table, refresh)
+        edited[table] = _mapped(edited[table], row_map)
+        remarks.extend(about_tokens)
     for label, rows in edits.resize.items():
         table = kept(label, "--resize")
         edited[table] = resized(edited[table], rows)

@@ -39,14 +39,15 @@ def carry_into_host(
         elif not serves:
             key, role = theirs.tensor.key, theirs.role.value
             remarks.add(state.HOST_STATE_KEPT(table=table.name, tensor=key, role=role))
+    spare = _indispensable(table, spare, None if serves else remarks)
     _require_place(table, spare, "the checkpoint of --into has no such tensor of its new shape")
     _require_decision(table, [] if serves else spare)
     return replace(table, followers=carried)
 
 
-def leave_behind(table: EditedTable, edits: Edits) -> EditedTable:
+def leave_behind(table: EditedTable, edits: Edits, remarks: Remarks) -> EditedTable:
     """Refuses to lose a follower that matters, where only the tables cross to another format."""
-    wanted = _wanted(table, edits)
+    wanted = _indispensable(table, _wanted(table, edits), remarks)
     _require_place(table, wanted, "only tables cross to another format")
     _require_decision(table, wanted)
     return table
@@ -61,7 +62,11 @@ def carry_into_job(
         return follower.tensor.key in loads or (follower.role is Role.ROWWISE and job_table.rowwise)
 
     wanted = _wanted(table, edits)
-    _require_place(table, (f for f in wanted if not has_place(f)), "this restore does not load it")
+    _require_place(
+        table,
+        (f for f in wanted if not (has_place(f) or f.may_stay_behind)),
+        "this restore does not load it",
+    )
     kept = (f for f in wanted if has_place(f) and _can_stay(f, table, job_table.layout))
     return replace(table, followers={follower.tensor.key: follower for follower in kept})
 
@@ -85,6 +90,15 @@ def _wanted(table: EditedTable, edits: Edits) -> list[Follower]:
     if edits.drop_slots or edits.optimizer or table.expands_rowwise:
         return [follower for follower in followers if not follower.role.is_state]
     return list(followers)
+
+
+def _indispensable(
+    table: EditedTable, homeless: Sequence[Follower], remarks: Remarks | None
+) -> list[Follower]:
+    """Returns the followers that cannot simply stay behind, and warns of the state that does."""
+    if remarks and (lost := [f for f in homeless if f.may_stay_behind and f.role.is_state]):
+        remarks.add(state.STATE_STAYS(table=table.name, tensors=[f.tensor.key for f in lost]))
+    return [follower for follower in homeless if not follower.may_stay_behind]
 
 
 def _can_stay(follower: Follower, table: EditedTable, layout: TableLayout) -> bool:

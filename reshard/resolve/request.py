@@ -12,8 +12,9 @@ from reshard.layout.table import Shape, TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.target import StackingHints
-from reshard.model.tensor import Tensor
+from reshard.model.tensor import Extent, Tensor
 from reshard.remarks import Remark
+from reshard.vocabulary.matching import Refresh
 
 EDIT_FLAGS = (
     "--drop",
@@ -31,20 +32,12 @@ EDIT_FLAGS = (
 
 
 @dataclass(frozen=True)
-class Vocabularies:
-    old: str
-    new: str
-    reserved: int | None
-    """The rows before the first token."""
-
-
-@dataclass(frozen=True)
 class Edits:
     """Tables go by the source's names. The fields are in the order in which they apply."""
 
     drop: Sequence[str] = ()
     row_map: Mapping[str, Tensor] = field(default_factory=dict)
-    vocab: Mapping[str, Vocabularies] = field(default_factory=dict)
+    vocab: Mapping[str, Refresh] = field(default_factory=dict)
     resize: Mapping[str, int] = field(default_factory=dict)
     widen: Mapping[str, int] = field(default_factory=dict)
     rename: Mapping[str, str] = field(default_factory=dict)
@@ -114,6 +107,8 @@ class Request:
     key: str | None
     table_keys: Mapping[str, str]
     """The `--key` of single tables, by their new names."""
+    assets: Mapping[str, Extent]
+    """`--asset`: the files that replace those of a model, by the names that they have there."""
     with_dense: bool
     stacking: StackingHints
     ids: str | None

@@ -96,7 +96,7 @@ def resolve(
         where = None if host else placement.choose_place(request, source, like, format, remarks)
         placement.require_possible(request, where, format)
     selected, edits = select(source, request), request.edits
-    edited = apply_edits(selected, edits)
+    edited = apply_edits(source, selected, edits, remarks)
     for name in request.table_keys:
         Names(edited).find(name, "--key")
     known = _layouts_in(result or host, edited)
@@ -128,7 +128,7 @@ def resolve(
             (
                 followers.carry_in_place(table, layout, edits)
                 if base
-                else followers.leave_behind(table, edits),
+                else followers.leave_behind(table, edits, remarks),
                 layout,
             )
             for table, layout in _as_in(
@@ -174,7 +174,7 @@ def _for_job(request: Request, source: Checkpoint, job: Job) -> Target:
     remarks, format = Remarks(source.notes), formats.named(source.format)
     selected = job_matching.stored_for(job, source, request)
     edits = job_matching.applicable_edits(selected, job, request.edits, remarks)
-    edited = apply_edits(selected, edits)
+    edited = apply_edits(source, selected, edits, remarks)
     placed = job_matching.fit_job(
         edited, job, edits, request.allow_shrink, format.zero_accumulators
     )

@@ -37,11 +37,11 @@ def read(folder: Path) -> None:
     """Prints the seconds that making the row map takes."""
     from reshard.model.checkpoint import Table
     from reshard.model.tensor import Tensor
-    from reshard.resolve.request import Vocabularies
-    from reshard.resolve.vocabulary import map_vocabulary
+    from reshard.vocabulary.files import Vocabulary
+    from reshard.vocabulary.matching import Refresh, map_vocabulary
 
     rows = Tensor.in_memory("table", np.load(folder / "table.npy", mmap_mode="r"))
-    files = Vocabularies(str(folder / "old.txt"), str(folder / "new.txt"), None)
+    files = Refresh(Vocabulary(str(folder / "old.txt")), Vocabulary(str(folder / "new.txt")), None)
     started = time.perf_counter()
     map_vocabulary(Table.from_tensor("t", rows), files)
     print(time.perf_counter() - started)

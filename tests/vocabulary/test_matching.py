@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 import reshard
-from reshard.resolve import vocabulary
+from reshard.vocabulary import files as vocabulary_files
+from reshard.vocabulary import index
 from tests.support.tf_job import TABLES, Job
 
 ODD_TOKENS = [" a", "a ", "A", "a", "a b", "007", "7", "#", "é", "e\u0301", "x\u2028y", "x\x0cy"]
@@ -74,7 +75,7 @@ def test_oov_buckets_stay_at_the_end(saved, tmp_path):
     ("ending", "encoding"), [("\r\n", "utf-8-sig"), ("\r", "utf-8"), ("\r\n", "utf-16")]
 )
 def test_files_as_people_save_them(saved, tmp_path, monkeypatch, ending, encoding):
-    monkeypatch.setattr(vocabulary, "_BLOCK_BYTES", 7)
+    monkeypatch.setattr(vocabulary_files, "_BLOCK_BYTES", 7)
     old, new = vocabularies(4, 149)
     old.insert(20, "")
     files = write(tmp_path, old, ["", *new], ending, encoding)
@@ -84,7 +85,8 @@ def test_files_as_people_save_them(saved, tmp_path, monkeypatch, ending, encodin
 
 
 def test_tokens_whose_first_hashes_collide_are_told_apart(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(vocabulary, "hash", len, raising=False)
+    real = index.hash_tokens
+    monkeypatch.setattr(index, "hash_tokens", lambda block: (real(block)[0] % 3, real(block)[1]))
     old, new = vocabularies(5, 150)
     reshard.convert(saved[0], tmp_path / "b", to="unsharded", vocab=write(tmp_path, old, new))
     row_map = [old.index(token) if token in old else -1 for token in new]
@@ -116,7 +118,19 @@ def test_a_vocabulary_longer_than_its_table_is_refused(saved, tmp_path):
 
 def test_vocabularies_with_no_token_in_common_warn(saved, tmp_path):
     old = vocabularies(0, 148)[0]
-    files = write(tmp_path, old, [f"{token}\t{count}" for count, token in enumerate(old)])
+    files = write(tmp_path, old, [f"other{number}" for number in range(len(old))])
     edits = {"vocab": files, "reserved": "user=2"}
     report = reshard.convert(saved[0], tmp_path / "b", to="unsharded", dry_run=True, **edits)
     assert any("2 of the 150 rows" in warning for warning in report.warnings)
+
+
+def test_the_index_finds_tokens_of_any_length():
+    draw = random.Random(0)
+    tokens = list({"".join(draw.choices("ab", k=draw.randrange(300))) for _ in range(70_000)})
+    blocks = [
+        "".join(f"{t}\n" for t in tokens[at : at + 999]).encode() for at in range(0, 60_000, 999)
+    ]
+    found = index.Index(blocks)
+    lines = found.lines_of("".join(f"{token}\n" for token in tokens).encode())
+    assert found.repeat is None
+    assert lines.tolist() == [*range(found.count), *[-1] * (len(tokens) - found.count)]
