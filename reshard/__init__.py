@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from reshard.adapter.layouts import export_layouts, load_layouts
     from reshard.adapter.registration import register
     from reshard.api.conversion import convert
+    from reshard.api.diffing import diff
     from reshard.api.fitting import fit
-    from reshard.api.health import diff
     from reshard.api.inspection import inspect
     from reshard.api.verification import verify
     from reshard.api.views import open
@@ -38,7 +38,7 @@ __all__ = [
 # Loaded on first use, so that a command pays only for what it runs.
 _MODULES = {
     "convert": "reshard.api.conversion",
-    "diff": "reshard.api.health",
+    "diff": "reshard.api.diffing",
     "export_layouts": "reshard.adapter.layouts",
     "fit": "reshard.api.fitting",
     "inspect": "reshard.api.inspection",

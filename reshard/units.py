@@ -72,3 +72,8 @@ def ceil_div(amount: int, divisor: int) -> int:
 
 def round_up(amount: int, multiple: int) -> int:
     return ceil_div(amount, multiple) * multiple
+
+
+def count(number: int, noun: str) -> str:
+    """Returns a phrase such as "1 table" or "1,024 tables"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

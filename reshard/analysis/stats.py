@@ -1,26 +1,36 @@
-"""The health of each table and slot: cells that are not finite, their size, untrained rows."""
+"""The health of tables and dense tensors: NaNs, the size of their values, untrained rows."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from reshard.analysis.surveys import ROWWISE, norm, pieces, run_surveys, stored_parts
+from reshard.analysis.surveys import (
+    ROWWISE,
+    as_rows,
+    describe_part,
+    norm,
+    pieces,
+    run_surveys,
+    stored_parts,
+)
 from reshard.compare.scans import RowScan
 from reshard.engine.reader import Reader
 from reshard.engine.run import Resources
 from reshard.layout import optimizers
 from reshard.layout.optimizers import ACCUMULATOR_FLOOR, ACCUMULATORS, PARAMETERS
 from reshard.model.checkpoint import Table
-from reshard.model.tensor import Array
+from reshard.model.tensor import Array, Tensor
 from reshard.remarks import Remark
-from reshard.remarks.analysis import NOT_FINITE
+from reshard.remarks.analysis import NOT_FINITE, NOT_FINITE_TENSOR
+from reshard.units import count
 
 _FIRST_ROWS = 5
-# These slots sum squared gradients, so a row that was trained has left its first value for good.
+# These slots sum squared gradients, so a row that has left its first value was trained.
 _FIRST_VALUES = {
     ACCUMULATORS: (0.0, ACCUMULATOR_FLOOR, 0.1),
     ROWWISE: (0.0,),
@@ -29,13 +39,10 @@ _FIRST_VALUES = {
 
 
 @dataclass(frozen=True)
-class SlotStats:
+class TensorStats:
     nan: int
     inf: int
     """Both count cells."""
-    nan_rows: list[int]
-    inf_rows: list[int]
-    """The first few ids that have such cells."""
     rms: float | None
     min: float | None
     max: float | None
@@ -43,11 +50,18 @@ class SlotStats:
 
 
 @dataclass(frozen=True)
+class SlotStats(TensorStats):
+    nan_rows: list[int]
+    inf_rows: list[int]
+    """The first few ids that have such cells."""
+
+
+@dataclass(frozen=True)
 class TableStats(SlotStats):
     """Those of the table's own values, and of each slot."""
 
     untouched_rows: int | None
-    """The rows that were never trained. None if no slot shows that."""
+    """At most this many rows were never trained. None if no slot shows that."""
     slots: dict[str, SlotStats]
 
 
@@ -78,10 +92,14 @@ class _Sums:
         self.at_first_value += other.at_first_value
         self.least_even_row = min(self.least_even_row, other.least_even_row)
 
-    def stats(self) -> SlotStats:
-        rms = self.norm / math.sqrt(self.finite or 1)
-        sizes = (rms, self.least, self.most) if self.finite else (None, None, None)
-        return SlotStats(self.nan, self.inf, self.nan_rows, self.inf_rows, *sizes)
+    def of_cells(self) -> TensorStats:
+        if not self.finite:
+            return TensorStats(self.nan, self.inf, None, None, None)
+        rms = self.norm / math.sqrt(self.finite)
+        return TensorStats(self.nan, self.inf, rms, self.least, self.most)
+
+    def of_rows(self) -> SlotStats:
+        return SlotStats(**vars(self.of_cells()), nan_rows=self.nan_rows, inf_rows=self.inf_rows)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -133,26 +151,31 @@ def _rows_filled_with(value: float, cells: Array) -> int:
     return len(equal) if equal.all() else int(np.count_nonzero(equal.all(axis=1)))
 
 
-def table_stats(tables: Mapping[str, Table], resources: Resources) -> dict[str, TableStats]:
-    """Both go by the tables' labels."""
-    sums = {label: {slot: _Sums() for slot in stored_parts(t)} for label, t in tables.items()}
-    surveys = [
-        _Survey(label=label, slot=slot, sides=(rows,))
+def measure(
+    tables: Mapping[str, Table], tensors: Mapping[str, Tensor], resources: Resources
+) -> tuple[dict[str, TableStats], dict[str, TensorStats]]:
+    """Returns the statistics of the tables by label, and those of the tensors by key."""
+    of_tables = {
+        label: [
+            _Survey(label=label, slot=slot, sides=(rows,))
+            for slot, rows in stored_parts(table).items()
+        ]
         for label, table in tables.items()
-        if math.prod(table.shape)
-        for slot, rows in stored_parts(table).items()
-    ]
-    results = run_surveys(surveys, resources)
-    for survey in surveys:
-        sums[survey.label][survey.slot] = results[survey]
-    return {
-        label: TableStats(
-            **vars(slots[PARAMETERS].stats()),
-            untouched_rows=_untouched_rows(slots, tables[label].slots),
-            slots={slot: part.stats() for slot, part in slots.items() if slot != PARAMETERS},
-        )
-        for label, slots in sums.items()
     }
+    of_tensors = [
+        _Survey(label=key, slot=PARAMETERS, sides=(as_rows(tensor),))
+        for key, tensor in tensors.items()
+    ]
+    results = run_surveys([*itertools.chain(*of_tables.values()), *of_tensors], resources)
+    found = {}
+    for label, surveys in of_tables.items():
+        sums = {survey.slot: results.get(survey, _Sums()) for survey in surveys}
+        found[label] = TableStats(
+            **vars(sums[PARAMETERS].of_rows()),
+            untouched_rows=_untouched_rows(sums, tables[label].slots),
+            slots={slot: part.of_rows() for slot, part in sums.items() if slot != PARAMETERS},
+        )
+    return found, {survey.label: results[survey].of_cells() for survey in of_tensors}
 
 
 def _untouched_rows(sums: Mapping[str, _Sums], slots: Sequence[str]) -> int | None:
@@ -160,22 +183,27 @@ def _untouched_rows(sums: Mapping[str, _Sums], slots: Sequence[str]) -> int | No
     if telling is None or not optimizers.identify(slots):
         return None
     found = sums[telling]
-    # Rows that are filled with the least value were trained alike, or else the job starts there.
-    if telling == ACCUMULATORS and not found.at_first_value and found.least_even_row == found.least:
+    # A row that is filled with the least value suggests that the job starts its slot there.
+    if telling == ACCUMULATORS and found.least_even_row == found.least:
         return None
     return found.at_first_value
 
 
-def health_warnings(stats: Mapping[str, TableStats]) -> Iterator[Remark]:
-    for label, table in stats.items():
-        parts = {f"Slot {slot!r} of table {label!r}": part for slot, part in table.slots.items()}
-        for subject, part in {f"Table {label!r}": table, **parts}.items():
+def not_finite_warnings(
+    tables: Mapping[str, TableStats], tensors: Mapping[str, TensorStats]
+) -> Iterator[Remark]:
+    for label, table in tables.items():
+        for slot, part in {PARAMETERS: table, **table.slots}.items():
             kinds = ("NaN", part.nan, part.nan_rows), ("infinite", part.inf, part.inf_rows)
             for kind, cells, rows in kinds:
                 if cells:
                     yield NOT_FINITE(
                         table=label,
-                        subject=subject,
-                        cells=f"{cells:,} {kind} cell{'s' * (cells > 1)}",
-                        rows=f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}",
+                        subject=describe_part(label, slot),
+                        cells=count(cells, f"{kind} cell"),
+                        rows=f"{'rows' if rows[1:] else 'row'} {', '.join(map(str, rows))}",
                     )
+    for key, stats in tensors.items():
+        for kind, cells in ("NaN", stats.nan), ("infinite", stats.inf):
+            if cells:
+                yield NOT_FINITE_TENSOR(tensor=key, cells=count(cells, f"{kind} cell"))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,35 +12,59 @@ import numpy as np
 from reshard.compare.rows import StoredRows
 from reshard.compare.scans import RowScan, run_scans
 from reshard.engine.run import Resources
-from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS, ROWWISE_ADAGRAD
-from reshard.layout.table import TableLayout
-from reshard.model.checkpoint import Table
+from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
+from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.followers import Role
 from reshard.model.tensor import FLOAT_DTYPES, Array, Tensor
 from reshard.plan.steps import Scan
-from reshard.resolve.contents import as_column
 
 ROWWISE = f"rowwise_{ACCUMULATORS}"
-"""What reports call the state of row-wise Adagrad, which no slot can hold."""
+"""What reports call the state of row-wise Adagrad, which they list among the slots."""
 
 _PIECE_CELLS = 1 << 17
 _SUMMED_IN_FLOAT32 = 2048
+_WIDEST_ROW = 1 << 16
 
 
 def stored_parts(table: Table) -> dict[str, StoredRows]:
-    """The table itself, each of its slots, and any row-wise Adagrad state."""
+    """Returns the table itself, each of its slots, and any row-wise Adagrad state."""
     parts = {slot: StoredRows(table, table.tensors[slot]) for slot in (PARAMETERS, *table.slots)}
-    rows = table.layout.shape[0]
-    for kind, state in table.foreign_state.items():
-        fits = state.shape in ((rows,), (rows, 1)) and state.dtype in FLOAT_DTYPES
-        if fits and kind.startswith(ROWWISE_ADAGRAD):
-            column, layout = as_column(state), TableLayout.unsharded(table.name, (rows, 1))
-            holder = replace(table, layout=layout, tensors={PARAMETERS: column}, foreign_state={})
-            parts[ROWWISE] = StoredRows(holder, column)
+    if state := _rowwise_state(table):
+        parts[ROWWISE] = as_rows(state)
     return parts
 
 
+def _rowwise_state(table: Table) -> Tensor | None:
+    """Returns the state if it has one value for each row, as it has unless sharded by columns."""
+    states = (follower.tensor for follower in table.followers if follower.role is Role.ROWWISE)
+    rows = table.shape[0]
+    return next((state for state in states if state.shape in ((rows,), (rows, 1))), None)
+
+
+def dense_tensors(checkpoint: Checkpoint, only: Iterable[Table] | None) -> dict[str, Tensor]:
+    """Returns the floating-point tensors that are no table's part. `only` keeps just followers."""
+    found = dict(checkpoint.others) if only is None else {}
+    for table in checkpoint.tables if only is None else only:
+        followers = (follower.tensor for follower in table.followers)
+        found |= {each.key: each for each in followers if each is not _rowwise_state(table)}
+    return {key: each for key, each in found.items() if each.dtype in FLOAT_DTYPES and each.nbytes}
+
+
+def as_rows(tensor: Tensor) -> StoredRows:
+    """Returns a tensor of any rank as the rows of a matrix, which are cut up if very wide."""
+    width = tensor.shape[-1] if len(tensor.shape) > 1 else 1
+    view = Table.viewing(tensor.key, tensor, width if width <= _WIDEST_ROW else 1)
+    return StoredRows(view, view.tensors[PARAMETERS])
+
+
+def describe_part(label: str, slot: str) -> str:
+    """Returns the subject for a sentence about a table or one of its slots."""
+    return f"Table {label!r}" if slot == PARAMETERS else f"Slot {slot!r} of table {label!r}"
+
+
 def run_surveys(surveys: Sequence[RowScan], resources: Resources) -> dict[Scan, Any]:
-    """Checks the checksums of the stacks that are read whole, so no row is read only for that."""
+    """Runs those with any cells, and checks the checksums of the tensors that they read whole."""
+    surveys = [each for each in surveys if all(math.prod(s.table.shape) for s in each.sides)]
     rows: Counter[Tensor] = Counter()
     for side in (side for survey in surveys for side in survey.sides if not side.scattered):
         rows[side.tensor] += side.table.layout.padded_shape[0]
@@ -50,7 +73,7 @@ def run_surveys(surveys: Sequence[RowScan], resources: Resources) -> dict[Scan, 
 
 
 def pieces(ids: range, *sides: Array) -> Iterator[tuple[range, list[Array]]]:
-    """The rows and columns that all sides have, a few at a time and in at least float32."""
+    """Yields the rows and columns that all sides have, a few at a time and in at least float32."""
     rows, width = (min(side.shape[axis] for side in sides) for axis in (0, 1))
     dtype = np.float64 if any(side.itemsize > 4 for side in sides) else np.float32
     step = max(1, _PIECE_CELLS // max(1, width))
@@ -65,7 +88,7 @@ def squares_safely(largest: float) -> bool:
 
 
 def norm(cells: Array, largest: float) -> float:
-    """The root of the sum of the squares of finite cells, given the largest magnitude."""
+    """Returns the root of the sum of the squares of finite cells, given the largest magnitude."""
     flat = cells.reshape(-1)
     if not squares_safely(largest):
         return largest * norm(flat.astype(np.float64) / largest, 1)

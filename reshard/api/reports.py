@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -10,14 +9,11 @@ from typing import TYPE_CHECKING
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
 from reshard.model.checkpoint import Checkpoint, IdLimits, Table
-from reshard.model.names import Names
 from reshard.model.report import Report
 from reshard.model.target import RowCounts, Stack
 from reshard.model.tensor import numpy_dtype
-from reshard.remarks import Remarks
 
 if TYPE_CHECKING:
-    from reshard.analysis.stats import TableStats
     from reshard.compare.checkpoints import Verification
 
 
@@ -85,79 +81,6 @@ def summarize_stacks(checkpoint: Checkpoint, tables: Iterable[Table]) -> list[St
         )
         for (embedding, stack), members in stacks.items()
     ]
-
-
-@dataclass(frozen=True)
-class TableSummary:
-    name: str
-    """As flags take it: `PATH:table` where two embeddings have the name."""
-    embedding: str
-    shape: Shape
-    dtype: str
-    slots: list[str]
-    stack: str
-    row_offset: int
-    rotation: int
-    stats: TableStats | None = None
-    """Only with `--stats`."""
-
-
-@dataclass(frozen=True)
-class TensorSummary:
-    key: str
-    dtype: str
-    shape: tuple[int, ...]
-    bytes: int
-
-
-@dataclass(frozen=True)
-class Inspection(Report):
-    path: str
-    format: str
-    bytes: int
-    tables: list[TableSummary]
-    stacks: list[StackSummary]
-    tensors: list[TensorSummary]
-    """All that is not part of a table."""
-    table_flags: list[str]
-    """The `--table` flag for each other tensor that looks like a plain table."""
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Inspection:
-        tables = [
-            TableSummary(
-                name=label,
-                embedding=table.embedding,
-                shape=table.shape,
-                dtype=table.tensors[PARAMETERS].dtype,
-                slots=table.slots,
-                stack=table.layout.stack,
-                row_offset=table.layout.offset,
-                rotation=table.layout.rotation,
-            )
-            for label, table in Names(checkpoint.tables).by_label.items()
-        ]
-        foreign = [
-            f"Table {table.name!r} has {state}, which no slot can hold."
-            for table in checkpoint.tables
-            for state in table.foreign_state
-        ]
-        return cls(
-            path=checkpoint.path,
-            format=checkpoint.format,
-            bytes=sum(info.size for info in checkpoint.files.values()),
-            tables=tables,
-            stacks=summarize_stacks(checkpoint, checkpoint.tables),
-            tensors=[
-                TensorSummary(key, tensor.dtype, tensor.shape, tensor.nbytes)
-                for key, tensor in checkpoint.others.items()
-            ],
-            remarks=list(Remarks([*checkpoint.notes, *checkpoint.obstacles, *foreign])),
-            table_flags=[
-                shlex.join(["--table", f"{name}={key}"])
-                for name, key in checkpoint.table_hints.items()
-            ],
-        )
 
 
 @dataclass(frozen=True)

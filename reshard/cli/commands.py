@@ -70,9 +70,13 @@ def _origin_of_others(options: dict[str, Any]) -> str | None:
     return f"{into} or, with --with-dense, the source" if options.get("with_dense") else into
 
 
-def diff(a: str, b: str, json: bool, **options: Any) -> int:
-    work = functools.partial(reshard.diff, a, b, **options)
-    return DONE if _run("Comparing", work, render_health.diff, json).equal else DIFFERENT
+def diff(a: str, b: str | None, json: bool, **options: Any) -> int:
+    work: Callable[..., Any] = functools.partial(reshard.diff, a, b, **options)
+    if b is not None:
+        return DONE if _run("Comparing", work, render_health.diff, json).equal else DIFFERENT
+    # The steps of a run are meant to differ.
+    _run("Comparing", work, render_health.run, json)
+    return DONE
 
 
 def fit(src: str, slice: list[str], to: list[str] | None, json: bool, **options: Any) -> int:

@@ -40,6 +40,7 @@ _FORMATS = "tf, savedmodel, orbax, keras, dcp, torchsnapshot, torch, safetensors
 GROUPS = {
     "what to show": [
         _switch("--stats", "read the values: NaNs, their size, untrained rows"),
+        _one("--top", "N", "list the N rows that moved most in the JSON (default: 5)"),
         _many("--rows", "TABLE:ID,ID,...", "print these rows, with their slots", "inspect"),
         _switch("--layouts", "print its layouts, as convert --layouts reads them", "inspect"),
     ],

@@ -73,8 +73,8 @@ _COMMANDS = {
         examples=["runs/model", "runs/model runs/grown --resize user=2M"],
     ),
     "diff": _Command(
-        "measure how far the values moved between two checkpoints",
-        {"A": _SOURCE, "B": "a later one, in any layout or format"},
+        "measure how far the values moved between two checkpoints, or along a run",
+        {"A": _SOURCE, "[B]": "a later one; without it, A is a run and all its steps are compared"},
     ),
     "demo": _Command(
         "inspect, convert and verify a small real checkpoint", {"[DIR]": "keep the files here"}

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from reshard.api.reports import Conversion, Inspection, StackSummary, TableSummary
-from reshard.cli.terminal import condense, count, say, say_table
+from reshard.api.inspection import Inspection, TableSummary
+from reshard.api.reports import Conversion, StackSummary
+from reshard.cli.terminal import condense, say, say_table
 from reshard.compare.checkpoints import Verification
 from reshard.remarks import Remark, core
-from reshard.units import format_size
+from reshard.units import count, format_size
 
 _MOST_TABLES = 30
 _MOST_STACKS = 5
@@ -26,8 +27,8 @@ def shorten(name: str, longest: int = _TABLE_NAME) -> str:
     return core.shorten(name, longest)
 
 
-def _shape(shape: Sequence[int]) -> str:
-    return " x ".join(f"{size:,}" for size in shape) or "scalar"
+def shape(sizes: Sequence[int]) -> str:
+    return " x ".join(f"{size:,}" for size in sizes) or "scalar"
 
 
 def table(
@@ -69,7 +70,7 @@ def _stacks(heading: str, stacks: Sequence[StackSummary], with_limits: bool = Fa
         (
             (f"{stack.embedding}:" if several else "") + shorten(stack.name, STACK_NAME),
             len(stack.tables),
-            _shape(stack.shape),
+            shape(stack.shape),
             f"{stack.devices} x {stack.cores_per_device}" if stack.devices else "unsharded",
             format_size(stack.bytes_per_device),
             f"{stack.padding_bytes / max(1, stack.bytes):.1%}",
@@ -98,21 +99,27 @@ def inspection(report: Inspection, brief: bool = False) -> None:
         say(f"Embedding: {homes[0]}")
     columns = 5 if homes[1:] else 4
     rows = [
-        (t.name, _shape(t.shape), t.dtype, ", ".join(t.slots), t.embedding)[:columns]
+        (t.name, shape(t.shape), t.dtype, ", ".join(t.slots), t.embedding)[:columns]
         for t in report.tables
     ]
     headings = ("Table", "Shape", "Dtype", "Slots", "Embedding")[:columns]
     table(headings, rows, _FEW if brief else _MOST_TABLES, PICK_SOME)
+    followers = [
+        (follower.key, shape(follower.shape), each.name, follower.role)
+        for each in report.tables
+        for follower in each.followers
+    ]
+    table(("Follower", "Shape", "Of table", "Role"), followers, _FEW if brief else _MOST_TENSORS)
     sharded = [stack for stack in report.stacks if stack.devices]
     _stacks("Stack", sharded, with_limits=True)
     for stack in sharded if len(report.tables) <= _PICTURED_TABLES and not brief else ():
         home = stack.embedding, stack.name
         _picture(stack, [t for t in report.tables if (t.embedding, t.stack) == home])
     tensors = sorted(report.tensors, key=lambda tensor: len(tensor.shape) != 2)
-    others = [(tensor.key, _shape(tensor.shape), tensor.dtype) for tensor in tensors]
+    others = [(tensor.key, shape(tensor.shape), tensor.dtype) for tensor in tensors]
     # With no tables to show, the user has come to look for a key.
     most = _MOST_TENSORS if report.tables else _MOST_TABLES
-    table(("Other tensor", "Shape", "Dtype"), others, _FEW if brief else most)
+    table(("Other tensor", "Shape", "Dtype"), [] if brief else others, most)
     _list("These flags take the plain tables among them:", report.table_flags)
 
 
@@ -172,7 +179,8 @@ def verification(report: Verification, others_from: str | None) -> None:
 
 def _what_was_compared(report: Verification, others_from: str | None) -> str:
     their = "its" if report.tables_compared == 1 else "their"
-    tables = f"{count(report.tables_compared, 'table')} with {their} slots, row by row"
+    slots = f" with {their} slots" if report.slots_compared else ""
+    tables = f"{count(report.tables_compared, 'table')}{slots}, row by row"
     others = count(report.tensors_compared, "other tensor")
     if not report.tensors_compared:
         return f"{tables}."

@@ -26,10 +26,6 @@ _MOST_ERROR_LINES = 20
 _FIRST_ERROR_LINES, _LAST_ERROR_LINES = 8, 4
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def condense(remarks: Iterable[Remark]) -> list[str]:
     """Returns the lines for a screen. Of many remarks that are alike, the first stands for all."""
     groups: dict[tuple[str, str], list[Remark]] = {}

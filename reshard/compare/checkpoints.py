@@ -32,6 +32,7 @@ class Verification(Report):
     tensors_compared: int
     differences: list[Difference]
     """The first of each table, slot and tensor."""
+    slots_compared: int = 0
 
     def __bool__(self) -> bool:
         return self.ok
@@ -103,6 +104,7 @@ def compare(
         tables_compared=len(expected.tables),
         tensors_compared=len(others) + len(expected.followers),
         differences=differences,
+        slots_compared=sum(len(table.slots) for table in expected.tables),
         remarks=remarks,
     )
 

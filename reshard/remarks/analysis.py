@@ -70,6 +70,8 @@ HEADROOM = assumption(
 )
 
 NOT_FINITE = warning("not-finite", "{subject} has {cells}, first in {rows}.")
+NOT_FINITE_IN = warning("not-finite", "{subject} has {cells} in {path}.")
+NOT_FINITE_TENSOR = warning("not-finite", "Tensor {tensor} has {cells}.")
 NOT_FINITE_AFTER_CAST = warning(
     "not-finite",
     "After the cast, {subject} has {values} not finite (NaN or infinite). "
@@ -79,6 +81,21 @@ SLOT_NOT_COMPARED = warning(
     "not-compared",
     "Slot {slot!r} of {tables} is only in the {which} checkpoint, so it is not compared.",
 )
-STATE_NOT_EXAMINED = warning(
-    "not-compared", "The optimizer state of {tables} that no slot can hold is not examined."
+TENSORS_NOT_COMPARED = warning(
+    "not-compared",
+    "These tensors are not compared, since only one checkpoint has them or their shapes do not "
+    "match: {tensors}.",
 )
+UNREADABLE = warning("tables-unreadable", "{reason}")
+UNTOUCHED_IS_A_BOUND = assumption(
+    "untouched-bound",
+    "Untouched rows are an upper bound: a small gradient leaves no trace in a slot, so many of "
+    "them may have been trained. Do not prune by it; `reshard-checkpoint diff` against an early "
+    "checkpoint counts the rows that changed.",
+)
+JUMP = warning(
+    "jump",
+    "Table {table} jumped at step {step}: its relative change is {change:.3g}, and its median over "
+    "the run is {usual:.3g}.",
+)
+STEP_SKIPPED = warning("step-skipped", "{path} cannot be read, so it is left out. {reason}")

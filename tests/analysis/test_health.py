@@ -65,7 +65,7 @@ def assert_stats(found, cells):
     assert (found.min, found.max) == (finite.min(), finite.max())
 
 
-def assert_change(found, old, new):
+def assert_change(found, old, new, top=5):
     old, new = old.astype(np.float64), new.astype(np.float64)
     differs = (old != new) & ~(np.isnan(old) & np.isnan(new))
     finite = np.isfinite(old) & np.isfinite(new)
@@ -76,7 +76,7 @@ def assert_change(found, old, new):
     assert found.max_abs_change == pytest.approx(abs(new - old).max(), rel=1e-6, abs=0)
     relative = np.linalg.norm(distances) / (np.linalg.norm(old) or 1)
     assert found.relative_change == pytest.approx(relative, rel=1e-5, abs=0)
-    most = [row for row in np.argsort(-distances, kind="stable")[:5] if distances[row]]
+    most = [row for row in np.argsort(-distances, kind="stable")[:top] if distances[row]]
     assert [moved.row for moved in found.moved_most] == most
 
 
@@ -134,6 +134,79 @@ def test_differences_across_layouts_and_formats(before, after, tmp_path, format)
         old, new = before[1][table.name], after[1][table.name]
         assert_change(table, old["parameters"], new["parameters"])
         assert_change(table.slots["accumulators"], old["accumulators"], new["accumulators"])
+
+
+@pytest.mark.parametrize("top", [0, 40, 5000])
+def test_any_number_of_the_rows_that_moved_most(before, after, top):
+    (user,) = reshard.diff(before[0], after[0], only="user", top=top, memory="256KiB").tables
+    assert_change(user, before[1]["user"]["parameters"], after[1]["user"]["parameters"], top)
+
+
+def test_rows_that_small_gradients_trained_are_not_claimed_to_be_untouched(cli, tmp_path):
+    job = Job(devices=None, tables={"user": (100, 4)})
+    values = job.filled()[1]
+    values["user"]["accumulators"][:] = 0.1
+    first = save(job, values, tmp_path / "ckpt-0")
+    gradients = np.float32([1e-1] * 6 + [1e-5] * 81 + [0] * 13)[:, None]
+    values["user"]["accumulators"] += gradients**2
+    values["user"]["parameters"] *= 1 + gradients
+    trained = save(job, values, tmp_path / "ckpt-1")
+    report = reshard.inspect(trained, stats=True)
+    assert report.tables[0].stats.untouched_rows == 94
+    assert [remark.code for remark in report.remarks] == ["untouched-bound"]
+    output = cli("inspect", trained, "--stats")[1]
+    assert all(words in output for words in ("at most", "upper bound", "checkpoint diff"))
+    assert reshard.diff(first, trained).tables[0].rows_changed == 87
+
+
+def save_with_dense(dense, prefix):
+    embedding = build(Job(devices=None, tables={"user": (20, 4)}).embedding())
+    assign(embedding, Job(devices=None, tables={"user": (20, 4)}).filled()[1])
+    variables = {name: tf.Variable(cells) for name, cells in dense.items()}
+    tf.train.Checkpoint(embedding=embedding, **variables).write(str(prefix))
+    return prefix
+
+
+def test_dense_tensors_of_any_rank(cli, tmp_path):
+    rng = np.random.default_rng(2)
+    shapes = {"scalar": (), "bias": (7,), "kernel": (900, 33), "filter": (3, 5, 2, 4)}
+    shapes |= {"logits": (1, 70_001)}
+    old = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    old |= {"half": np.float16([1, 2])}
+    new = {
+        name: np.array(cells * rng.uniform(1, 2, cells.shape), cells.dtype)
+        for name, cells in old.items()
+    }
+    new["bias"], new["filter"][2, 1, 1, 3], new["logits"][0, -1] = old["bias"], np.nan, np.inf
+    rest = {"count": np.int64(3), "text": "a", "empty": np.zeros((0, 3), np.float32)}
+    a = save_with_dense(old | rest | {"gone": 1.0}, tmp_path / "a")
+    b = save_with_dense(new | rest, tmp_path / "b")
+
+    report = reshard.inspect(b, stats=True, memory="1MiB")
+    found = {tensor.key.split("/")[0]: tensor.stats for tensor in report.tensors if tensor.stats}
+    assert found.keys() == new.keys()
+    for name, stats in found.items():
+        finite = new[name][np.isfinite(new[name])].astype(np.float64)
+        assert (stats.nan, stats.inf) == (name == "filter", name == "logits")
+        assert (stats.min, stats.max) == (finite.min(), finite.max())
+        assert stats.rms == pytest.approx(np.sqrt(np.mean(finite**2)), rel=1e-6)
+    assert cli("inspect", b, "--stats", "--strict")[0] == 1
+    assert cli("inspect", b, "--stats", "--strict", "--only", "user")[0] == 0
+
+    report = reshard.diff(a, b, memory="1MiB")
+    found = {tensor.key.split("/")[0]: tensor for tensor in report.tensors}
+    assert found.keys() == new.keys()
+    for name, change in found.items():
+        finite = np.isfinite(new[name])
+        before, after = old[name][finite].astype(float), new[name][finite].astype(float)
+        relative = np.linalg.norm(after - before) / np.linalg.norm(before)
+        assert change.relative_change == pytest.approx(relative, rel=1e-5, abs=0)
+        assert change.not_finite_changes == change.not_finite == (~finite).sum()
+    about = [(remark.code, remark.tensors[0].split("/")[0]) for remark in report.remarks]
+    assert about == [("not-compared", "gone"), ("not-finite", "filter"), ("not-finite", "logits")]
+    status, output, _ = cli("diff", a, b)
+    assert status == 0 and "Equal tables: " in output and "5 of 6 other tensors changed" in output
+    assert cli("diff", a, b, "--strict", "--allow", "not-compared")[0] == 1
 
 
 def test_tables_that_came_went_grew_or_were_renamed(before, cli, tmp_path):
