@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-from typing import Any
 
 from reshard import storage
 from reshard.engine.journal import Journal
@@ -21,7 +20,6 @@ _VERSION = 1
 def note_origin(output: Output, source: str) -> None:
     outside = [file.path for file in output.files if not file.path.startswith(f"{output.work}/")]
     note = {"version": _VERSION, "source": source, "files": listing([output.work, *outside], 3)}
-    note["streamed"] = not storage.store_for(output.path).seekable
     storage.put(f"{output.work}/{_NOTE}", json.dumps(note).encode())
 
 
@@ -43,29 +41,13 @@ def check_resumable(output: Output, source: str) -> list[Remark]:
     return [OTHER_RUN_UNFINISHED(account=account) for account in accounts]
 
 
-def may_have_taken_mount_for_disk(output: Output) -> bool:
-    """Returns whether the interrupted run may have planned other files for this mounted bucket.
-
-    Earlier releases, whose notes lack `streamed`, wrote to some mounted buckets as to a disk.
-    """
-    mounted = not storage.bucket_of(output.path) and not storage.store_for(output.path).seekable
-    return mounted and not _read_note(output.work).get("streamed")
-
-
-def _read_note(work: str) -> dict[str, Any]:
-    path = f"{work}/{_NOTE}"
-    try:
-        return dict(json.loads(storage.read_file(path))) if storage.stat(path) else {}
-    except (ValueError, TypeError):
-        return {}
-
-
 def _describe_earlier_run(work: str, source: str) -> str | None:
     """Returns what to tell the user if the run in `work` read another step of the source."""
-    note = _read_note(work)
+    path = f"{work}/{_NOTE}"
     try:
+        note = json.loads(storage.read_file(path) if storage.stat(path) else b"{}")
         version, earlier, files = note["version"], str(note["source"]), note["files"]
-    except KeyError:
+    except (ValueError, KeyError, TypeError):
         return None  # Older releases left no note, and resuming does not depend on it.
     if version != _VERSION or earlier == source or _without_step(earlier) != _without_step(source):
         return None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from reshard import storage
 from reshard.engine import fingerprint
 from reshard.engine.journal import Journal, TaskId
-from reshard.engine.origin import may_have_taken_mount_for_disk, note_origin
+from reshard.engine.origin import note_origin
 from reshard.engine.row_transform import Overflow
 from reshard.engine.run import Resources, Run
 from reshard.engine.sinks import FileSink
@@ -158,13 +158,8 @@ def _start(
         fingerprint.of_tasks(plan),
     )
     output.prepare()
-    if resume and journal.exists():
-        try:
-            if done := _still_valid(plan, journal.load(*digests)):
-                return done
-        except RefusedError:
-            if not may_have_taken_mount_for_disk(output):
-                raise
+    if resume and journal.exists() and (done := _still_valid(plan, journal.load(*digests))):
+        return done
     _discard_run(output, journal)
     sizes = _file_sizes(plan)
     if storage.store_for(output.path).seekable:

@@ -7,7 +7,7 @@ import pytest
 
 import reshard
 from tests.released import cases
-from tests.released.releases import EDITS, SOURCE, STORED
+from tests.released.releases import EDITS, SECOND, SOURCE, STORED
 
 pytestmark = pytest.mark.skipif(not os.path.isdir(cases.HERE), reason="needs Linux's /proc")
 
@@ -34,3 +34,9 @@ def test_it_resumes(release, name, tmp_path, monkeypatch):
     if (release.commit, name) != ("4acf160", "orbax"):
         cases.convert(options, tmp_path / "uninterrupted")
         assert files_in(out) == files_in(tmp_path / "uninterrupted")
+
+
+@pytest.mark.parametrize("name", ["tf", "orbax", "dcp", "npy", "safetensors"])
+def test_it_resumes_on_a_mount_that_the_release_took_for_a_disk(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("RESHARD_BUCKET_MOUNTS", str(tmp_path))
+    test_it_resumes(SECOND, name, tmp_path, monkeypatch)

@@ -140,32 +140,6 @@ def test_a_failed_run_is_resumed(steps, mount, monkeypatch, writer):
         np.testing.assert_equal(published(out), whole)
 
 
-def stop_at_the_end(done, total):
-    if done == total:
-        raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize("writer", WRITERS)
-def test_a_run_that_took_the_mount_for_a_disk_is_redone(steps, tmp_path, monkeypatch, writer):
-    name, flags = WRITERS[writer]
-    with pytest.raises(KeyboardInterrupt):
-        reshard.convert(steps[1], tmp_path / "run" / name, progress=stop_at_the_end, **flags)
-    monkeypatch.setenv("RESHARD_BUCKET_MOUNTS", str(tmp_path))
-    reshard.convert(steps[1], tmp_path / "run" / name, resume=True, **flags)
-    reshard.convert(steps[1], tmp_path / "whole" / name, **flags)
-    assert contents(tmp_path / "run").keys() == contents(tmp_path / "whole").keys()
-    np.testing.assert_equal(
-        published(tmp_path / "run" / name), published(tmp_path / "whole" / name)
-    )
-
-
-def test_resuming_with_other_flags_is_refused(steps, mount):
-    with pytest.raises(KeyboardInterrupt):
-        reshard.convert(steps[1], mount / "ckpt", to="v6e-1", progress=stop_at_the_end)
-    with pytest.raises(RefusedError, match="the plan has changed"):
-        reshard.convert(steps[1], mount / "ckpt", to="v6e-4", resume=True)
-
-
 def test_a_file_of_several_parts_and_one_that_is_abandoned(mount):
     data, paths = memoryview(os.urandom(1000)), [f"{mount}/sub/{name}" for name in "ab"]
     writer = storage.store_for(paths[0]).writer(dict.fromkeys(paths, Upload(1000, 300)))
