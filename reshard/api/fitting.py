@@ -99,6 +99,7 @@ def fit(
     drop: Strings = None,
     row_map: Pairs[Any] = None,
     vocab: Pairs[Sequence[PathLike] | str] = None,
+    vocab_format: str | None = None,
     reserved: Pairs[Count] = None,
     resize: Pairs[Count] = None,
     widen: Pairs[Count] = None,

@@ -13,6 +13,7 @@ from reshard.api.reports import StackSummary, summarize_stacks
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape
 from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.history import History, Origin
 from reshard.model.names import Names
 from reshard.model.report import Report
 from reshard.model.tensor import Tensor
@@ -59,6 +60,8 @@ class TableSummary:
     slots: list[str]
     followers: list[FollowerSummary]
     """The other tensors that go by its ids."""
+    vocabulary: str | None
+    """The file whose tokens number its rows, if the checkpoint's note says."""
     stack: str
     row_offset: int
     rotation: int
@@ -77,6 +80,8 @@ class Inspection(Report):
     """All that is not part of a table."""
     table_flags: list[str]
     """The `--table` flag for each other tensor that looks like a plain table."""
+    history: list[Origin]
+    """The conversions that made it, with the latest last. Empty if a framework saved it."""
     assumptions: list[str] = field(init=False)
 
 
@@ -127,17 +132,19 @@ def describe(checkpoint: Checkpoint, request: Request) -> Inspection:
     homes = {(table.embedding, table.layout.stack) for table in chosen}
     stacks = summarize_stacks(checkpoint, checkpoint.tables)
     others, hints = ({}, {}) if request.only else (checkpoint.others, checkpoint.table_hints)
+    history = History.of(checkpoint)
     report = Inspection(
         path=checkpoint.path,
         format=checkpoint.format,
         bytes=sum(info.size for info in checkpoint.files.values()),
         tables=[
-            _summarize(label, table, of_tables.get(label), of_tensors)
+            _summarize(label, table, history, of_tables.get(label), of_tensors)
             for label, table in tables.items()
         ],
         stacks=[stack for stack in stacks if (stack.embedding, stack.name) in homes],
         tensors=[TensorSummary.of(key, tensor, of_tensors) for key, tensor in others.items()],
         table_flags=[shlex.join(["--table", f"{name}={key}"]) for name, key in hints.items()],
+        history=list(history.origins),
         remarks=list(remarks),
     )
     log_warnings(report.remarks)
@@ -146,7 +153,11 @@ def describe(checkpoint: Checkpoint, request: Request) -> Inspection:
 
 
 def _summarize(
-    label: str, table: Table, stats: TableStats | None, of_tensors: Mapping[str, TensorStats]
+    label: str,
+    table: Table,
+    history: History,
+    stats: TableStats | None,
+    of_tensors: Mapping[str, TensorStats],
 ) -> TableSummary:
     followers = [
         FollowerSummary(
@@ -156,6 +167,7 @@ def _summarize(
         )
         for follower in table.followers
     ]
+    noted = history.of_table(table)
     return TableSummary(
         name=label,
         embedding=table.embedding,
@@ -163,6 +175,7 @@ def _summarize(
         dtype=table.tensors[PARAMETERS].dtype,
         slots=table.slots,
         followers=followers,
+        vocabulary=noted.vocabulary_file if noted else None,
         stack=table.layout.stack,
         row_offset=table.layout.offset,
         rotation=table.layout.rotation,

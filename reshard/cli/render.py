@@ -8,12 +8,15 @@ from reshard.api.inspection import Inspection, TableSummary
 from reshard.api.reports import Conversion, StackSummary
 from reshard.cli.terminal import condense, say, say_table
 from reshard.compare.checkpoints import Verification
+from reshard.model.history import Origin
 from reshard.remarks import Remark, core
 from reshard.units import count, format_size
 
 _MOST_TABLES = 30
 _MOST_STACKS = 5
 _FEW = 5
+_MOST_ORIGINS = 2
+_MOST_EDITS = 3
 _MOST_TENSORS = 10
 _MOST_SENTENCES = 10
 _TABLE_NAME, STACK_NAME = 60, 24
@@ -94,6 +97,7 @@ def inspection(report: Inspection, brief: bool = False) -> None:
         f"{report.format} format, {format_size(report.bytes)}: "
         f"{count(len(report.tables), 'table')}, {count(len(report.tensors), 'other tensor')}"
     )
+    _history([] if brief else report.history)
     homes = list(dict.fromkeys(table.embedding for table in report.tables))
     if len(homes) == 1 and homes[0]:
         say(f"Embedding: {homes[0]}")
@@ -110,6 +114,8 @@ def inspection(report: Inspection, brief: bool = False) -> None:
         for follower in each.followers
     ]
     table(("Follower", "Shape", "Of table", "Role"), followers, _FEW if brief else _MOST_TENSORS)
+    vocabularies = [(each.name, each.vocabulary) for each in report.tables if each.vocabulary]
+    table(("Table", "Vocabulary"), [] if brief else vocabularies, _FEW)
     sharded = [stack for stack in report.stacks if stack.devices]
     _stacks("Stack", sharded, with_limits=True)
     for stack in sharded if len(report.tables) <= _PICTURED_TABLES and not brief else ():
@@ -121,6 +127,17 @@ def inspection(report: Inspection, brief: bool = False) -> None:
     most = _MOST_TENSORS if report.tables else _MOST_TABLES
     table(("Other tensor", "Shape", "Dtype"), [] if brief else others, most)
     _list("These flags take the plain tables among them:", report.table_flags)
+
+
+def _history(origins: Sequence[Origin]) -> None:
+    if earlier := origins[:-_MOST_ORIGINS]:
+        say(f"After {count(len(earlier), 'earlier conversion')} ({_THE_REST}):")
+    for origin in origins[-_MOST_ORIGINS:]:
+        say(f"Converted from {origin.source}" + (f" into {origin.into}" if origin.into else ""))
+        for edit in origin.edits[:_MOST_EDITS]:
+            say(f"  - {edit}", indent=4)
+        if more := origin.edits[_MOST_EDITS:]:
+            say(f"  ... and {count(len(more), 'more edit')}; {_THE_REST}.")
 
 
 def _picture(stack: StackSummary, tables: Sequence[TableSummary]) -> None:

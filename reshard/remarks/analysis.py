@@ -89,9 +89,9 @@ TENSORS_NOT_COMPARED = warning(
 UNREADABLE = warning("tables-unreadable", "{reason}")
 UNTOUCHED_IS_A_BOUND = assumption(
     "untouched-bound",
-    "Untouched rows are an upper bound: a small gradient leaves no trace in a slot, so many of "
-    "them may have been trained. Do not prune by it; `reshard-checkpoint diff` against an early "
-    "checkpoint counts the rows that changed.",
+    "The count of untouched rows is an upper bound, since a small gradient leaves no trace in a "
+    "slot. Do not prune by it: `reshard-checkpoint diff` against an early checkpoint counts the "
+    "rows that changed.",
 )
 JUMP = warning(
     "jump",

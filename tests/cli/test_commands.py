@@ -1,19 +1,25 @@
 import contextlib
 import inspect
+import io
 import json
 import os
 import pty
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 import reshard
 from reshard.cli.flags import GROUPS
+from reshard.cli.main import main
 from reshard.cli.parser import flags_of
+from tests.support.samples import ROOT
 from tests.support.tf_job import Job
 from tests.support.values import assert_same
 
+DEMO = ROOT / "reshard/cli/demo_checkpoint"
 COMMAND = [sys.executable, "-m", "reshard"]
 
 
@@ -24,6 +30,41 @@ def test_inspect_shows_tables_stacks_and_a_picture(saved, cli):
     assert "user 150 x 5 float32 accumulators" in lines and "Embedding: embedding" in lines
     assert "item_user_zip 3 512 x 8 4 x 4 8.0 KiB 48.5%" in lines
     assert "user @8 | 12 13 14 15 | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 |" in lines
+
+
+def test_inspect_shows_the_history_and_what_goes_by_the_ids(cli, tmp_path):
+    embedding, bias = Job(tables={"user": (3, 8)}).filled()[0], tf.Variable([1, 2, np.nan])
+    tf.train.Checkpoint(embedding=embedding, bias=bias).write(str(tmp_path / "a"))
+    (tmp_path / "old.txt").write_text("x\ny\nz\n")
+    (tmp_path / "new.txt").write_text("z\nx\ny\n")
+    vocab = f"--vocab=user={tmp_path}/old.txt,{tmp_path}/new.txt"
+    assert reshard.inspect(tmp_path / "a").history == []
+    assert cli("convert", tmp_path / "a", tmp_path / "b", vocab)[0] == 0
+    assert cli("convert", tmp_path / "b", tmp_path / "c", "--rename", "user=member")[0] == 0
+    words = "inspect", tmp_path / "c", "--follow", "member=bias"
+    lines = [" ".join(line.split()) for line in cli(*words)[1].splitlines()]
+    assert lines[2:6:2] == [f"Converted from {tmp_path}/{name}" for name in "ab"]
+    assert "3 kept" in lines[3] and "'member'" in lines[5]
+    assert f"member {tmp_path}/new.txt" in lines
+    assert any(line.startswith("bias/") and line.endswith(" 3 member weights") for line in lines)
+    (table,) = json.loads(cli(*words, "--stats", "--only", "member", "--json")[1])["tables"]
+    assert table["followers"][0]["stats"]["nan"] == 1
+
+
+def test_equal_says_just_what_was_compared(cli, tmp_path):
+    def verdict(name, *flags):
+        output = cli("convert", DEMO, tmp_path / name, "--verify", *flags)[1]
+        return output.splitlines()[-1]
+
+    assert "4 tables with their slots, row by row, and " in verdict("a", "--to", "v6e-4")
+    assert "Equal: 4 tables, row by row, and " in verdict("b", "--drop-slots")
+    assert f", unchanged from {tmp_path}/a. " in verdict("c", "--into", tmp_path / "a")
+
+
+def test_layouts_can_be_printed_to_any_text_stream(saved, cli):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(["inspect", str(saved[0]), "--layouts"]) == 0
+    assert output.getvalue() == cli("inspect", saved[0], "--layouts")[1]
 
 
 def test_rows_by_id(saved, cli):

@@ -12,8 +12,6 @@ import numpy as np
 from fastcrc import crc32
 
 import reshard
-from reshard.api.keywords import make_request
-from reshard.api.reports import Inspection
 from reshard.containers.bundle import encoding, sstable
 from reshard.containers.bundle import reader as bundle
 from reshard.conventions.jax.given_spec import layouts_from_spec
@@ -53,7 +51,7 @@ def _tolerant(run):
 
 def _use(path, **options):
     """Goes on past parsing, since what a parser lets through must not break a later step."""
-    report = Inspection.of(read_checkpoint(path, make_request(options).reading))
+    report = reshard.inspect(path, **options)
     report.to_dict()
     if sum(item.bytes for item in (*report.stacks, *report.tensors)) < _SMALL:
         reshard.verify(path, path, workers=1, **options)
