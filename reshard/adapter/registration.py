@@ -7,13 +7,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
-from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
+from reshard.adapter.keywords import RegisterKeywords, naming_keywords, restore_request
 from reshard.errors import RefusedError
 from reshard.resolve.request import Request
-from reshard.restore.variables import DEFAULT_MEMORY
-from reshard.storage import PathLike
 
 _LOCK = threading.Lock()
 _ACTIVE: list[Registration] = []
@@ -21,14 +19,14 @@ _UNHOOK: list[Callable[[], None]] = []
 
 
 class Registration:
-    """Undone by `undo()`, or on leaving a `with` block."""
+    """What `register` returns. It ends with `undo()`, or on leaving a `with` block."""
 
     def __init__(self, embedding: Any, request: Request) -> None:
         self._embedding = None if embedding is None else weakref.ref(embedding)
         self._request = request
 
     def undo(self) -> None:
-        """A restore that has reached its embedding still completes when that is built."""
+        """Ends the registration. A restore that has reached its embedding still completes."""
         with _LOCK:
             if self in _ACTIVE:
                 _ACTIVE.remove(self)
@@ -42,32 +40,13 @@ class Registration:
         self.undo()
 
 
-@suggesting_keywords
-def register(
-    embedding: Any = None,
-    *,
-    drop: Strings = None,
-    row_map: Pairs[Any] = None,
-    vocab: Pairs[tuple[PathLike, PathLike] | str] = None,
-    reserved: Pairs[Count] = None,
-    resize: Pairs[Count] = None,
-    widen: Pairs[Count] = None,
-    rename: Pairs[str] = None,
-    expand_rowwise: bool = False,
-    drop_slots: bool = False,
-    init: str | None = None,
-    seed: Count | None = None,
-    slot_init: Pairs[float | str] = None,
-    allow_shrink: bool = False,
-    memory: Count | None = None,
-) -> Registration:
+@naming_keywords(RegisterKeywords)
+def register(embedding: Any = None, **keywords: Unpack[RegisterKeywords]) -> Registration:
     """Makes `tf.train.Checkpoint.restore` reshard this embedding, or every one.
 
-    `rename` maps stored table names to the job's. `allow_shrink` consents to losing the last rows
-    of a table that is now smaller. `memory` bounds the extra host memory (default 4 GiB).
-    The other keywords mean what they do in `convert`, for each embedding that has such a table.
+    The keywords mean what they do in `restore_tables`, for each embedding that has such a table.
     """
-    request = make_request({**locals(), "embedding": None}, DEFAULT_MEMORY)
+    request = restore_request(keywords)
     from reshard.adapter.tensorflow import internals
 
     internals.require_support()
@@ -85,16 +64,26 @@ def register(
 
 
 def _handles(position: Any, trackable: Any) -> bool:
-    """The latest registration for this very embedding counts, or else the latest for all."""
-    from reshard.adapter.tensorflow import internals, restoration
+    """Sees each object that TensorFlow is about to restore. Returns whether we restore it."""
+    from reshard.adapter.tensorflow import internals, takeover
 
     active = list(_ACTIVE)
     for_all = [entry for entry in active if entry._embedding is None]
-    if not isinstance(trackable, internals.EmbeddingBase):
-        if for_all:
-            restoration.refuse_older_embedding(position, trackable)
-        return False
-    own = [entry for entry in active if entry._embedding and entry._embedding() is trackable]
-    if chosen := own or for_all:
-        restoration.take_over(position, trackable, chosen[-1]._request)
-    return bool(chosen)
+
+    def request_for(embedding: Any) -> Request | None:
+        """The latest registration for this very embedding counts, or else the latest for all."""
+        own = [entry for entry in active if entry._embedding and entry._embedding() is embedding]
+        chosen = own or for_all if isinstance(embedding, internals.EmbeddingBase) else []
+        return chosen[-1]._request if chosen else None
+
+    if for_all:
+        takeover.refuse_older_embedding(position, trackable)
+    found = {position.proto_id: trackable}
+    # TensorFlow restores one object after another. By starting at the root, we can stop before
+    # any has changed, and can claim a follower before TensorFlow has met it.
+    looks_ahead = any(entry._request.strict or entry._request.reading.follow for entry in active)
+    if looks_ahead and position.proto_id == 0:
+        found = internals.matched_objects(position.checkpoint)
+    ours = {node: (each, request) for node, each in found.items() if (request := request_for(each))}
+    takeover.take_over(position.checkpoint, ours)
+    return position.proto_id in ours

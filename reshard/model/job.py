@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from reshard.layout.table import TableLayout
+from reshard.model.checkpoint import Table
 from reshard.model.tensor import Array
 
 RowSource = Callable[[range], Array]
@@ -31,5 +32,7 @@ class Job:
     """One embedding of a running job."""
 
     tables: Sequence[JobTable]
+    stored: Sequence[Table]
+    """The checkpoint's tables that it is restored from."""
     loads: frozenset[str] = frozenset()
-    """The keys of the checkpoint's other tensors that the same restore loads."""
+    """The keys of the stored tensors that the framework loads in the same restore."""

@@ -155,12 +155,13 @@ def _implied_cases(
 ) -> Iterator[tuple[Kind, str]]:
     old, subject = table.source, f"table {table.name!r}"
     if old is None:
-        yield restores.TABLE_FRESH, f"{subject} is not stored, and starts fresh"
+        if table.name not in (*edits.add, *edits.drop):
+            yield restores.TABLE_FRESH, f"{subject} is not stored, and starts fresh"
         return
     if table.shape[0] != asked_rows:
         kind = restores.TABLE_GROWN if table.shape[0] > old.shape[0] else restores.TABLE_SHRUNK
         yield kind, f"{subject} is stored with {old.shape[0]:,} rows and now has {table.shape[0]:,}"
-    if edits.drop_slots:
+    if edits.drop_slots or edits.optimizer:
         return
     if fresh := [slot for slot in table.slots if not table.contents[slot].source]:
         yield restores.SLOT_FRESH, f"slot {listing(fresh)} of {subject} starts fresh"

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from reshard.errors import RefusedError, listing
+from reshard.formats.base import Format
 from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
 from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.followers import Follower, Role
 from reshard.model.job import Job, JobTable
 from reshard.model.names import Names, expand_stars
 from reshard.model.target import EditedTable
@@ -22,14 +24,12 @@ from reshard.resolve.request import Edits, Request
 from reshard.resolve.sources import select
 
 
-def stored_for(job: Job, source: Checkpoint, request: Request) -> Sequence[Table]:
+def stored_for(job: Sequence[JobTable], source: Checkpoint, request: Request) -> Sequence[Table]:
     """Returns the tables of the stored embeddings that have some of the job's."""
     tables = select(source, request)
-    if request.embedding is not None:
-        return tables
     names = Names(tables)
     renamed = set(map(names.get, expand_stars(request.edits.rename, names.by_label)))
-    wanted = {table.layout.name for table in job.tables}
+    wanted = {table.layout.name for table in job}
     matches = [table for table in tables if table.name in wanted or table in renamed]
     if not matches:
         raise RefusedError(
@@ -46,27 +46,66 @@ def stored_for(job: Job, source: Checkpoint, request: Request) -> Sequence[Table
     return matches if paths[1:] else [table for table in tables if table.embedding == paths[0]]
 
 
-def applicable_edits(stored: Sequence[Table], job: Job, edits: Edits, remarks: Remarks) -> Edits:
+def applicable_edits(job: Job, request: Request, remarks: Remarks) -> Edits:
     """Leaves out the renames that do not apply, since the line may outlive its checkpoint."""
+    stored, edits = job.stored, request.edits
     shapes = {table.layout.name: table.layout.shape for table in job.tables}
     by_name = {table.name: table for table in stored}
     renames = _renames_to_job(stored, shapes, expand_stars(edits.rename, by_name))
-    if doubtful := _maybe_done(renames, by_name, shapes):
+    if request.edits_until is None and (doubtful := _maybe_done(renames, by_name, shapes)):
         before = all(by_name[old].shape == shapes[new] for old, new in doubtful.items())
         after = all(by_name[new].shape == shapes[new] for new in doubtful.values())
         if before == after:
             raise RefusedError(
                 f"The checkpoint and the job both have the old and the new name of "
-                f"{listing(doubtful)}, so it may have been saved after the rename. If so, take "
-                "that out of rename=. If not, rename once with `reshard-checkpoint convert "
-                "--rename`."
+                f"{listing(doubtful)}, so it may have been saved after the rename. Pass "
+                "edits_until=STEP, with the last step that was saved before it."
             )
         if after:
             remarks.add(restores.RENAME_SKIPPED(tables=doubtful))
             renames = {old: new for old, new in renames.items() if old not in doubtful}
     # A name that another table takes over has lost its old meaning.
     displaced = [name for name in by_name if name in renames.values() and name not in renames]
-    return replace(edits, rename=renames, drop=[*edits.drop, *displaced], add={})
+    return replace(edits, rename=renames, drop=[*edits.drop, *displaced])
+
+
+def with_loaded_slots_following(job: Job, edits: Edits, format: Format) -> list[Table]:
+    """Returns the stored tables, with some of their slots as followers.
+
+    Those are the slots that the job's table lacks, and that the framework loads into an optimizer.
+    """
+    job_slots, tables = {table.layout.name: table.slots for table in job.tables}, []
+    for table in job.stored:
+        own = job_slots.get(edits.rename.get(table.name, table.name), ())
+        loaded = {
+            slot: tensor
+            for slot, tensor in table.tensors.items()
+            if tensor.key in job.loads and slot != PARAMETERS and slot not in own
+        }
+        if loaded and not table.layout.topology:
+            usual = {slot: format.initial_value(slot, loaded) for slot in loaded}
+            initial = {**usual, **table.initial_values, **edits.slot_init}
+            state = [Follower(t, Role.STATE, initial=initial[slot]) for slot, t in loaded.items()]
+            table = replace(
+                table,
+                tensors={slot: t for slot, t in table.tensors.items() if slot not in loaded},
+                external_slots=table.external_slots - loaded.keys(),
+                followers=[*table.followers, *state],
+            )
+        tables.append(table)
+    return tables
+
+
+def job_initializes(table: EditedTable, wanted: JobTable, slot: str, edits: Edits) -> bool:
+    """Returns whether the new rows of a table, or of its slot, come from the job's initializer."""
+    # The new rows of a mapped table are scattered, and a job's initializer makes only runs.
+    if slot not in wanted.initializers or table.row_map:
+        return False
+    if slot != PARAMETERS:
+        return slot not in edits.slot_init
+    # An average or a copy must get the same new rows, and the job's may differ at each call.
+    mirrored = any(each.role in (Role.AVERAGE, Role.COPY) for each in table.followers.values())
+    return not (edits.init_chosen or mirrored)
 
 
 def _renames_to_job(
@@ -115,12 +154,32 @@ def fit_job(
                 f"{shape[0]:,}.",
                 code="tables-differ",
             )
+        _require_as_asked(wanted, edits)
         _require_fit(table, wanted.layout, allow_shrink)
         table = _filled(
             replace(resized(table, shape[0]), embedding=""), wanted, edits, starts_at_zero
         )
         placed.append((carry_into_job(table, wanted, job.loads, edits), wanted.layout))
     return placed
+
+
+def _require_as_asked(wanted: JobTable, edits: Edits) -> None:
+    """Raises if an edit asks for another table than the job has."""
+    name, shape, asked = wanted.layout.name, wanted.layout.shape, edits.add.get(wanted.layout.name)
+    if asked not in (None, shape):
+        conflict = f"add= gives table {name!r} the shape {asked}, but the job's has {shape}."
+    elif edits.dtype not in (None, wanted.dtype):
+        conflict = (
+            f"dtype= asks for {edits.dtype}, but the job's table {name!r} holds {wanted.dtype}."
+        )
+    elif edits.optimizer and wanted.slots and optimizers.identify(wanted.slots) != edits.optimizer:
+        conflict = (
+            f"optimizer= asks for {edits.optimizer}, but the job's table {name!r} has the slots "
+            f"{listing(wanted.slots)}."
+        )
+    else:
+        return
+    raise RefusedError(conflict, code="tables-differ")
 
 
 def _require_fit(table: EditedTable, layout: TableLayout, allow_shrink: bool) -> None:

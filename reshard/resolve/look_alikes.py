@@ -245,12 +245,3 @@ def _refusal(flags: Mapping[Tensor, str]) -> str:
     if len(flags) > _MOST_NAMED:
         lines.append(f"  ... and {len(flags) - _MOST_NAMED:,} more")
     return "\n".join(lines)
-
-
-def account_for_look_alikes(
-    source: Checkpoint,
-    placed: Sequence[tuple[EditedTable, TableLayout]],
-    kept: set[Tensor],
-    remarks: Remarks,
-) -> None:
-    LookAlikes(source, kept, remarks).check_moves(placed)

@@ -13,7 +13,7 @@ from functools import cached_property
 from reshard import formats
 from reshard.errors import RefusedError, suggestion
 from reshard.formats.base import Format
-from reshard.layout.optimizers import identify
+from reshard.layout.optimizers import PARAMETERS, identify
 from reshard.layout.table import TableLayout, pad_width
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.job import Job
@@ -172,21 +172,22 @@ def resolve(
 
 def _for_job(request: Request, source: Checkpoint, job: Job) -> Target:
     remarks, format = Remarks(source.notes), formats.named(source.format)
-    selected = job_matching.stored_for(job, source, request)
-    edits = job_matching.applicable_edits(selected, job, request.edits, remarks)
+    edits = job_matching.applicable_edits(job, request, remarks)
+    selected = job_matching.with_loaded_slots_following(job, edits, format)
     edited = apply_edits(source, selected, edits, remarks)
     placed = job_matching.fit_job(
         edited, job, edits, request.allow_shrink, format.zero_accumulators
     )
     written = [table for table, _ in placed]
-    _require_known_slots(edits, written)
+    _require_known_slots(edits, [*written, *job.stored])
     stacks = make_stacks(placed)
     remarks.extend(implied_by_job(edited, written, edits, source.path))
     by_name = {table.layout.name: table for table in job.tables}
     self_initializing = {
         table.name
         for table in written
-        if by_name[table.name].initializers and not (table.row_map or table.is_widened)
+        if job_matching.job_initializes(table, by_name[table.name], PARAMETERS, edits)
+        and not table.is_widened
     }
     row_counts = note_changes(selected, written, edits, remarks, self_initializing)
     kept = kept_tensors([source], request.reading.keep)
@@ -312,7 +313,7 @@ def _leaving_keys(replaced: Sequence[Table], placed: Sequence[Placed]) -> list[s
     return keys
 
 
-def _require_known_slots(edits: Edits, tables: Sequence[EditedTable]) -> None:
+def _require_known_slots(edits: Edits, tables: Sequence[EditedTable | Table]) -> None:
     known = sorted({slot for table in tables for slot in table.slots})
     if unknown := sorted(edits.slot_init.keys() - known):
         raise RefusedError(

@@ -1,25 +1,32 @@
-"""Restores the tables of one layer, for any framework that can say where it wants each row."""
+"""Restores a job's tables, for any framework that can say where it wants each row."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from reshard import formats
-from reshard.errors import RefusedError, listing
+from reshard import formats, storage
+from reshard.errors import RefusedError
 from reshard.model.checkpoint import Checkpoint, Table
-from reshard.model.names import Names
-from reshard.model.report import Report, warn
+from reshard.model.job import Job, JobTable
+from reshard.model.report import Report
+from reshard.model.target import Stack
 from reshard.model.tensor import Array
 from reshard.remarks import Remarks
-from reshard.resolve.job import JobTable
-from reshard.resolve.look_alikes import account_for_look_alikes, kept_tensors
+from reshard.remarks.core import log_warnings
+from reshard.remarks.restores import LAYOUTS_MAY_BE_OLD, UNKNOWN_TABLE
+from reshard.resolve import job_matching
+from reshard.resolve.follower_moves import FollowerMove
+from reshard.resolve.init_mean import with_means
 from reshard.resolve.request import Request
-from reshard.resolve.sources import select
+from reshard.resolve.sources import read_checkpoint, select
+from reshard.resolve.target import Target, resolve
+from reshard.restore import blocks, job_edits
 from reshard.restore.filling import Movers
 from reshard.restore.shards import Shards
-from reshard.restore.variables import Variable, find_variables
+from reshard.restore.variables import Variable
+from reshard.storage import PathLike
 from reshard.units import MIB
 
 
@@ -34,79 +41,173 @@ class Restored(Report):
     seconds: float
 
 
-class Restoration:
-    """Ask for the shards of each of `variables`, then call `finish`."""
+def read_source(path: PathLike, request: Request) -> Checkpoint:
+    """Opens a restore's checkpoint.
 
-    def __init__(
-        self, source: Checkpoint, job: Sequence[JobTable], request: Request, checks: bool = True
-    ) -> None:
-        """A checksum covers a whole stored slice, so a process that reads only the rows of its
-        own devices must do without `checks`."""
-        self._started, self._source, self._checks = time.monotonic(), source, checks
-        self._memory, stored = request.running.memory, _stored_for(job, source, request)
-        starts_at_zero = formats.named(source.format).zero_accumulators
-        self.variables, changes = find_variables(
-            stored, job, request, f"Restoring from {source.path}", starts_at_zero
+    `source_layouts` describes the checkpoint that the edits are for. A later one that describes
+    itself is therefore read without it.
+    """
+    reading = request.reading
+    if request.edits_until is not None and (reading.layouts or reading.topology):
+        undescribed = replace(reading, layouts={}, topology=None, optimizers={})
+        found = formats.read(storage.normalize(path), undescribed)
+        if job_edits.is_past_edits(found, request) and not found.obstacles:
+            reading = undescribed
+    return read_checkpoint(path, reading)
+
+
+class Restoration:
+    """One restore, in four steps.
+
+    1. `resolve` each embedding of the job. That makes every refusal.
+    2. `begin`, which logs the warnings and applies `strict`. Until then the job must not change.
+    3. Fill each variable from its `shards`, and each of `followers` from `follower_value`.
+    4. `finish`.
+    """
+
+    def __init__(self, source: Checkpoint, request: Request, registered: bool = False) -> None:
+        """A request that is `registered` serves any checkpoint that its process restores, so an
+        edit for a table that this one lacks is only warned of."""
+        self._started, self.source = time.monotonic(), source
+        self.remarks = Remarks(source.notes)
+        self.request = job_edits.for_step(source, request, self.remarks)
+        self.memory = request.running.memory
+        self.variables: list[Variable] = []
+        self.movers, self._checks = Movers([]), False
+        self.followers: dict[str, FollowerMove] = {}
+        """By key, the tensors that the framework must take from `follower_value`."""
+        self.withheld: set[str] = set()
+        """The keys of state that no longer fits its table, and that the framework must not load."""
+        tables = source.tables if registered else select(source, self.request)
+        for refusal in job_edits.unknown_tables(tables, self.request):
+            if not registered:
+                raise refusal
+            self.remarks.add(UNKNOWN_TABLE(reason=refusal))
+
+    def stored_for(self, job: Sequence[JobTable], embedding: str | None = None) -> Sequence[Table]:
+        """Returns the tables of the stored embedding that has the job's, or of the one named."""
+        request = self.request if embedding is None else replace(self.request, embedding=embedding)
+        return job_matching.stored_for(job, self.source, request)
+
+    def resolve(
+        self,
+        job: Sequence[JobTable],
+        stored: Sequence[Table] | None = None,
+        loads: Collection[str] = (),
+        init: str | None = None,
+    ) -> list[Variable]:
+        """Returns the variables of one embedding of the job.
+
+        Args:
+            stored: The tables that it is restored from. By default, `stored_for(job)`.
+            loads: The keys of the tensors that the framework loads in the same restore.
+            init: What new rows hold, whatever the request says.
+        """
+        stored = self.stored_for(job) if stored is None else stored
+        own_slots = {slot for tables in (job, stored) for table in tables for slot in table.slots}
+        other_slots = {slot for table in self.source.tables for slot in table.slots} - own_slots
+        by_name = {table.layout.name: table for table in job}
+        edits = job_edits.for_embedding(self.request.edits, stored, by_name, other_slots)
+        request = replace(self.request, edits=replace(edits, init=init or edits.init))
+        target = resolve(request, self.source, job=Job(job, stored, frozenset(loads)))
+        self.remarks.extend(target.remarks)
+        if request.edits_until is None:
+            self.remarks.extend(job_edits.repeat_warnings(edits, target.written, self.source.step))
+        self._warn_of_old_layouts(target.stacks)
+        target = replace(target, stacks=with_means(target.stacks))
+        self._add_followers(target, loads)
+        variables = []
+        for stack in target.stacks:
+            for matrix in stack.matrices:
+                initializers = {
+                    table.name: by_name[table.name].initializers[matrix.slot]
+                    for table, _ in stack.members
+                    if job_matching.job_initializes(
+                        table, by_name[table.name], matrix.slot, request.edits
+                    )
+                }
+                variables.append(Variable(stack, matrix, initializers))
+        self.variables += variables
+        return variables
+
+    def _add_followers(self, target: Target, loads: Collection[str]) -> None:
+        for move in target.followers:
+            if move.key in loads and (move.leader.ids_change or move.leader.is_widened):
+                self.followers[move.key] = move
+        carried = {key for table in target.written for key in table.followers}
+        state = (
+            each for table in target.selected for each in table.followers if each.role.is_state
         )
-        remarks = Remarks([*source.notes, *changes])
-        self._members = list(dict.fromkeys(m for v in self.variables for m in v.stack.members))
-        # Unclaimed state matters only where it could be a slot that the job now lacks.
-        lacking = [m for m in self._members if not all(c.source for c in m[0].contents.values())]
-        kept = kept_tensors([source], request.reading.keep)
-        if not request.edits.drop_slots:
-            account_for_look_alikes(source, lacking, kept, remarks)
-        self._remarks = list(remarks)
-        warn(self._remarks)
-        promised = [(tensor, table.name) for v in self.variables for tensor, table in v.draws]
-        in_stacks = {tensor for tensor, _ in promised}
-        summed = [t for t in source.tables if not in_stacks.isdisjoint(t.tensors.values())]
-        self._movers = Movers(summed if checks else [], promised)
+        self.withheld |= {each.tensor.key for each in state if each.tensor.key in loads} - carried
+
+    def _warn_of_old_layouts(self, stacks: Sequence[Stack]) -> None:
+        if self.source.used_given_layouts and job_edits.is_past_edits(self.source, self.request):
+            members = (member for stack in stacks for member in stack.members)
+            if moved := [t.name for t, layout in members if t.source and t.source.layout != layout]:
+                self.remarks.add(LAYOUTS_MAY_BE_OLD(path=self.source.path, tables=moved))
+
+    def require_shape(self, key: str, stored: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+        """Raises unless a tensor that the framework loads will have the shape of the job's."""
+        if move := self.followers.get(key):
+            if move.shape != wanted:
+                raise RefusedError(
+                    f"{key!r} follows table {move.leader.name!r}, which gives it the shape "
+                    f"{move.shape}, but the job's has {wanted}.",
+                    code="tensors-differ",
+                )
+        elif stored != wanted:
+            raise RefusedError(
+                f"{key!r} is stored with shape {stored}, and the job's has {wanted}. It can change "
+                f"its shape only with a table whose ids it goes by: follow={{TABLE: {key!r}}}.",
+                code="tensors-differ",
+            )
+
+    def begin(self, checks: bool = True, promised: Sequence[Variable] | None = None) -> None:
+        """Logs the warnings, and raises if `strict` does not allow one.
+
+        Args:
+            checks: Whether to check checksums. One covers a whole stored slice, so a process that
+                reads only the rows of its own devices must do without.
+            promised: The variables that will surely be filled before `finish`. By default, all.
+        """
+        self.request.gate(self.remarks)
+        log_warnings(self.remarks)
+        drawn = {tensor for variable in self.variables for tensor in variable.sources}
+        summed = [t for t in self.source.tables if not drawn.isdisjoint(t.tensors.values())]
+        promised = self.variables if promised is None else promised
+        draws = [(tensor, table.name) for variable in promised for tensor, table in variable.draws]
+        self._checks, self.movers = checks, Movers(summed if checks else [], draws)
 
     def shards(self, variable: Variable, devices: Iterable[int]) -> Iterator[tuple[int, Array]]:
-        """The rows of each of these devices. A plain table is all on device 0."""
-        shards = Shards(variable, self._movers, self._memory)
+        """Yields the rows of each of these devices. A plain table is all on device 0."""
+        shards = Shards(variable, self.movers, self.memory)
         shard_bytes = max(1, variable.matrix.nbytes // shards.count)
-        at_once = max(1, self._memory * 3 // 4 // shard_bytes)
+        at_once = max(1, self.memory * 3 // 4 // shard_bytes)
         for group in _consecutive(sorted(devices), at_once):
-            spare = max(MIB, self._memory - (len(group) - 1) * shard_bytes)
+            spare = max(MIB, self.memory - (len(group) - 1) * shard_bytes)
             made = shards.make(group, {}, spare)
             for device in group:
                 yield device, made.pop(device)
 
+    def follower_value(self, key: str) -> Array:
+        """Returns the whole of a follower, in its table's new order."""
+        move = self.followers[key]
+        if self._checks:
+            blocks.check([move.follower.tensor], self.memory)
+        ((_, cells),) = self.shards(Variable.of_follower(move), [0])
+        return cells.reshape(move.shape)
+
     def finish(self) -> Restored:
-        self._movers.finish(self._memory)
+        self.movers.finish(self.memory)
+        tables = (table for variable in self.variables for table, _ in variable.stack.members)
         return Restored(
-            source=self._source.path,
-            format=self._source.format,
-            tables=sorted(table.name for table, _ in self._members if table.source),
+            source=self.source.path,
+            format=self.source.format,
+            tables=sorted({table.name for table in tables if table.source}),
             checked=self._checks,
             seconds=round(time.monotonic() - self._started, 3),
-            remarks=self._remarks,
+            remarks=list(self.remarks),
         )
-
-
-def _stored_for(job: Sequence[JobTable], source: Checkpoint, request: Request) -> list[Table]:
-    """The tables of the stored embeddings that have some of the job's."""
-    tables, edits = select(source, request), request.edits
-    names = Names(tables)
-    for flag in ("drop", "row_map", "vocab", "resize", "widen"):
-        for label in getattr(edits, flag):
-            names.find(label, f"{flag}=")
-    renamed = set(map(names.get, edits.rename))
-    wanted = {table.layout.name for table in job}
-    matches = [table for table in tables if table.name in wanted or table in renamed]
-    if not matches:
-        raise RefusedError(
-            f"{source.path} has none of the job's tables, {listing(sorted(wanted))}. Its own are "
-            f"{listing(names.by_label) or 'none'}. rename={{OLD: NEW}} and table= pair them up."
-        )
-    paths = sorted({table.embedding for table in matches})
-    if len({table.name for table in matches}) < len(matches):
-        raise RefusedError(
-            f"Several embeddings of {source.path} have the job's tables. Choose with embedding=, "
-            f"from {listing(paths)}."
-        )
-    return matches if paths[1:] else [table for table in tables if table.embedding == paths[0]]
 
 
 def _consecutive(devices: Sequence[int], most: int) -> list[range]:

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from reshard.model.job import RowSource
 from reshard.model.tensor import Array, Chunk, Extent, Memory, Tensor, numpy_dtype
 from reshard.plan.work import Move
-from reshard.resolve.job import RowSource
 from reshard.restore.filling import Movers
 from reshard.restore.variables import Variable
 from reshard.units import MIB, ceil_div

@@ -1,21 +1,15 @@
-"""The variables of a running job, and where in the checkpoint each gets its rows."""
+"""A variable of a running job, and where in the checkpoint it gets its rows."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from reshard.errors import RefusedError
-from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
+from reshard.model.job import RowSource
 from reshard.model.target import Matrix, Stack
 from reshard.model.tensor import Tensor
-from reshard.resolve.job import JobTable, RowSource, for_tables, resolve_job
-from reshard.resolve.means import with_means
-from reshard.resolve.request import Request
-from reshard.units import GIB
-
-DEFAULT_MEMORY = 4 * GIB
+from reshard.resolve.follower_moves import FollowerMove
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +19,12 @@ class Variable:
     stack: Stack
     matrix: Matrix
     initializers: Mapping[str, RowSource]
-    """By table. Where there is one, it overwrites the rows that are new."""
+    """The job's own initializer of each table whose new rows come from it."""
+
+    @classmethod
+    def of_follower(cls, move: FollowerMove) -> Variable:
+        stack = move.stack
+        return cls(stack, stack.matrices[0], {})
 
     @property
     def slot(self) -> str:
@@ -37,7 +36,7 @@ class Variable:
 
     @property
     def draws(self) -> list[tuple[Tensor, Table]]:
-        """Each stored table that it takes rows from, after the tensor that holds them."""
+        """Returns each stored tensor that it takes rows from, with the table of those rows."""
         return [
             (tensor, table.source)
             for table, _ in self.stack.members
@@ -46,40 +45,9 @@ class Variable:
 
     @property
     def stored_as_is(self) -> bool:
-        """Whether the framework's own restore would give just the right values."""
+        """Returns whether the framework's own restore would give just the right values."""
         stored = [(table.layout, tensor.dtype) for tensor, table in self.draws]
+        wanted = [(layout, self.matrix.dtype) for layout in self.stack.layouts]
         tables = [table for table, _ in self.stack.members]
         edited = any(t.may_have_new_rows or t.contents[self.slot].floor for t in tables)
-        return not edited and stored == [(at, self.matrix.dtype) for at in self.stack.layouts]
-
-
-def find_variables(
-    stored: Sequence[Table],
-    job: Sequence[JobTable],
-    request: Request,
-    where: str,
-    source_starts_at_zero: bool = False,
-) -> tuple[list[Variable], list[str]]:
-    """Those of one embedding, and the warnings. `where` opens every message."""
-    try:
-        stacks, changes = resolve_job(
-            stored, job, for_tables(request, stored), source_starts_at_zero
-        )
-    except RefusedError as error:
-        raise RefusedError(f"{where}: {error}") from error
-    initializers = {table.layout.name: table.initializers for table in job}
-    chosen = {
-        *request.edits.slot_init,
-        *([PARAMETERS] if request.given & {"--init", "--seed"} else []),
-    }
-
-    def variable(stack: Stack, matrix: Matrix) -> Variable:
-        # The new rows of a mapped table are scattered, and come from the request's initializer.
-        own = {
-            t.name: initializers[t.name].get(matrix.slot) for t, _ in stack.members if not t.row_map
-        }
-        kept = {name: make for name, make in own.items() if make and matrix.slot not in chosen}
-        return Variable(stack, matrix, kept)
-
-    variables = [variable(s, matrix) for s in with_means(stacks) for matrix in s.matrices]
-    return variables, [f"{where}: {change}" for change in changes]
+        return stored == wanted and not edited

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import reshard
-from reshard.adapter.layers import restore_request
+from reshard.adapter.keywords import restore_request
 from reshard.layout.table import TableLayout, build_stack
 from reshard.layout.topology import Topology
-from reshard.resolve.job import JobTable
+from reshard.model.job import JobTable
 from reshard.resolve.sources import read_checkpoint
 from reshard.restore import blocks
 from reshard.restore.restoration import Restoration
@@ -32,8 +32,8 @@ def test_blocks_equal_a_conversion(compressed, tmp_path, monkeypatch):
         monkeypatch.setattr(blocks, "_block_bytes", lambda *_: rng.choice([1, 400, 10**6]))
         layouts = [TableLayout.unsharded(name, shape) for name, shape in shapes.items()]
         layouts = build_stack("all", shapes, topology) if topology else layouts
-        job = Restoration(stored, list(map(JobTable, layouts)), restore_request(edits), False)
-        for variable in job.variables:
+        restoration = Restoration(stored, restore_request(edits))
+        for variable in restoration.resolve(list(map(JobTable, layouts))):
             for table, layout in variable.stack.members:
                 cores = range(rng.randrange(layout.cores), layout.cores)
                 depths = range(rng.randrange(layout.rows_per_core // 2), layout.rows_per_core)

@@ -1,36 +1,38 @@
-"""Restores a whole job: its stacks are resharded, and Orbax restores everything else."""
+"""The entry points for JAX jobs. We reshard the stacks, and Orbax restores everything else."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 from flax import nnx
 from jax_tpu_embedding.sparsecore.lib.flax.nnx import embed
 from jax_tpu_embedding.sparsecore.lib.nn.embedding import EmbeddingVariables
+from typing_extensions import Unpack
 
 from reshard.adapter.jax import dense
-from reshard.adapter.jax.tables import Embedding, fill_layer
-from reshard.adapter.layers import restore_request
+from reshard.adapter.jax.stacks import Embedding, make_array, unpack
+from reshard.adapter.keywords import NnxKeywords, RestoreKeywords, naming_keywords, restore_request
 from reshard.containers.orbax.items import Item
-from reshard.containers.orbax.stored import Path
+from reshard.containers.orbax.stored import TreePath
 from reshard.conventions.jax.optimizer_state import is_optimizer_state
 from reshard.conventions.jax.trees import NNX_TAIL
 from reshard.errors import RefusedError, listing, suggestion
 from reshard.formats.orbax.reader import StepCheckpoint
-from reshard.model.report import warn
-from reshard.remarks import Remarks
+from reshard.layout.table import TableLayout
 from reshard.resolve.request import Request
-from reshard.resolve.sources import read_checkpoint
-from reshard.restore.restoration import Restored
+from reshard.restore.restoration import Restoration, Restored, read_source
+from reshard.restore.variables import Variable
 from reshard.storage import PathLike
 
 Stacks = Mapping[str, Any]
+"""`EmbeddingVariables`, by the name of their stack."""
 
 
+@naming_keywords(NnxKeywords)
 def restore_checkpoint(
     path: PathLike,
     model: Any,
@@ -38,44 +40,55 @@ def restore_checkpoint(
     *,
     model_key: str = "model",
     optimizer_key: str = "optimizer",
-    **edits: Any,
+    **keywords: Unpack[NnxKeywords],
 ) -> Restored:
     """Restores an NNX model and its optimizer in place, whatever topology saved them.
 
     Args:
         path: A manager's folder or one step, as jax-tpu-embedding's `save_checkpoint` writes it.
         model_key: The item that holds the model, as `optimizer_key` holds the optimizer.
-        **edits: The keywords of `reshard.restore_tables`.
+
+    The other keywords are those of `reshard.restore_tables`.
     """
-    restore = _Restore(path, edits)
+    if isinstance(optimizer, str):
+        raise RefusedError(
+            "Here optimizer= is the job's NNX optimizer. The tables get the slots that their specs "
+            "ask for, so there is no need to name their optimizer."
+        )
+    restore = _WholeRestore(path, restore_request(keywords))
     layers = {
-        (*map(str, at), *NNX_TAIL): node
-        for at, node in nnx.iter_graph(model)
+        (*map(str, place), *NNX_TAIL): node
+        for place, node in nnx.iter_graph(model)
         if isinstance(node, embed.SparseCoreEmbed)
     }
     if not layers:
         raise RefusedError(f"This {type(model).__name__} has no SparseCoreEmbed layer.")
 
-    def embedding_at(holder: Path, _: Stacks) -> Embedding:
-        for at, layer in layers.items():
-            if holder[-len(at) :] == at:
-                return Embedding.of_layer(layer)
+    def embedding_at(holder: TreePath, _: Stacks) -> Embedding:
+        for place, layer in layers.items():
+            if holder[-len(place) :] == place:
+                return _embedding_of(layer)
         raise RefusedError(f"The stacks at {'.'.join(holder)} belong to no layer of the model.")
 
-    # The layers' own stacks are left out here, so that each can be let go when it is replaced.
-    parts = [(model, restore.item(model_key), nnx.state(model, embed.is_non_embedding_variables))]
+    model_item = restore.item(model_key)
+    # The layers' own stacks are left out here, and are replaced one variable at a time below.
+    parts = [(model, model_item, embed.is_non_embedding_variables)]
     if optimizer is not None:
-        parts.append((optimizer, restore.item(optimizer_key), nnx.state(optimizer, nnx.OptState)))
-    for _, item, state in parts:
-        restore.check(item, state)
-    for at, layer in layers.items():
-        request = restore.request_for(parts[0][1], at)
-        restore.reports.append(fill_layer(layer, restore.source, request))
-    for node, item, state in parts:
-        nnx.update(node, restore.tree(item, state, embedding_at))
-    return restore.finish()
+        parts.append((optimizer, restore.item(optimizer_key), nnx.OptState))
+    for node, item, chosen in parts:
+        restore.add_tree(item, nnx.state(node, chosen), embedding_at)
+    for place, layer in layers.items():
+        restore.add_stacks(model_item, place, _embedding_of(layer))
+    restore.begin()
+    for node, item, chosen in parts:
+        nnx.update(node, restore.placeholders(item, nnx.state(node, chosen)))
+        nnx.update(node, restore.tree(item, nnx.state(node, chosen)))
+    for place, layer in layers.items():
+        restore.stacks[model_item.name, place].fill(layer)
+    return restore.restoration.finish()
 
 
+@naming_keywords(RestoreKeywords)
 def restore_state(
     path: PathLike,
     state: Any,
@@ -83,19 +96,21 @@ def restore_state(
     *,
     item: str | None = None,
     cores_per_device: int | None = None,
-    **edits: Any,
+    **keywords: Unpack[RestoreKeywords],
 ) -> Any:
-    """A tree like `state`, such as a Linen job's, with the values of a checkpoint of any topology.
+    """Returns a tree like `state`, such as a Linen job's, from a checkpoint of any topology.
 
     Args:
-        state: Its leaves give shapes and shardings, and may be `jax.ShapeDtypeStruct`s.
+        state: Its leaves give shapes and shardings. As `jax.ShapeDtypeStruct`s they take no
+            device memory beside the result.
         feature_specs: Those of all its stacks, prepared for training.
         item: The item that holds the tree, if the step has several trees.
         cores_per_device: By default, that of the devices' kind of TPU.
-        **edits: The keywords of `reshard.restore_tables`.
+
+    The other keywords are those of `reshard.restore_tables`.
     """
 
-    def embedding_at(holder: Path, stacks: Stacks) -> Embedding:
+    def embedding_at(holder: TreePath, stacks: Stacks) -> Embedding:
         sharding = next(iter(stacks.values())).table.sharding
         found = Embedding.of(feature_specs, sharding, cores_per_device).only(stacks)
         shapes = {name: stack.table.shape for name, stack in stacks.items()}
@@ -103,77 +118,182 @@ def restore_state(
             raise RefusedError(f"The feature specs do not give the stacks at {'.'.join(holder)}.")
         return found
 
-    restore = _Restore(path, edits)
+    restore = _WholeRestore(path, restore_request(keywords))
     stored = restore.item(item)
-    restore.check(stored, state)
-    return restore.tree(stored, state, embedding_at)
+    restore.add_tree(stored, state, embedding_at)
+    restore.begin()
+    restored = restore.tree(stored, state)
+    restore.restoration.finish()
+    return restored
 
 
-class _Restore:
-    def __init__(self, path: PathLike, edits: Mapping[str, Any]) -> None:
-        self._started, self._request = time.monotonic(), restore_request(edits)
-        source = read_checkpoint(path, self._request.reading)
+@naming_keywords(RestoreKeywords)
+def load_tables(
+    feature_specs: Any,
+    path: PathLike,
+    mesh: Any,
+    *,
+    cores_per_device: int | None = None,
+    **keywords: Unpack[RestoreKeywords],
+) -> dict[str, Any]:
+    """Returns the `EmbeddingVariables` of each stack, from a checkpoint of any format and topology.
+
+    Args:
+        feature_specs: Stacked and prepared for training, as for `init_embedding_variables`.
+        mesh: The job's `Mesh`, or the `NamedSharding` of its stacks.
+        cores_per_device: By default, that of the mesh's kind of TPU.
+
+    The other keywords are those of `reshard.restore_tables`.
+    """
+    request = restore_request(keywords)
+    stacks = _begin_alone(Embedding.of(feature_specs, mesh, cores_per_device), path, request)
+    made = stacks.make()
+    stacks.restoration.finish()
+    return made
+
+
+def restore_tables(layer: Any, path: str, request: Request) -> Restored:
+    embedding = _embedding_of(layer)
+    if not isinstance(layer, nnx.Module):
+        raise RefusedError(
+            "A Linen layer holds no tables. reshard.adapter.jax.load_tables(layer.feature_specs, "
+            "path, layer.mesh) returns them."
+        )
+    stacks = _begin_alone(embedding, path, request)
+    stacks.fill(layer)
+    return stacks.restoration.finish()
+
+
+def layouts_of(layer: Any) -> list[TableLayout]:
+    return _embedding_of(layer).layouts()
+
+
+def _embedding_of(layer: Any) -> Embedding:
+    if not hasattr(layer, "embedding_table_partition"):
+        raise RefusedError(
+            f"This is a {type(layer).__name__}. Give the SparseCoreEmbed layer itself, or pass "
+            "feature specs to reshard.adapter.jax.load_tables."
+        )
+    sharding = jax.sharding.NamedSharding(layer.mesh, layer.embedding_table_partition)
+    return Embedding.of(layer.feature_specs, sharding, layer.num_sc_per_device)
+
+
+@dataclass(frozen=True)
+class _ResolvedStacks:
+    """The stacks of one embedding, ready to be made."""
+
+    restoration: Restoration
+    embedding: Embedding
+    variables: Sequence[Variable]
+
+    def make(self) -> dict[str, Any]:
+        arrays = {
+            (each.stack.name, each.slot): make_array(
+                self.restoration, each, self.embedding.sharding
+            )
+            for each in self.variables
+        }
+        return self.embedding.pack(arrays)
+
+    def fill(self, layer: Any) -> None:
+        """Replaces an NNX layer's variables one at a time, so that none is on a device twice."""
+
+        def put(variable: Variable, array: Any) -> None:
+            arrays = unpack(layer.embedding_table.get_value())
+            arrays[variable.stack.name, variable.slot] = array
+            layer.embedding_table.set_value(self.embedding.pack(arrays))
+
+        for variable in self.variables:
+            release = functools.partial(put, variable)
+            put(variable, make_array(self.restoration, variable, self.embedding.sharding, release))
+
+
+def _begin_alone(embedding: Embedding, path: PathLike, request: Request) -> _ResolvedStacks:
+    """Begins a restore of just one embedding's tables."""
+    restoration = Restoration(read_source(path, request), request)
+    variables = restoration.resolve(embedding.job_tables())
+    restoration.begin(checks=embedding.sharding.is_fully_addressable)
+    return _ResolvedStacks(restoration, embedding, variables)
+
+
+class _WholeRestore:
+    """Restores trees from the items of an Orbax step. Add each, `begin`, and then ask for each."""
+
+    def __init__(self, path: PathLike, request: Request) -> None:
+        source = read_source(path, request)
         if not isinstance(source, StepCheckpoint):
             raise RefusedError(
                 f"{source.path} is in the {source.format} format, and only its tables can be "
                 "restored here. Use reshard.restore_tables or reshard.adapter.jax.load_tables."
             )
         source.require_readable()
-        self.source = source
-        self.reports: list[Restored] = []
-        self._warnings: list[str] = []
+        self._source, self.restoration = source, Restoration(source, request)
+        self._leaves: list[tuple[Item, dict[TreePath, Any]]] = []
+        self._embeddings: list[tuple[Item, TreePath, Embedding]] = []
+        self.stacks: dict[tuple[str, TreePath], _ResolvedStacks] = {}
+        """By the name of their item and their place in its tree."""
 
     def item(self, name: str | None) -> Item:
-        items = self.source.items
+        path, items = self._source.path, self._source.items
         if "" in items or (name is None and len(items) == 1):
             return next(iter(items.values()))
         if name is None:
-            raise RefusedError(f"Choose a tree of {self.source.path} with item=: {listing(items)}.")
+            raise RefusedError(f"Choose a tree of {path} with item=: {listing(items)}.")
         if name not in items:
-            raise RefusedError(
-                f"{self.source.path} has no item {name!r}. {suggestion(name, items)}"
-            )
+            raise RefusedError(f"{path} has no item {name!r}. {suggestion(name, items)}")
         return items[name]
 
-    def check(self, item: Item, state: Any) -> None:
-        """Refuses before anything of the job is changed."""
-        warnings = dense.check_leaves(self.source, item, _split(state)[0])
-        warn(warnings)
-        self._warnings += warnings
-
-    def request_for(self, item: Item, holder: Path) -> Request:
-        """Where several embeddings have the same tables, each takes those stored at its place."""
-        request, tables = self._request, self.source.tables
-        if is_optimizer_state((item.name, *holder)):
-            zeros = replace(request.edits, init="zeros")
-            request = replace(request, edits=zeros, given=request.given | {"--init"})
-        if len({table.name for table in tables}) < len(tables):
-            for name, home in self.source.homes.items():
-                if (home.item, home.path) == (item, holder):
-                    return replace(request, embedding=name)
-        return request
-
-    def tree(
-        self, item: Item, state: Any, embedding_at: Callable[[Path, Stacks], Embedding]
-    ) -> Any:
+    def add_tree(
+        self, item: Item, state: Any, embedding_at: Callable[[TreePath, Stacks], Embedding]
+    ) -> None:
         leaves, holders = _split(state)
-        values = dense.restore_leaves(self.source, item, leaves, self._request.running.memory)
+        self._leaves.append((item, leaves))
         for holder, stacks in holders.items():
-            made: dict[str, Any] = {}
-            job, request = embedding_at(holder, stacks), self.request_for(item, holder)
-            self.reports.append(job.restore(self.source, request, made.__setitem__))
+            self.add_stacks(item, holder, embedding_at(holder, stacks))
+
+    def add_stacks(self, item: Item, holder: TreePath, embedding: Embedding) -> None:
+        self._embeddings.append((item, holder, embedding))
+
+    def begin(self) -> None:
+        """Makes every refusal."""
+        loads = {key for item, leaves in self._leaves for key in dense.keys_of(item, leaves)}
+        for item, holder, embedding in self._embeddings:
+            self.stacks[item.name, holder] = self._resolve(item, holder, embedding, loads)
+        for item, leaves in self._leaves:
+            dense.check_leaves(self.restoration, item, leaves)
+        # These are the job's old values, which it must be able to free.
+        self._leaves.clear()
+        shardings = (embedding.sharding for _, _, embedding in self._embeddings)
+        self.restoration.begin(checks=all(each.is_fully_addressable for each in shardings))
+
+    def _resolve(
+        self, item: Item, holder: TreePath, embedding: Embedding, loads: Collection[str]
+    ) -> _ResolvedStacks:
+        tables, job = self._source.tables, embedding.job_tables()
+        # Where several embeddings have the same tables, each takes those stored at its place.
+        homes = {(home.item.name, home.path): name for name, home in self._source.homes.items()}
+        is_ambiguous = len({table.name for table in tables}) < len(tables)
+        home = homes.get((item.name, holder)) if is_ambiguous else None
+        stored = self.restoration.stored_for(job, home)
+        init = "zeros" if is_optimizer_state((item.name, *holder)) else None
+        variables = self.restoration.resolve(job, stored, loads, init)
+        return _ResolvedStacks(self.restoration, embedding, variables)
+
+    def placeholders(self, item: Item, state: Any) -> Any:
+        def placeholder(keys: Any, leaf: Any) -> Any:
+            return dense.placeholder(self.restoration, item, dense.path_of(keys), leaf)
+
+        return jax.tree.map_with_path(placeholder, state)
+
+    def tree(self, item: Item, state: Any) -> Any:
+        """Returns a tree that was added, with the stored values."""
+        leaves, holders = _split(state)
+        values = dense.restore_leaves(self.restoration, item, leaves)
+        for holder in holders:
+            made = self.stacks[item.name, holder].make()
             values |= {(*holder, name): variables for name, variables in made.items()}
         return jax.tree.map_with_path(
             lambda keys, leaf: values.get(dense.path_of(keys), leaf), state, is_leaf=_is_stack
-        )
-
-    def finish(self) -> Restored:
-        remarks = [at for report in self.reports for at in report.remarks]
-        return replace(
-            self.reports[0],
-            tables=sorted({name for report in self.reports for name in report.tables}),
-            seconds=round(time.monotonic() - self._started, 3),
-            remarks=list(Remarks([*remarks, *self._warnings])),
         )
 
 
@@ -181,9 +301,9 @@ def _is_stack(node: Any) -> bool:
     return isinstance(node, EmbeddingVariables)
 
 
-def _split(state: Any) -> tuple[dict[Path, Any], dict[Path, dict[str, Any]]]:
-    """Its other leaves, and its stacks by the mapping that holds them."""
-    leaves, holders = {}, dict[Path, dict[str, Any]]()
+def _split(state: Any) -> tuple[dict[TreePath, Any], dict[TreePath, dict[str, Any]]]:
+    """Returns a tree's other leaves, and its stacks by the mapping that holds them."""
+    leaves, holders = {}, dict[TreePath, dict[str, Any]]()
     for keys, leaf in jax.tree.leaves_with_path(state, is_leaf=_is_stack):
         path = dense.path_of(keys)
         if not _is_stack(leaf):

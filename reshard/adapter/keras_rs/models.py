@@ -2,63 +2,56 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import keras_rs
+from typing_extensions import Unpack
 
-from reshard import storage
-from reshard.adapter.keras_rs.dense import restore_from_hdf5, restore_from_orbax, stored_layer_names
-from reshard.adapter.keras_rs.tables import LayerTables, read_source, tensorflow_embedding
-from reshard.adapter.layers import restore_request
+from reshard.adapter.keras_rs.dense import Hdf5Weights, OrbaxWeights
+from reshard.adapter.keras_rs.tables import LayerTables, read_for, tensorflow_embedding
+from reshard.adapter.keywords import RestoreKeywords, naming_keywords, restore_request
 from reshard.conventions.keras_rs.names import ITERATION
 from reshard.errors import RefusedError, listing
-from reshard.model.report import warn
-from reshard.remarks import Remarks
-from reshard.resolve.request import Request
-from reshard.restore.restoration import Restored
+from reshard.restore.restoration import Restoration, Restored
 from reshard.storage import PathLike
 
 _TABLES_ONLY = "To restore only the tables, use reshard.restore_tables(layer, path)."
 
 
-def restore_model(model: Any, path: PathLike, **edits: Any) -> Restored:
+@naming_keywords(RestoreKeywords)
+def restore_model(model: Any, path: PathLike, **keywords: Unpack[RestoreKeywords]) -> Restored:
     """Restores a built Keras model and its optimizer in place, whatever topology saved them.
 
     Args:
         path: A Keras file or folder, or either kind of Orbax checkpoint that a Keras job writes.
-        **edits: The keywords of `reshard.restore_tables`.
+
+    The keywords are those of `reshard.restore_tables`.
     """
-    started, request = time.monotonic(), restore_request(edits)
-    layers = _embedding_layers(model, request)
-    source = read_source(storage.normalize(path), request, layers)
+    request = restore_request(keywords)
+    layers = _embedding_layers(model)
+    source = read_for(layers, path, request)
     if source.format not in ("keras", "orbax"):
         raise RefusedError(f"{source.path} is in the {source.format} format. {_TABLES_ONLY}")
+    restoration = Restoration(source, request)
+    rest = (Hdf5Weights if source.format == "keras" else OrbaxWeights)(model, layers, restoration)
     # Where stored layers have tables of one name, each of the job's takes its namesake's.
-    homes = {name: home for home, name in stored_layer_names(source).items()}
-    ambiguous = len({table.name for table in source.tables}) < len(source.tables)
-    restorations = [
-        each.prepare(source, replace(request, embedding=homes.get(each.layer.name)))
-        if ambiguous
-        else each.prepare(source, request)
-        for each in layers
-    ]
-    restore_dense = restore_from_hdf5 if source.format == "keras" else restore_from_orbax
-    pairs = list(zip(layers, restorations, strict=True))
-    warnings = restore_dense(model, source, pairs, request.running.memory)
-    warn(warnings)
-    reports = [each.fill(restoration) for each, restoration in pairs]
-    return replace(
-        reports[0],
-        tables=sorted({name for report in reports for name in report.tables}),
-        seconds=round(time.monotonic() - started, 3),
-        remarks=list(Remarks([*(r for at in reports for r in at.remarks), *warnings])),
-    )
+    homes = {rest.layer_name(table.embedding): table.embedding for table in source.tables}
+    is_ambiguous = len({table.name for table in source.tables}) < len(source.tables)
+    variables = {}
+    for each in layers:
+        home = homes.get(each.layer.name) if is_ambiguous else None
+        stored = restoration.stored_for(each.job, home)
+        variables[each] = restoration.resolve(each.job, stored, rest.keys)
+    rest.check()
+    restoration.begin(checks=all(each.is_all_here for each in layers))
+    rest.load(variables)
+    for each in layers:
+        each.fill(restoration, variables[each])
+    return restoration.finish()
 
 
-def _embedding_layers(model: Any, request: Request) -> list[LayerTables]:
+def _embedding_layers(model: Any) -> list[LayerTables]:
     kind = keras_rs.layers.DistributedEmbedding
     found = [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
     if not (found and model.built):
@@ -75,22 +68,17 @@ def _embedding_layers(model: Any, request: Request) -> list[LayerTables]:
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and not optimizer.built:
         optimizer.build(model.trainable_variables)
-    _require_rows_stay_with_their_state(layers, optimizer.variables if optimizer else [], request)
+    _require_nothing_mirrors_stacks(layers, optimizer.variables if optimizer else [])
     return layers
 
 
-def _require_rows_stay_with_their_state(
-    layers: Sequence[LayerTables], state: Sequence[Any], request: Request
-) -> None:
-    """The optimizer's variables are loaded as they are stored."""
-    edits = request.edits
-    reordered = {edits.rename.get(name, name) for name in (*edits.row_map, *edits.vocab)}
+def _require_nothing_mirrors_stacks(layers: Sequence[LayerTables], state: Sequence[Any]) -> None:
+    """Raises if a variable mirrors a stack and is no slot, since it would be loaded as stored."""
     for each in layers:
-        ours = {id(variable) for variable in (*each.stacks.values(), *each.plain.values())}
+        ours = set(map(id, each.variables))
         extra = [v.name for v in each.layer.weights if id(v) not in ours and v.name != ITERATION]
-        moving = [*each.stacks.values(), *(each.plain[n] for n in reordered & each.plain.keys())]
         # Keras names an optimizer's variable after the weight that it is for.
-        prefixes = tuple(f"{variable.path.replace('/', '_')}_" for variable in moving)
+        prefixes = tuple(f"{stack.path.replace('/', '_')}_" for stack in each.stacks.values())
         if extra := extra + [v.name for v in state if v.name.startswith(prefixes)]:
             raise RefusedError(
                 f"The variables {listing(extra)} belong with layer {each.layer.name!r}, but are "

@@ -16,11 +16,12 @@ from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint
+from reshard.model.job import JobTable
 from reshard.model.tensor import Array
-from reshard.resolve.job import JobTable
 from reshard.resolve.request import Request
-from reshard.resolve.sources import read_checkpoint
-from reshard.restore.restoration import Restoration, Restored
+from reshard.restore.restoration import Restoration, Restored, read_source
+from reshard.restore.variables import Variable
+from reshard.storage import PathLike
 
 
 class LayerTables:
@@ -37,54 +38,55 @@ class LayerTables:
         ordinary = getattr(layer, "_default_device_embedding_layers", {}).values()
         self.plain = {each.name: each._embeddings for each in ordinary}
         """By table."""
-        self.job = [*self._stacked_tables(), *(_plain_table(*at) for at in self.plain.items())]
+        plain_tables = [_plain_table(name, variable) for name, variable in self.plain.items()]
+        self.job = [*self._stacked_tables(), *plain_tables]
 
     def _stacked_tables(self) -> list[JobTable]:
         if not self.stacks:
             return []
         # A layer off SparseCore runs on any backend, so JAX may be absent until here.
-        from reshard.adapter.jax import specs
-        from reshard.adapter.jax.tables import Embedding
+        from reshard.adapter.jax.stacks import Embedding
 
         config = self.layer._config
         embedding = Embedding.of(config.feature_specs, config.mesh, config.num_sc_per_device)
-        tables = list(map(specs.job_table, embedding.tables, embedding.layouts()))
+        tables = embedding.job_tables()
         # A layer that is not trainable has no slots, whatever its optimizers.
-        return tables if len(self.stacks) > len(_stack_names(tables)) else _without_slots(tables)
+        has_slots = any(slot != PARAMETERS for _, slot in self.stacks)
+        return tables if has_slots else [replace(table, slots={}) for table in tables]
+
+    @property
+    def variables(self) -> list[Any]:
+        return [*self.stacks.values(), *self.plain.values()]
+
+    @property
+    def is_all_here(self) -> bool:
+        """Whether this process holds every row."""
+        return not self.stacks or bool(self._sharding.is_fully_addressable)
 
     @property
     def _sharding(self) -> Any:
         """By rows, as the layer itself hands tables to Keras, which may then replicate them."""
         return self.layer._sparsecore_layout.backend_layout.sharding
 
-    def prepare(self, source: Checkpoint, request: Request) -> Restoration:
-        """Makes every refusal, and changes nothing."""
-        all_ours = not self.stacks or self._sharding.is_fully_addressable
-        return Restoration(source, self.job, request, checks=all_ours)
-
-    def fill(self, restoration: Restoration) -> Restored:
-        for variable in restoration.variables:
+    def fill(self, restoration: Restoration, variables: Iterable[Variable]) -> None:
+        for variable in variables:
             if variable.stack.topology:
-                from reshard.adapter.jax.arrays import make_array
-
-                own = self.stacks[variable.stack.name, variable.slot]
-                own.assign(make_array(restoration, variable, self._sharding))
+                self._fill_stack(restoration, variable)
             else:
                 ((_, rows),) = restoration.shards(variable, [0])
                 self.plain[variable.stack.name].assign(rows)
-        return restoration.finish()
 
+    def _fill_stack(self, restoration: Restoration, variable: Variable) -> None:
+        from reshard.adapter.jax.stacks import make_array, outside_mesh
 
-def _stack_names(tables: Iterable[JobTable]) -> set[str]:
-    return {table.layout.stack for table in tables}
-
-
-def _without_slots(tables: Iterable[JobTable]) -> list[JobTable]:
-    return [replace(table, slots={}) for table in tables]
+        own = self.stacks[variable.stack.name, variable.slot]
+        release = functools.partial(setattr, own, "_value")
+        with outside_mesh():
+            own.assign(make_array(restoration, variable, self._sharding, release))
 
 
 def _plain_table(name: str, variable: Any) -> JobTable:
-    """Its slots are the model's optimizer's. New rows keep the values that they were built with."""
+    """Describes a table off SparseCore. Its new rows keep the values that they were built with."""
     layout = TableLayout.unsharded(name, tuple(variable.shape))
     as_built = {PARAMETERS: functools.partial(_rows_of, variable)}
     return JobTable(layout, initializers=as_built, dtype=variable.dtype)
@@ -95,17 +97,16 @@ def _rows_of(variable: Any, rows: range) -> Array:
     return found
 
 
-def read_source(path: str, request: Request, layers: Iterable[LayerTables]) -> Checkpoint:
-    """Also takes the stored embedding layers that are named after the job's tables."""
-    source = read_checkpoint(path, request.reading)
+def read_for(layers: Iterable[LayerTables], path: PathLike, request: Request) -> Checkpoint:
+    """Opens the checkpoint. A stored embedding layer with a job's table's name is that table."""
+    source = read_source(path, request)
     wanted = {table.layout.name for layer in layers for table in layer.job}
     wanted = {*wanted, *request.edits.rename} - {table.name for table in source.tables}
     named = {name: key for name, key in source.table_hints.items() if name in wanted}
     if not named:
         return source
-    return read_checkpoint(
-        path, replace(request.reading, tables={**request.reading.tables, **named})
-    )
+    reading = replace(request.reading, tables={**request.reading.tables, **named})
+    return read_source(path, replace(request, reading=reading))
 
 
 def restore_tables(layer: Any, path: str, request: Request) -> Restored:
@@ -117,7 +118,11 @@ def restore_tables(layer: Any, path: str, request: Request) -> Restored:
                 "cannot be restored in one call. Give each kind a layer of its own."
             )
         return adapter_for(inner).restore_tables(inner, path, request)
-    return tables.fill(tables.prepare(read_source(path, request, [tables]), request))
+    restoration = Restoration(read_for([tables], path, request), request)
+    variables = restoration.resolve(tables.job)
+    restoration.begin(checks=tables.is_all_here)
+    tables.fill(restoration, variables)
+    return restoration.finish()
 
 
 def layouts_of(layer: Any) -> list[TableLayout]:
@@ -127,11 +132,11 @@ def layouts_of(layer: Any) -> list[TableLayout]:
 
 
 def optimizers_of(layer: Any) -> dict[str, str]:
-    """By table. A layouts file with these describes an HDF5 file, which does not name its slots."""
+    """Returns each table's optimizer, for a layouts file. An HDF5 file does not name its slots."""
     stacked = (table for table in LayerTables(layer).job if table.layout.topology)
     return {t.layout.name: name for t in stacked if (name := optimizers.identify(t.slots))}
 
 
 def tensorflow_embedding(layer: Any) -> Any:
-    """On that backend, one of TensorFlow's own objects holds the tables."""
+    """Returns TensorFlow's own embedding, which holds the layer's tables on that backend."""
     return getattr(layer, "_tpu_embedding", None)

@@ -9,13 +9,12 @@ import numpy as np
 
 from reshard.adapter.tensorflow.delivery import Delivery
 from reshard.adapter.tensorflow.internals import ReshardCallback
-from reshard.adapter.tensorflow.job import variable_name
-from reshard.adapter.tensorflow.specs import slice_spec
+from reshard.adapter.tensorflow.job import slice_spec, variable_name
 from reshard.adapter.tensorflow.stored import StoredCheckpoint
 from reshard.conventions.tensorflow.graph import VALUE_SUFFIX, escape
 from reshard.errors import RefusedError
 from reshard.model.tensor import Tensor
-from reshard.restore.filling import Movers
+from reshard.restore.restoration import Restoration
 from reshard.restore.shards import Shards
 from reshard.restore.variables import Variable
 
@@ -24,15 +23,15 @@ class Callback(ReshardCallback):  # type: ignore[misc]
     def __init__(
         self,
         variable: Variable,
-        movers: Movers,
-        memory: int,
+        restoration: Restoration,
         checkpoint: StoredCheckpoint | None,
         delivery: Delivery,
         stored_name: str = "",
     ) -> None:
         """With no `checkpoint`, the tensors go by their names within the embedding, and
         `stored_name` is the one whose key TensorFlow will bring."""
-        self.variable, self.shards = variable, Shards(variable, movers, memory)
+        self.variable = variable
+        self.shards = Shards(variable, restoration.movers, restoration.memory)
         self.delivered = False
         self._checkpoint, self._stored_name = checkpoint, stored_name
         self._delivery, self._on_workers = delivery, delivery.on_workers(variable)
@@ -90,7 +89,7 @@ class Callback(ReshardCallback):  # type: ignore[misc]
         return {t: Tensor.in_memory(t.key, a) for t, a in zip(self._handed, arrays, strict=True)}
 
     def _box(self, spec: str) -> tuple[range, range]:
-        """The rows and columns of a spec such as "384 8 96,96:0,8". An empty one means all."""
+        """Parses a spec such as "384 8 96,96:0,8". An empty one means the whole variable."""
         axes, shape = (spec.split() or ["-:-"])[-1].split(":"), self.shards.shape
         try:
             rows, columns = (_span(axis, size) for axis, size in zip(axes, shape, strict=True))

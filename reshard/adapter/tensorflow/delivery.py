@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from reshard.adapter.tensorflow.internals import tf
-from reshard.adapter.tensorflow.specs import are_remote, host_of
-from reshard.adapter.tensorflow.workers import WorkerShards, obstacle
+from reshard.adapter.tensorflow.job import are_remote, host_of
+from reshard.adapter.tensorflow.pod import WorkerShards, obstacle
 from reshard.model.tensor import Array
+from reshard.remarks import Remark
+from reshard.remarks.restores import THROUGH_COORDINATOR
 from reshard.restore.variables import Variable
 from reshard.units import MIB, ceil_div
 
@@ -20,20 +22,19 @@ _MESSAGE_BYTES = 256 * MIB
 
 
 class Delivery:
-    """For the variables of one embedding."""
+    """Delivers the shards of one embedding's variables."""
 
     def __init__(
         self, devices: Sequence[str], prefix: str, memory: int, hindrance: str = ""
     ) -> None:
-        """`devices` has that of each shard. `hindrance` says why workers cannot read `prefix`."""
+        """`devices` has each shard's device. `hindrance` says why workers cannot read `prefix`."""
         self.devices, self._prefix, self._memory = devices, prefix, memory
         self._is_pod, self._hindrance = are_remote(devices), hindrance
 
-    def warnings(self, variables: Sequence[Variable]) -> list[str]:
+    def warnings(self, variables: Sequence[Variable]) -> list[Remark]:
         causes = {self._hindrance or obstacle(variable) for variable in variables if variable.draws}
         return [
-            f"Rows of {self._prefix} pass through the coordinator, since {cause}. On a large pod "
-            "it is faster to convert the checkpoint first."
+            THROUGH_COORDINATOR(path=self._prefix, cause=cause)
             for cause in sorted(filter(None, causes if self._is_pod else ()))
         ]
 
@@ -46,7 +47,7 @@ class Delivery:
         return rows.start * len(self.devices) // max(1, variable.matrix.shape[0])
 
     def send(self, cells: Array, shard: int) -> Any:
-        """Cells of this process, as a tensor where the shard's device can take it."""
+        """Returns cells of this process as a tensor, where the shard's device can take it."""
         if not self._is_pod:
             return tf.convert_to_tensor(_Uncopied(cells))
         pieces = np.array_split(cells, ceil_div(cells.nbytes + 1, _MESSAGE_BYTES))

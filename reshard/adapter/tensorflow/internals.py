@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -128,6 +129,7 @@ def mark_restored(trackable: Any, position: Any) -> None:
 
 def defer(owner: Any, name: str, position: Any) -> None:
     """TensorFlow calls `position.restore` with the child of this name, once there is one."""
+    owner._maybe_initialize_trackable()
     owner._deferred_dependencies.setdefault(name, []).append(position)
 
 
@@ -142,6 +144,21 @@ def undefer(restore: Any, parent: int, name: str) -> None:
 def children(restore: Any, trackable: Any) -> dict[str, Any]:
     """The objects that a restore would reach from this one, by name."""
     return {child.name: child.ref for child in restore.graph_view.list_children(trackable)}
+
+
+def matched_objects(restore: Any) -> dict[int, Any]:
+    """Returns the job's object for each stored node that has one by now, nearest the root first."""
+    found = {0: restore.object_by_proto_id[0]}
+    queue = deque(found)
+    while queue:
+        node = queue.popleft()
+        stored_children = restore.object_graph_proto.nodes[node].children
+        by_name = children(restore, found[node]) if stored_children else {}
+        for child in stored_children:
+            if child.node_id not in found and child.local_name in by_name:
+                found[child.node_id] = by_name[child.local_name]
+                queue.append(child.node_id)
+    return found
 
 
 def keeps_slots(optimizer: Any) -> bool:

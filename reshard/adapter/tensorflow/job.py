@@ -1,27 +1,46 @@
-"""The tables of the embedding that is being restored."""
+"""The embedding that is being restored: its tables, its variables and their devices."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from reshard.adapter.tensorflow import internals
+from reshard.adapter.tensorflow.internals import tf
 from reshard.errors import RefusedError
 from reshard.layout import messages
 from reshard.layout.optimizers import PARAMETERS, tensorflow_initial_value
 from reshard.layout.table import TableLayout, by_stack
+from reshard.model.job import JobTable
 from reshard.model.tensor import Array
 from reshard.protos.layouts_pb2 import Layout, Layouts
-from reshard.resolve.job import JobTable
 
 
 def variable_name(stack: str, slot: str) -> str:
-    """The name under which an embedding tracks a variable."""
+    """Returns the name under which an embedding tracks a variable."""
     return stack if slot == PARAMETERS else f"{stack}/{slot}"
+
+
+def slice_spec(shape: Sequence[int], rows: range) -> str:
+    return f"{shape[0]} {shape[1]} {rows.start},{len(rows)}:0,{shape[1]}"
+
+
+def host_of(device: str) -> str:
+    spec = tf.DeviceSpec.from_string(device)
+    return str(spec.replace(device_type="CPU", device_index=0).to_string())
+
+
+def are_remote(devices: Sequence[str]) -> bool:
+    """Returns whether any of them belongs to another process, as on a pod."""
+    if not (devices and tf.executing_eagerly()):
+        return False
+    with tf.device(None):
+        here = host_of(tf.constant(0).device)
+    return any(host_of(device) != here for device in devices)
 
 
 def is_sharded(embedding: Any) -> bool:
@@ -29,12 +48,12 @@ def is_sharded(embedding: Any) -> bool:
 
 
 def devices_of(embedding: Any) -> list[str]:
-    """That of each shard. A replica with several cores has a shard on each."""
+    """Returns the device of each shard. A replica with several cores has a shard on each."""
     return internals.shard_devices(embedding) if is_sharded(embedding) else []
 
 
 def from_messages(layouts: Iterable[Any]) -> list[TableLayout]:
-    """Layouts from TensorFlow's own messages."""
+    """Converts TensorFlow's own layout messages."""
     tables = [Layout.FromString(layout.SerializeToString()) for layout in layouts]
     try:
         return messages.deserialize(Layouts(tables=tables).SerializeToString())
@@ -68,7 +87,7 @@ def _initial_value(slot: str, initializers: Mapping[str, Any]) -> float:
 
 
 def _new_rows(initializer: Any, layout: TableLayout, rows: range) -> Array:
-    shape, dtype = (len(rows), layout.padded_shape[1]), internals.tf.float32
+    shape, dtype = (len(rows), layout.padded_shape[1]), tf.float32
     if "shard_info" not in inspect.signature(initializer).parameters:
         return np.asarray(initializer(shape, dtype=dtype))
     part = internals.ShardInfo(shape=shape, offset=(rows.start, 0))
@@ -76,6 +95,6 @@ def _new_rows(initializer: Any, layout: TableLayout, rows: range) -> Array:
 
 
 def tables_with_custom_slots(embedding: Any) -> set[str]:
-    """Those whose slots are made by a function of the job's, such as a Keras optimizer's."""
+    """Returns the tables whose slots a function of the job makes, as for a Keras optimizer."""
     configs = internals.table_configs(embedding)
     return {c.name for c in configs if c.optimizer and c.optimizer.slot_variable_creation_fn}

@@ -1,7 +1,7 @@
-"""Slots that the embedding knows nothing of, since a Keras optimizer trains it on a CPU or GPU.
+"""State that goes by a table's ids and lies outside its embedding: an optimizer's, and followers.
 
 TensorFlow restores those itself while their table is stored just as the job has it. Once the table
-changes, they are moved like any other slot, and then handed to their optimizer.
+changes, we move them with its rows, and then hand them to the object that owns them.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ from dataclasses import replace
 from typing import Any
 
 from reshard.adapter.tensorflow import internals
+from reshard.adapter.tensorflow.status import Status
 from reshard.adapter.tensorflow.stored import StoredCheckpoint
 from reshard.conventions.tensorflow.graph import unescape
 from reshard.conventions.tensorflow.slots import plain_name
 from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 from reshard.model.checkpoint import Table
-from reshard.resolve.job import JobTable
+from reshard.model.job import JobTable
 from reshard.restore.variables import Variable
 
 HandOver = Callable[[Any, Any], None]
@@ -33,7 +34,7 @@ class OptimizerSlots:
     def add_to(
         self, tables: Sequence[JobTable], variables: Sequence[Variable], stored: Sequence[Table]
     ) -> list[JobTable]:
-        """The job's unsharded tables with these slots too. `variables` were resolved without."""
+        """Returns the job's plain tables with these slots. `variables` were resolved without."""
         weights = {v.stack.name: v for v in variables if v.slot == PARAMETERS and v.draws}
         sources = {name: variable.draws[0][1] for name, variable in weights.items()}
         same_names = len(tables) == len(stored) == sum(n == t.name for n, t in sources.items())
@@ -50,19 +51,36 @@ class OptimizerSlots:
         return extended
 
     def _find(self, key: str, same_names: bool) -> tuple[Any, HandOver | None]:
-        """The job's optimizer for a stored slot, and the way to give it the slot."""
+        """Returns the job's optimizer for a stored slot, and the way to give it the slot."""
         state = self._checkpoint.optimizer_state
         if slot := state.in_graph.get(key):
-            optimizer = self._object_at(slot.optimizer_path)
+            optimizer = self.object_at(slot.optimizer_path)
             if internals.keeps_slots(optimizer):
                 return optimizer, functools.partial(internals.restore_slot, optimizer, slot.name)
         # With other tables, an optimizer's list has another order.
         elif key in state.in_lists and same_names:
             path, _, name = self._checkpoint.path_of(key).rpartition("/")
-            if (holder := self._object_at(path)) is not None:
+            if (holder := self.object_at(path)) is not None:
                 hand_over = functools.partial(self._restore_child, holder, unescape(name))
-                return self._object_at(state.in_lists[key]), hand_over
+                return self.object_at(state.in_lists[key]), hand_over
         return None, None
+
+    def hand_over_follower(self, key: str, weights: Any, position: Any, status: Status) -> None:
+        """Restores the position into the job's variable for a stored follower, now or later."""
+        if key in self._checkpoint.optimizer_state.in_graph:
+            if hand_over := self._find(key, same_names=False)[1]:
+                hand_over(weights, position)
+            return
+        *holders, name = map(unescape, self._checkpoint.path_of(key).split("/"))
+
+        def descend(depth: int, holder: Any) -> None:
+            if depth == len(holders):
+                self._restore_child(holder, name, weights, position)
+            else:
+                further = status.waiting(functools.partial(descend, depth + 1))
+                self._restore_child(holder, holders[depth], weights, further)
+
+        descend(0, self._restore.object_by_proto_id[0])
 
     def _restore_child(self, holder: Any, name: str, _: Any, position: Any) -> None:
         if (child := internals.children(self._restore, holder).get(name)) is None:
@@ -70,7 +88,8 @@ class OptimizerSlots:
         else:
             position.restore(child)
 
-    def _object_at(self, path: str) -> Any:
+    def object_at(self, path: str) -> Any:
+        """Returns the job's object at this path of the checkpoint, if it has one by now."""
         found = self._restore.object_by_proto_id.get(0)
         for name in map(unescape, path.split("/") if path else ()):
             found = None if found is None else internals.children(self._restore, found).get(name)
@@ -84,14 +103,13 @@ def _initial_value(optimizer: Any, slot: str) -> float:
     return float(config.get("initial_accumulator_value", 0.1))
 
 
-def our_share(
-    restore: Any, checkpoint: StoredCheckpoint, stored: Sequence[Table], job: Sequence[JobTable]
-) -> list[Table]:
-    """The stored tables, less the slots that the restore is told to skip, and less the foreign
-    state of an unchanged table, which TensorFlow gives back to its optimizer."""
-    skips = restore.options.experimental_skip_slot_variables
-    skipped = checkpoint.optimizer_state.in_graph if skips else {}
-    unchanged = {table.layout for table in job}
+def without_skipped_slots(
+    restore: Any, checkpoint: StoredCheckpoint, stored: Sequence[Table]
+) -> Sequence[Table]:
+    """Returns the stored tables, less the state that the restore's options say to skip."""
+    if not restore.options.experimental_skip_slot_variables:
+        return stored
+    skipped = checkpoint.optimizer_state.in_graph
     return [
         replace(
             table,
@@ -99,7 +117,7 @@ def our_share(
             external_slots=frozenset(
                 slot for slot in table.external_slots if table.tensors[slot].key not in skipped
             ),
-            foreign_state={} if table.layout in unchanged else table.foreign_state,
+            followers=[each for each in table.followers if each.tensor.key not in skipped],
         )
         for table in stored
     ]

@@ -7,21 +7,20 @@ from typing import Any
 
 from typing_extensions import Self
 
+from reshard.adapter.keywords import restore_request
 from reshard.adapter.tensorflow import internals, job
 from reshard.adapter.tensorflow.callback import Callback
 from reshard.adapter.tensorflow.delivery import Delivery
 from reshard.adapter.tensorflow.job import variable_name
-from reshard.adapter.tensorflow.stored import StoredCheckpoint
-from reshard.api.keywords import make_request
+from reshard.adapter.tensorflow.stored import StoredCheckpoint, StoredEmbedding
 from reshard.errors import RefusedError
 from reshard.layout.optimizers import PARAMETERS, tensorflow_initial_value
 from reshard.layout.table import TableLayout, by_stack
-from reshard.model.checkpoint import Table
-from reshard.model.report import warn
+from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.job import JobTable
 from reshard.model.tensor import Tensor
-from reshard.resolve.job import JobTable
-from reshard.restore.filling import Movers
-from reshard.restore.variables import DEFAULT_MEMORY, Variable, find_variables
+from reshard.restore.restoration import Restoration
+from reshard.restore.variables import Variable
 from reshard.storage import PathLike
 
 
@@ -47,16 +46,16 @@ class TpuEmbeddingV3CheckpointAdapter(internals.AbstractAdapter):  # type: ignor
         return adapter
 
     def is_layouts_same(self, embedding_layouts: Mapping[str, Any]) -> bool:
-        """Whether they place every row as the stored ones do. The batch size does not count."""
+        """Returns whether they place every row as the stored ones do, at any batch size."""
         try:
             layouts = job.from_messages(embedding_layouts.values())
         except RefusedError:
             return False
-        tables, _ = self._stored([JobTable(layout) for layout in layouts])
-        return {table.layout for table in tables} == set(layouts)
+        found, _ = self._stored([JobTable(layout) for layout in layouts])
+        return {table.layout for table in found.tables} == set(layouts)
 
     def is_applicable(self, trackable: Any) -> bool:
-        """If so, the callbacks for it are ready."""
+        """Returns whether this object needs resharding, and if so makes its callbacks."""
         if not (isinstance(trackable, internals.EmbeddingBase) and job.is_sharded(trackable)):
             return False
         if self.is_layouts_same(trackable.embedding_layouts):
@@ -66,7 +65,7 @@ class TpuEmbeddingV3CheckpointAdapter(internals.AbstractAdapter):  # type: ignor
         if job.tables_with_custom_slots(trackable):
             raise _needs_register("its optimizer has a slot_variable_creation_fn")
         self._knows_slots = True
-        warn(self._install(job.tables_of(trackable)))
+        self._install(job.tables_of(trackable))
         return True
 
     def initialize_reshard_callbacks(
@@ -75,45 +74,51 @@ class TpuEmbeddingV3CheckpointAdapter(internals.AbstractAdapter):  # type: ignor
         if not embedding_layouts:
             raise _needs_register("the target is unsharded")
         layouts = job.from_messages(embedding_layouts.values())
-        stored, _ = self._stored([JobTable(layout) for layout in layouts])
-        slots = [slot for table in stored for slot in table.slots]
+        found, _ = self._stored([JobTable(layout) for layout in layouts])
+        slots = [slot for table in found.tables for slot in table.slots]
         self._knows_slots = self._checkpoint is not None
-        warn(self._install([_with_slots(layout, slots) for layout in layouts]))
+        self._install([_with_slots(layout, slots) for layout in layouts])
 
     def get_reshard_callback(self, name: str) -> Callback | None:
-        """The callback that the stored child of this name carries, if any."""
+        """Returns the callback that the stored child of this name carries, if any."""
         stack, _, slot = name.rpartition("/")
         if name not in self._callbacks and stack in self._callbacks and not self._knows_slots:
             self._install([_with_slots(t.layout, [*t.slots, slot]) for t in self._job])
         return self._callbacks.get(name)
 
-    def _install(self, tables: Sequence[JobTable]) -> list[str]:
-        stored, children = self._stored(tables)
-        if any(table.external_slots or table.foreign_state for table in stored):
+    def _install(self, tables: Sequence[JobTable]) -> None:
+        found, children = self._stored(tables)
+        source, stored = found.source, found.tables
+        if any(table.external_slots or table.followers for table in stored):
             raise _needs_register("an optimizer keeps the stored slots")
-        where = f"Restoring from {self._checkpoint.prefix if self._checkpoint else 'a checkpoint'}"
-        movers = Movers(stored)
-        variables, warnings = find_variables(stored, tables, make_request({}), where)
-        self._job, here = tables, Delivery([], "", DEFAULT_MEMORY)
+        restoration = Restoration(source, restore_request({}), registered=True)
+        variables = restoration.resolve(tables, stored, source.others)
+        carriers = _carriers(variables, stored, children)
+        # The hook never tells us that the restore has ended, so no checksum can wait for that.
+        restoration.begin(promised=[])
+        self._job, here = tables, Delivery([], "", restoration.memory)
         self._callbacks = {
-            name: Callback(variable, movers, DEFAULT_MEMORY, self._checkpoint, here, name)
-            for name, variable in _carriers(variables, stored, children).items()
+            name: Callback(variable, restoration, self._checkpoint, here, name)
+            for name, variable in carriers.items()
         }
-        return warnings
 
-    def _stored(self, tables: Sequence[JobTable]) -> tuple[Sequence[Table], set[str]]:
-        """The stored tables, and the names of the stored embedding's children."""
+    def _stored(self, tables: Sequence[JobTable]) -> tuple[StoredEmbedding, set[str]]:
+        """Returns the stored embedding, and the names of its children."""
         checkpoint, names = self._checkpoint, {table.layout.name for table in tables}
         if checkpoint is None:
             stored = _presumed(self._layouts, tables)
-            return stored, {tensor.key for table in stored for tensor in table.all_tensors}
+            source = Checkpoint(
+                format="tf", path="a checkpoint", tables=stored, others={}, files={}
+            )
+            keys = {tensor.key for table in stored for tensor in table.all_tensors}
+            return StoredEmbedding(source, stored, []), keys
         nodes = list(checkpoint.embeddings)
         if len(nodes) > 1:
             nodes = [node for node in nodes if checkpoint.table_names(node) & names]
         if len(nodes) != 1:
             raise _needs_register(f"no one embedding in {checkpoint.prefix} is clearly the job's")
         children = checkpoint.graph.children(nodes[0])
-        return checkpoint.embedding(nodes[0], names).tables, set(children)
+        return checkpoint.embedding(nodes[0], names), set(children)
 
 
 def _with_slots(layout: TableLayout, slots: Sequence[str]) -> JobTable:
@@ -121,7 +126,7 @@ def _with_slots(layout: TableLayout, slots: Sequence[str]) -> JobTable:
 
 
 def _presumed(layouts: Sequence[TableLayout], tables: Sequence[JobTable]) -> list[Table]:
-    """With no checkpoint to look at, what is stored is taken to have the job's slots."""
+    """Returns the stored tables where there is no checkpoint to look at, with the job's slots."""
     slots = {table.layout.name: [PARAMETERS, *table.slots] for table in tables}
     unsharded = (TableLayout.unsharded(table.layout.name, table.layout.shape) for table in tables)
     stored = []
@@ -138,8 +143,11 @@ def _presumed(layouts: Sequence[TableLayout], tables: Sequence[JobTable]) -> lis
 def _carriers(
     variables: Iterable[Variable], stored: Sequence[Table], children: set[str]
 ) -> dict[str, Variable]:
-    """A stored child for each variable: the one with its name, since TensorFlow would restore
-    that into it anyway, or else one that it reads, or else any for the same slot."""
+    """Chooses a stored child to carry each variable's callback.
+
+    It is the one with the variable's name, since TensorFlow would restore that into it anyway, or
+    else one that the variable reads, or else any for the same slot.
+    """
     by_name = {variable_name(v.stack.name, v.slot): v for v in variables}
     carriers = {name: variable for name, variable in by_name.items() if name in children}
     for name, variable in by_name.items():

@@ -72,15 +72,19 @@ class Status:
         return len(self._nodes) - 1
 
     def accept(self, name: str) -> None:
-        """The embedding's child of this name keeps its value, and counts as restored."""
+        """Counts the embedding's child of this name as restored, and leaves it its value."""
         self._add(self._embedding, name)
 
     def expect(self, name: str, arrive: Callable[[Any], None], key: str | None = None) -> Awaited:
-        """A position for an object of the job. With a `key`, it can give a variable its value."""
+        """Returns a position for an object of the job. With a `key`, it can give a value."""
         number = self._add(self._aside, name)
         if key:
             self._nodes[number].attributes.add(name=VALUE, checkpoint_key=key)
         return Awaited(self._restore, number, arrive)
+
+    def waiting(self, arrive: Callable[[Any], None]) -> Awaited:
+        """Returns a position that only waits for an object, and does not count in the status."""
+        return Awaited(self._restore, self._aside, arrive)
 
     def used(self, key: str) -> None:
         position = internals.Position(self._restore, self._stored[key])

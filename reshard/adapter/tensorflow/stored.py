@@ -17,7 +17,7 @@ from reshard.conventions.tensorflow import plain
 from reshard.errors import RefusedError, StorageError
 from reshard.formats.tensorflow import reader
 from reshard.layout.optimizers import PARAMETERS
-from reshard.model.checkpoint import ReadOptions, Table
+from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.tensor import Tensor
 from reshard.resolve.ownership import judge
 
@@ -26,7 +26,8 @@ _OBJECT_STORES = ("gs://", "s3://")
 
 @dataclass(frozen=True)
 class StoredEmbedding:
-    path: str
+    source: Checkpoint
+    """The whole checkpoint, in which each table has its slots and followers."""
     tables: Sequence[Table]
     bookkeeping: Sequence[Tensor]
 
@@ -38,38 +39,48 @@ class StoredCheckpoint:
         self.readable = bundle is not None
         """If not, its tensors have shapes but no bytes."""
         bundle = bundle or _Outline.of(self.prefix)
-        judged = judge(reader.describe(self.prefix, bundle, ReadOptions()), ReadOptions())
-        assert isinstance(judged, reader.BundleCheckpoint)
-        self._checkpoint = judged
+        self._checkpoint = reader.describe(self.prefix, bundle, ReadOptions())
         self.graph = graphs.Graph(self._checkpoint.graph or b"", self.prefix)
         self.optimizer_state = self._checkpoint.optimizer_state
 
     @cached_property
     def embeddings(self) -> Mapping[int, str]:
-        """The path of each, by its node."""
+        """The path of each embedding, by its node."""
         return {node: path for path, node in self.graph.embeddings().items()}
 
     @cached_property
     def small_key(self) -> str:
-        """For RestoreV2, which must be asked for something."""
+        """The key of a small tensor, since RestoreV2 must be asked for something."""
         return min(self._checkpoint.bookkeeping, key=lambda tensor: tensor.nbytes).key
 
     def path_of(self, key: str) -> str:
-        """The path to the variable that is stored at this key."""
+        """Returns the path to the variable that is stored at this key."""
         return self.graph.path_to(self.graph.variables()[key])
 
     def table_names(self, node: int) -> set[str]:
         return {t.name for t in self._checkpoint.tables if t.embedding == self.embeddings[node]}
 
-    def embedding(self, node: int, wanted: Collection[str]) -> StoredEmbedding:
-        """Refuses one whose rows cannot be placed. `wanted` are the tables to look for in an
-        object that was no embedding."""
-        path, children = self.embeddings.get(node, ""), self.graph.children(node)
-        if node not in self.embeddings:
-            return StoredEmbedding(path, self._variables_as_tables(children, wanted), [])
-        if stored := self._checkpoint.embeddings.get(path):
-            tables = [table for table in self._checkpoint.tables if table.embedding == path]
-            return StoredEmbedding(path, tables, stored.bookkeeping)
+    def embedding(
+        self, node: int, wanted: Collection[str], options: ReadOptions | None = None
+    ) -> StoredEmbedding:
+        """Returns what is stored at a node. Raises if its rows cannot be placed.
+
+        `wanted` are the tables to look for in an object that was no embedding.
+        """
+        source, path = self._checkpoint, self.embeddings.get(node)
+        if stored := source.embeddings.get(path) if path is not None else None:
+            ours = [table for table in source.tables if table.embedding == path]
+        else:
+            if path is not None:
+                self._refuse_unplaced_rows(path, self.graph.children(node))
+            ours = self._variables_as_tables(self.graph.children(node), wanted)
+            source = _with_tables(source, ours)
+        judged = judge(source, options or ReadOptions())
+        places = {(table.embedding, table.name) for table in ours}
+        tables = [table for table in judged.tables if (table.embedding, table.name) in places]
+        return StoredEmbedding(judged, tables, stored.bookkeeping if stored else [])
+
+    def _refuse_unplaced_rows(self, path: str, children: Collection[str]) -> None:
         if reason := self._checkpoint.not_understood.get(path):
             raise RefusedError(reason)
         if graphs.LAYOUTS in children:
@@ -83,12 +94,11 @@ class StoredCheckpoint:
                 "are stored, as in TensorFlow 2.16, so their rows cannot be placed. Convert it "
                 "once with reshard-checkpoint convert --source-layouts, and restore the result."
             )
-        return StoredEmbedding(path, self._variables_as_tables(children, wanted), [])
 
     def _variables_as_tables(
         self, children: Mapping[str, int], wanted: Collection[str]
     ) -> list[Table]:
-        """TensorFlow would take any variable that has a table's name for that table."""
+        """Returns the variables with a table's name, which TensorFlow would take for tables."""
         keys = {name: self.graph.value_key(child) for name, child in children.items()}
         tensors = {name: self._checkpoint.bundle.tensors[key] for name, key in keys.items() if key}
         tables = []
@@ -102,17 +112,19 @@ class StoredCheckpoint:
                 if child.startswith(f"{name}/") and child not in wanted
             }
             layout = Table.from_tensor(name, tensors[name]).layout
-            table = Table("", layout, {PARAMETERS: tensors[name], **slots})
-            tables.append(table)
-        stored = self._checkpoint
-        claims = [
-            claim
-            for table in tables
-            for claim in reader.state_claims(
-                table, self.optimizer_state, stored.bundle, stored.others
-            )
-        ]
-        return list(judge(replace(stored, tables=tables, claims=claims), ReadOptions()).tables)
+            tables.append(Table("", layout, {PARAMETERS: tensors[name], **slots}))
+        return tables
+
+
+def _with_tables(source: reader.BundleCheckpoint, tables: list[Table]) -> reader.BundleCheckpoint:
+    """Returns the checkpoint with these tables in it, which were among its other tensors."""
+    taken = {tensor for table in tables for tensor in table.all_tensors}
+    kept = [table for table in source.tables if table.tensors[PARAMETERS] not in taken]
+    others = {key: tensor for key, tensor in source.others.items() if tensor not in taken}
+    claims = list(source.claims)
+    for table in tables:
+        claims += reader.state_claims(table, source.optimizer_state, source.bundle, others)
+    return replace(source, tables=[*kept, *tables], others=others, claims=claims)
 
 
 def _open(prefix: str) -> Bundle | None:

@@ -10,8 +10,7 @@ from reshard.adapter.torchrec.tables import find_collections
 from reshard.errors import RefusedError, listing
 from reshard.layout.table import TableLayout
 from reshard.resolve.request import Request
-from reshard.resolve.sources import read_checkpoint
-from reshard.restore.restoration import Restored
+from reshard.restore.restoration import Restored, read_source
 
 __all__ = ["load"]
 
@@ -19,7 +18,7 @@ __all__ = ["load"]
 def restore_tables(layer: Any, path: str, request: Request) -> Restored:
     """`layer` is a collection, or any module that has some."""
     collections = find_collections(layer)
-    return Filler(collections, read_checkpoint(path, request.reading), request).run()
+    return Filler(collections, read_source(path, request), request).run()
 
 
 def layouts_of(layer: Any) -> list[TableLayout]:

@@ -8,19 +8,25 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+from typing_extensions import Unpack
 
 from reshard import storage
-from reshard.adapter.layers import restore_request
+from reshard.adapter.keywords import RestoreKeywords, naming_keywords, restore_request
 from reshard.adapter.torchrec.filling import Filler
-from reshard.adapter.torchrec.tables import LiveCollection, boxes_of, find_collections
+from reshard.adapter.torchrec.tables import (
+    LiveCollection,
+    find_collections,
+    is_on_host,
+    local_parts,
+)
 from reshard.errors import RefusedError, ReshardError, listing
 from reshard.formats.dcp.reader import DcpCheckpoint
 from reshard.resolve.request import Request
-from reshard.resolve.sources import read_checkpoint
-from reshard.restore.restoration import Restored
+from reshard.restore.restoration import Restored, read_source
 from reshard.storage import PathLike
 
 
+@naming_keywords(RestoreKeywords)
 def load(
     state: dict[str, Any],
     path: PathLike,
@@ -28,7 +34,7 @@ def load(
     *,
     process_group: Any = None,
     allow_partial_load: bool = False,
-    **edits: Any,
+    **keywords: Unpack[RestoreKeywords],
 ) -> Restored:
     """Takes the place of `dcp.load(state, checkpoint_id=path)`, on any topology.
 
@@ -40,10 +46,11 @@ def load(
         model: A module that has all the job's collections. They are filled in place.
         process_group: As in `dcp.load`.
         allow_partial_load: As in DefaultLoadPlanner.
-        **edits: The keywords of `reshard.restore_tables`.
+
+    The other keywords are those of `reshard.restore_tables`.
     """
-    request = restore_request(edits)
-    source = read_checkpoint(storage.normalize(path), request.reading)
+    request = restore_request(keywords)
+    source = read_source(path, request)
     if not isinstance(source, DcpCheckpoint):
         raise RefusedError(
             f"{source.path} is in the {source.format} format, which has no state dict to load. "
@@ -77,14 +84,22 @@ class _Planner(dcp.DefaultLoadPlanner):  # type: ignore[misc]
 
     def create_local_plan(self) -> Any:
         ours = {key for collection in self._collections for key in collection.keys}
+        rowwise = {key for collection in self._collections for key in collection.rowwise_keys}
         rest = {
-            key: value for key, value in self.state_dict.items() if ours.isdisjoint(_endings(key))
+            key: value
+            for key, value in self.state_dict.items()
+            if ours.isdisjoint(_endings(key))
+            # Row-wise state that the reader could not give to a table is loaded by its key.
+            and (rowwise.isdisjoint(_endings(key)) or key in self._source.others)
         }
         self._require_all_given(rest)
         for key in rest.keys() - self._source.tensors.keys():
             if self._is_rate(key):
                 self._new_rates[key] = rest.pop(key)
-        self._filler = Filler(self._collections, self._source, self._request, rest.keys())
+        self._filler = Filler(self._collections, self._source, self._request, rest)
+        restoration = self._filler.restoration
+        taken = restoration.followers.keys() | restoration.withheld
+        rest = {key: value for key, value in rest.items() if key not in taken}
         return create_default_local_load_plan(rest, self.metadata, not self.allow_partial_load)
 
     def finish_plan(self, new_plan: Any) -> Any:
@@ -96,7 +111,7 @@ class _Planner(dcp.DefaultLoadPlanner):  # type: ignore[misc]
         return new_plan
 
     def _require_all_given(self, rest: dict[str, Any]) -> None:
-        """Neither may PyTorch load a stack as it lies, nor may a copy of a table go unfilled."""
+        """Raises if PyTorch would load a stack as it lies, or a table's copy would go unfilled."""
         stacked = {
             tensor.key
             for collection in self._source.collections.values()
@@ -104,10 +119,10 @@ class _Planner(dcp.DefaultLoadPlanner):  # type: ignore[misc]
             if tensor.shape
         }
         tables = (table for collection in self._collections for table in collection.tables.values())
-        live = {_address(box.cells) for t in tables for boxes in t.boxes.values() for box in boxes}
+        live = {_address(cells) for table in tables for cells in table.local_cells()}
         strays = [key for key in rest if key in stacked]
         for key in self.state_dict.keys() - rest.keys():
-            if any(_address(box.cells) not in live for box in boxes_of(self.state_dict[key])):
+            if any(_address(cells) not in live for _, cells in local_parts(self.state_dict[key])):
                 strays.append(key)
         if strays:
             raise RefusedError(
@@ -122,7 +137,7 @@ class _Planner(dcp.DefaultLoadPlanner):  # type: ignore[misc]
         return words[-2:-1] == ["learning_rates"] and any(words[-1] in rates for rates in stacks)
 
     def _stored_rate(self, key: str) -> float | None:
-        """A stack with a new name takes a learning rate of its collection, if one is stored."""
+        """Returns a stored learning rate of the same collection, for a stack with a new name."""
         stored = self._source.collections.get(".".join(key.split(".")[:-2]))
         rates = [r for r in stored.rates.values() if r.dtype == "float32"] if stored else []
         for chunk in (chunk for rate in rates for chunk in rate.chunks):
@@ -138,5 +153,5 @@ def _endings(key: str) -> Iterator[str]:
 
 
 def _address(cells: Any) -> object:
-    """A TPU's tensors need not have an address, and then their device must do."""
-    return cells.data_ptr() if cells.device.type in ("cpu", "cuda") else cells.device
+    """Returns what identifies a tensor's memory. A TPU's has no address, so its device must do."""
+    return cells.data_ptr() if is_on_host(cells) or cells.is_cuda else cells.device

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,10 +20,12 @@ from reshard.conventions.torchrec.names import FUSED_STATE
 from reshard.errors import RefusedError
 from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 from reshard.layout.table import TableLayout
-from reshard.model.tensor import FLOAT_DTYPES
+from reshard.model.job import JobTable
+from reshard.model.tensor import FLOAT_DTYPES, Array
 
 _SHARDED = (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection)
 _ORDINARY = (*_SHARDED, EmbeddingBagCollection, EmbeddingCollection)
+_ROWWISE = "momentum1"
 _WRAPPERS = ("_dmp_wrapped_module", "_fsdp_wrapped_module", "_orig_mod", "module")
 
 
@@ -43,13 +45,31 @@ class LiveTable:
     """Of its stack, for PARAMETERS and each slot."""
     dtype: str
     first_accumulator: float = 0.0
+    rowwise: Any = None
+    """Row-wise Adagrad's state, which has a value for each row of each column shard."""
     other_state: list[str] = field(default_factory=list)
-    """The names of optimizer state that is no slot, such as row-wise Adagrad's."""
+    """The names of any other state of its fused optimizer that is no slot."""
 
-    @property
-    def slots(self) -> dict[str, float]:
-        slots = sorted(set(self.boxes) - {PARAMETERS})
-        return {slot: self.first_accumulator * (slot == ACCUMULATORS) for slot in slots}
+    def local_cells(self) -> list[Any]:
+        """Returns every tensor of this rank that a restore fills."""
+        state = [] if self.rowwise is None else [cells for _, cells in local_parts(self.rowwise)]
+        return [*(box.cells for boxes in self.boxes.values() for box in boxes), *state]
+
+    def job_table(self) -> JobTable:
+        slots = {
+            slot: self.first_accumulator if slot == ACCUMULATORS else 0.0
+            for slot in sorted(set(self.boxes) - {PARAMETERS})
+        }
+        initializers = {PARAMETERS: _already_initialized}
+        rowwise = self.rowwise is not None
+        return JobTable(
+            self.layout, slots, initializers, self.dtype, has_epsilon=True, rowwise=rowwise
+        )
+
+
+def _already_initialized(rows: range) -> Array:
+    """Stands for the job's initializer, which has already filled the table. It is never run."""
+    raise AssertionError(rows)
 
 
 @dataclass
@@ -60,6 +80,8 @@ class LiveCollection:
     tables: dict[str, LiveTable] = field(default_factory=dict)
     keys: set[str] = field(default_factory=set)
     """Those of its tables and slots, in its own state dict and in its fused optimizer's."""
+    rowwise_keys: set[str] = field(default_factory=set)
+    """Those of its row-wise Adagrad state."""
 
     def forget_cached_rows(self) -> None:
         for lookup in self.module._lookups if isinstance(self.module, _SHARDED) else ():
@@ -85,7 +107,12 @@ def find_collections(model: Any) -> list[LiveCollection]:
     return found
 
 
-def boxes_of(tensor: Any) -> list[Box]:
+def is_on_host(cells: Any) -> bool:
+    return bool(cells.device.type == "cpu")
+
+
+def local_parts(tensor: Any) -> list[tuple[Sequence[int], Any]]:
+    """Returns each part of a tensor that this rank holds, after its offsets in the whole."""
     if isinstance(tensor, ShardedTensor):
         parts = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
     elif isinstance(tensor, DTensor):
@@ -95,14 +122,18 @@ def boxes_of(tensor: Any) -> list[Box]:
         else:
             parts = [(tensor.__create_chunk_list__()[0].offsets, local)]
     else:
-        parts = [((0, 0), tensor)]
+        parts = [((0,) * tensor.dim(), tensor)]
     for _, cells in parts:
         if not isinstance(cells, torch.Tensor) or cells.is_meta:
             raise RefusedError(
                 "A table's rows are not in a tensor that can be filled: it is on the meta device, "
                 "or in a key-value store. Shard or materialize the model before restoring it."
             )
-    return [Box(at[0], at[1], cells.detach()) for at, cells in parts if cells.numel()]
+    return [(offsets, cells.detach()) for offsets, cells in parts if cells.numel()]
+
+
+def _boxes(matrix: Any) -> list[Box]:
+    return [Box(row, column, cells) for (row, column), cells in local_parts(matrix)]
 
 
 def _dtype(name: str, tensor: Any) -> str:
@@ -136,7 +167,7 @@ def _on_sparsecore(path: str, module: Any) -> LiveCollection:
                 f"Stack {stack!r} is not spread over its {module._global_device_count} devices. "
                 "Call init_process_group before building the collection."
             )
-        boxes = {slot: boxes_of(tensor) for slot, tensor in tensors.items()}
+        boxes = {slot: _boxes(tensor) for slot, tensor in tensors.items()}
         for layout, _ in members:
             dtype = _dtype(layout.name, tensors[PARAMETERS])
             found.tables[layout.name] = LiveTable(layout, boxes, dtype, first)
@@ -157,16 +188,20 @@ def _ordinary(path: str, module: Any) -> LiveCollection:
         per_row = {part: t for part, t in state.items() if t.size()[:1] != (1,) or shape[0] == 1}
         slots = next((names for names in FUSED_STATE.values() if _has(per_row, names, shape)), {})
         tensors = {PARAMETERS: weight} | {slot: state[part] for slot, part in slots.items()}
+        rowwise = per_row[_ROWWISE] if not slots and list(per_row) == [_ROWWISE] else None
+        if rowwise is not None:
+            found.rowwise_keys.add(f"{key}.{name}.{_ROWWISE}")
         found.keys |= {key, *(f"{key}.{name}.{part}" for part in slots.values())}
         found.tables[name] = LiveTable(
             TableLayout.unsharded(name, (shape[0], shape[1])),
-            {slot: boxes_of(tensor) for slot, tensor in tensors.items()},
+            {slot: _boxes(tensor) for slot, tensor in tensors.items()},
             _dtype(name, weight),
-            other_state=[] if slots else list(per_row),
+            rowwise=rowwise,
+            other_state=[] if slots or rowwise is not None else list(per_row),
         )
     return found
 
 
 def _has(state: Mapping[str, Any], names: Mapping[str, str], shape: tuple[int, ...]) -> bool:
-    """Whether the state is just these slots."""
+    """Returns whether the state is just these slots."""
     return set(state) == set(names.values()) and all(t.size() == shape for t in state.values())

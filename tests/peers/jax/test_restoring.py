@@ -20,9 +20,9 @@ from jax_tpu_embedding.sparsecore.lib.flax.nnx import embed
 
 import reshard
 from reshard.adapter.jax import layouts_of, load_tables, restore_checkpoint, restore_state
-from reshard.adapter.layers import restore_request
+from reshard.adapter.keywords import restore_request
 from reshard.errors import RefusedError
-from reshard.resolve.job import JobTable
+from reshard.model.job import JobTable
 from reshard.resolve.sources import read_checkpoint
 from reshard.restore.restoration import Restoration
 from tests.peers.jax.checks import assert_restores, assert_trees_equal
@@ -195,7 +195,9 @@ def test_a_compressed_chunk_is_never_held_whole(save):
     )
     tables = list(map(JobTable, layouts_of(target.build()[0].embedding_layer)))
     request = restore_request({"memory": "4MiB"})
-    restoration = Restoration(read_checkpoint(source.folder), tables, request)
+    restoration = Restoration(read_checkpoint(source.folder), request)
+    restoration.resolve(tables)
+    restoration.begin()
     tracemalloc.start()
     try:
         sums = [

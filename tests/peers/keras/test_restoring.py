@@ -12,7 +12,7 @@ from keras_rs.src.layers.embedding.jax.checkpoint_utils import JaxKeras3Checkpoi
 
 import reshard
 from reshard.adapter.keras_rs import restore_model
-from reshard.errors import DamagedError, RefusedError
+from reshard.errors import DamagedError, RefusedError, StrictError
 from tests.peers.keras.checks import assert_equal_models, topology_file
 from tests.peers.keras.job import TABLES, Job, dense_of, stack_variables, values_of
 from tests.support.files import contents
@@ -24,9 +24,12 @@ from tests.support.values import assert_same
 def orbax_steps(source):
     with JaxKeras3CheckpointManager(source.model, source.folder / "manager", 1) as manager:
         manager.save_state(5)
-    folder = str(source.folder / "callback")
-    callback = keras.callbacks.OrbaxCheckpoint(folder, save_on_background=False)
-    callback.set_model(source.model)
+    save_with_callback(source.model, source.folder / "callback")
+
+
+def save_with_callback(model, folder):
+    callback = keras.callbacks.OrbaxCheckpoint(str(folder), save_on_background=False)
+    callback.set_model(model)
     callback.on_epoch_end(5)
     callback.on_train_end()
 
@@ -42,7 +45,9 @@ def test_one_line_restores_the_whole_model(source, tmp_path, name):
     report = restore_model(model, source.folder / name, source_layouts=described)
     assert_equal_models(model, source.model)
     assert (report.tables, report.checked) == (sorted(TABLES), True)
-    assert not [warning for warning in report.warnings if "latest" not in warning]
+    # The source's padding was filled too, which a real job's never is.
+    codes = {remark.code for remark in report.remarks if remark.level == "warning"}
+    assert codes <= {"latest-chosen", "trained-padding"}
     for variable, sharding in zip(model.embedding.variables, shardings, strict=True):
         assert variable.value.sharding.is_equivalent_to(sharding, variable.ndim)
 
@@ -64,8 +69,35 @@ def test_tables_on_and_off_sparsecore_with_exported_layouts(tmp_path):
     model = job.but(devices=8, cores=4).model()
     restore_model(model, path, source_layouts=layouts)
     assert_equal_models(model, saved)
-    with pytest.raises(RefusedError, match="embedding_zip_embeddings_momentum"):
-        restore_model(model, path, source_layouts=layouts, row_map={"zip": np.arange(70)[::-1]})
+
+
+@pytest.mark.parametrize("kind", ["h5", "orbax"])
+def test_the_state_of_a_table_off_sparsecore_follows_its_rows(tmp_path, kind):
+    def by_id(model):
+        variables = (*model.variables, *model.optimizer.variables)
+        return [
+            np.asarray(v.value) for v in variables if "zip_embeddings" in v.path.replace("/", "_")
+        ]
+
+    job = Job(3, 2, off_sparsecore=("zip",))
+    saved, path = job.filled(), tmp_path / "m.weights.h5"
+    if kind == "h5":
+        saved.save_weights(path)
+    else:
+        save_with_callback(saved, path := tmp_path / "run")
+    reshard.export_layouts(saved.embedding, layouts := tmp_path / "layouts.pbtxt")
+    model = job.but(devices=4, tables=TABLES | {"zip": (4, 8)}).filled(seed=1)
+    edits = {"source_layouts": layouts, "row_map": {"zip": [69, -1, 0, 3]}, "init": "zeros"}
+    before = dense_of(model)
+    with pytest.raises(StrictError, match="edit-may-repeat"):
+        restore_model(model, path, strict=True, **edits)
+    np.testing.assert_equal(dense_of(model), before)
+    restore_model(model, path, **edits)
+    assert len(by_id(saved)) == 3
+    for new, old in zip(by_id(model), by_id(saved), strict=True):
+        np.testing.assert_array_equal(new, [old[69], np.zeros(8), old[0], old[3]])
+    restore_model(model, path, drop_slots=True, **edits)
+    np.testing.assert_array_equal(by_id(model)[0][0], by_id(saved)[0][69])
 
 
 def test_two_layers_with_the_same_table_names(tmp_path):

@@ -135,13 +135,8 @@ def test_row_wise_adagrad_comes_with_the_whole_job(tmp_path):
         assert load(second.state(), tmp_path / "in", second.model).warnings == []
         assert torch.equal(moments(second), moments(first))
         assert_same(second.values(), values)
-        (warning,) = reshard.restore_tables(third.model, tmp_path / "in").warnings
-        assert "stays as it is" in warning
-        assert not moments(third).any()
-        with pytest.raises(reshard.RefusedError, match="would not follow"):
-            load(
-                third.state(), tmp_path / "in", third.model, row_map={"user": np.arange(150)[::-1]}
-            )
+        assert reshard.restore_tables(third.model, tmp_path / "in").warnings == []
+        assert torch.equal(moments(third), moments(first))
 
     on_ranks(2, work)
 

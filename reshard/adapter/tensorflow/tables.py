@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,8 @@ from reshard.adapter.tensorflow.delivery import Delivery, assign
 from reshard.adapter.tensorflow.internals import tf
 from reshard.errors import RefusedError
 from reshard.layout.table import TableLayout
-from reshard.model.report import warn
-from reshard.remarks import Remarks
 from reshard.resolve.request import Request
-from reshard.resolve.sources import read_checkpoint
-from reshard.restore.restoration import Restoration, Restored
+from reshard.restore.restoration import Restoration, Restored, read_source
 from reshard.restore.variables import Variable
 
 
@@ -35,21 +31,21 @@ def restore_tables(layer: Any, path: str, request: Request) -> Restored:
             "restore_tables() takes a TPUEmbeddingV2, a TPUEmbeddingForServing or a layer that "
             f"holds one, in eager execution. This is a {type(embedding).__name__}."
         )
-    source = read_checkpoint(path, request.reading)
+    restoration = Restoration(read_source(path, request), request)
     if internals.built_variables(embedding) is None:
         with internals.strategy_of(embedding).scope():
             embedding.build()
     built = internals.built_variables(embedding) or {}
-    restoration = Restoration(source, job.tables_of(embedding), request)
+    source, variables = restoration.source, restoration.resolve(job.tables_of(embedding))
     hindrance = "" if source.format == "tf" else f"workers cannot read the {source.format} format"
-    delivery = Delivery(job.devices_of(embedding), source.path, request.running.memory, hindrance)
-    warn(warnings := delivery.warnings(restoration.variables))
-    for variable in restoration.variables:
+    delivery = Delivery(job.devices_of(embedding), source.path, restoration.memory, hindrance)
+    restoration.remarks.extend(delivery.warnings(variables))
+    restoration.begin()
+    for variable in variables:
         if variable.draws:
             target = built[variable.stack.name][variable.slot]
             assign(variable, target, _values(variable, restoration, delivery))
-    report = restoration.finish()
-    return replace(report, remarks=list(Remarks([*report.remarks, *warnings])))
+    return restoration.finish()
 
 
 def _values(

@@ -1,3 +1,0 @@
-from reshard.resolve.init_mean import with_means
-
-__all__ = ["with_means"]
