@@ -17,6 +17,7 @@ from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting
 from reshard.api.reports import Conversion, StackSummary, summarize_stacks
 from reshard.api.verification import compare_result, holds_result
 from reshard.engine import publish
+from reshard.engine.reader import Reader
 from reshard.errors import RefusedError, StorageError
 from reshard.model.output import Output, Rows, VocabularyChange, WriteRequest
 from reshard.model.target import Stack
@@ -167,6 +168,7 @@ def convert(
             scratch,
             resources.memory,
             resources.workers,
+            Reader,
         )
         log_warnings(remarks)
         if not dry_run:
@@ -194,6 +196,7 @@ def convert(
         bytes_to_move=size,
         bytes_reused=size * reused // max(1, plan.nbytes),
         scratch_bytes=sum(f.size for phase in plan.phases if phase.scratch for f in phase.files),
+        scratch_reasons=list(plan.scratch_reasons),
         memory=resources.memory,
         workers=plan.workers,
         seconds=round(time.monotonic() - started, 3),

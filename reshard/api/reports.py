@@ -96,6 +96,8 @@ class Conversion(Report):
     bytes_reused: int
     """The part of that which an interrupted run had already written."""
     scratch_bytes: int
+    scratch_reasons: list[str]
+    """Why the rows pass through scratch files, if they do."""
     memory: int
     workers: int
     seconds: float

@@ -173,6 +173,8 @@ def conversion(report: Conversion, others_from: str | None) -> None:
             f"{count(report.workers, 'worker')} in {format_size(report.memory)} of memory. "
             "Nothing was written."
         )
+        for reason in report.scratch_reasons:
+            say(f"Scratch: {reason}", indent=2)
     else:
         reused = f", of which {format_size(report.bytes_reused)} were already there"
         say(f"Wrote {size} in {report.seconds:.2f} s{reused if report.bytes_reused else ''}.")

@@ -31,7 +31,7 @@ class Difference:
 def compare_tables(
     expected: Sequence[EditedTable], actual: Sequence[Table]
 ) -> Iterator[Difference | RowComparison]:
-    """Differences that the metadata shows, and a comparison of each slot that may have others."""
+    """Yields the differences that the metadata shows, and a comparison for each other slot."""
     pairs, names, their_names = pair_up(expected, actual), Names(expected), Names(actual)
     for i, table in enumerate(expected):
         label = names.label(table)
@@ -52,7 +52,8 @@ def compare_tables(
             elif math.prod(table.shape):
                 sides = [StoredRows(other, stored)]
                 if table.source and contents.source:
-                    sides.insert(0, StoredRows(table.source, contents.source, bool(table.row_map)))
+                    edit = table if table.row_map else None
+                    sides.insert(0, StoredRows(table.source, contents.source, edit))
                 yield RowComparison(label=label, sides=tuple(sides), table=table, slot=slot)
     for j in sorted(set(range(len(actual))) - set(pairs.values())):
         label = their_names.label(actual[j])

@@ -1,9 +1,9 @@
-"""Logical rows by id, straight from the definition of a layout."""
+"""Reads logical rows by id, straight from the definition of a layout."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -11,15 +11,16 @@ from numpy.typing import NDArray
 
 from reshard.engine.initializers import new_cells
 from reshard.engine.reader import Reader, flat
+from reshard.engine.shuffler import pick
 from reshard.errors import DamagedError
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Table
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Array, Tensor, numpy_dtype
-from reshard.plan.steps import Span, row_spans
+from reshard.plan.shuffle_steps import Delivery
+from reshard.plan.steps import ExtentSpan, Ids, Picks, row_spans
 from reshard.units import ceil_div
 
-Ids = NDArray[np.int64]
 Id = TypeVar("Id", int, Ids)
 
 
@@ -39,15 +40,48 @@ def as_array(ids: range) -> Ids:
 
 
 @dataclass(frozen=True)
+class _LookedUp(Picks):
+    """The stored rows that a row map, a row index or both give for consecutive ids."""
+
+    row_map: Tensor | None
+    row_index: Tensor | None
+    ids: range
+
+    @property
+    def count(self) -> int:
+        return len(self.ids)
+
+    def positions(self, reader: Reader) -> Ids:
+        ids = as_array(self.ids)
+        if self.row_map:
+            stored = reader.rows(self.row_map, self.ids.start, self.ids.stop)
+            ids = stored.view(self.row_map.dtype).reshape(-1).astype(np.int64)
+        old = ids >= 0
+        positions = np.full(len(ids), -1)
+        positions[old] = _stored_positions(reader, self.layout, self.row_index, ids[old])
+        return positions
+
+
+def _stored_positions(reader: Reader, layout: TableLayout, index: Tensor | None, ids: Ids) -> Ids:
+    if index:
+        ids = reader.take(index, ids).astype(np.int64)
+        if len(ids) and not 0 <= ids.min() <= ids.max() < layout.shape[0]:
+            raise DamagedError(f"{index.key} names rows that {layout.name!r} lacks.")
+    return _position(layout, ids)
+
+
+@dataclass(frozen=True)
 class StoredRows:
     """A stored table, or one slot of it."""
 
     table: Table
     tensor: Tensor
-    mapped: bool = False
-    """Whether a row map picks the rows, with `take`."""
+    edit: EditedTable | None = None
+    """The edited table, if it has a row map. Then `look_up` takes the ids of that table."""
     checks: bool = False
     """Whether `read` also reads the padding among its ids, and checksums all that it reads."""
+    deliveries: dict[range, Delivery | None] = field(default_factory=dict)
+    """Where a shuffle leaves the rows for each range of ids."""
 
     @property
     def cores(self) -> int:
@@ -55,22 +89,36 @@ class StoredRows:
 
     @property
     def scattered(self) -> bool:
-        return self.mapped or bool(self.table.row_index)
+        return bool(self.edit or self.table.row_index)
 
     def take(self, reader: Reader, ids: Ids) -> Array:
-        table, layout = self.table, self.table.layout
-        if table.row_index:
-            ids = reader.take(table.row_index, ids).astype(np.int64)
-            if len(ids) and not 0 <= ids.min() <= ids.max() < layout.shape[0]:
-                raise DamagedError(f"{table.row_index.key} names rows that {table.name!r} lacks.")
-        return reader.take(self.tensor, _position(layout, ids))[:, : layout.shape[1]]
+        layout = self.table.layout
+        positions = _stored_positions(reader, layout, self.table.row_index, ids)
+        return reader.take(self.tensor, positions)[:, : layout.shape[1]]
+
+    def picks(self, ids: range) -> Picks | None:
+        """Returns what `look_up` will take for these consecutive ids, if anything."""
+        real = below(ids, self.edit.kept_rows if self.edit else self.table.shape[0])
+        if not (self.scattered and real):
+            return None
+        row_map = self.edit.row_map if self.edit else None
+        return _LookedUp(self.tensor, self.table.layout, row_map, self.table.row_index, real)
+
+    def look_up(self, reader: Reader, ids: range) -> tuple[Array, NDArray[np.bool_]]:
+        """Returns the rows of a scattered table, and which of the first ids have one."""
+        rows, found = np.empty((0, self.tensor.row_bytes), np.uint8), np.empty(0, bool)
+        if picks := self.picks(ids):
+            picked = pick(reader, picks, self.deliveries.get(ids), None)
+            rows, found = picked.take(slice(None)), ~picked.missing
+            rows = rows if found.all() else rows[found]
+        return rows.view(numpy_dtype(self.tensor.dtype))[:, : self.table.shape[1]], found
 
     def read(self, reader: Reader, ids: range) -> Array:
-        """The rows that the table has among `ids`, whose step must divide its number of cores."""
+        """Returns the rows that the table has among `ids`, whose step must divide its cores."""
+        if self.scattered:
+            return self.look_up(reader, ids)[0]
         real = below(ids, self.table.shape[0])
-        if self.table.row_index:
-            return self.take(reader, as_array(real))
-        runs, row_bytes = self._runs(ids), self.tensor.row_bytes
+        runs, row_bytes = self.runs(ids), self.tensor.row_bytes
         depth = len(runs[0]) if runs else 0
         by_core = np.empty((len(runs), depth, row_bytes), np.uint8)
         wanted = [(run.start, flat(by_core[lane, : len(run)])) for lane, run in enumerate(runs)]
@@ -78,9 +126,9 @@ class StoredRows:
         by_id = by_core.swapaxes(0, 1).reshape(len(runs) * depth, row_bytes)[: len(real)]
         return by_id.view(numpy_dtype(self.tensor.dtype))[:, : self.table.shape[1]]
 
-    def spans(self, ids: range) -> Iterator[Span]:
-        """The bytes that `read` reads, unless the table has a row index or cut columns."""
-        for run in self._runs(ids):
+    def spans(self, ids: range) -> Iterator[ExtentSpan]:
+        """Yields the bytes that `read` reads, unless the table has a row index or cut columns."""
+        for run in self.runs(ids):
             yield from row_spans(self.tensor, run.start, len(run))
 
     @property
@@ -88,8 +136,8 @@ class StoredRows:
         """How many ids `read` has anything to do for."""
         return self.table.layout.padded_shape[0] if self.checks else self.table.shape[0]
 
-    def _runs(self, ids: range) -> list[range]:
-        """Ids that differ by the number of cores lie next to each other, on one core."""
+    def runs(self, ids: range) -> list[range]:
+        """Returns the stack rows that `read` reads, as one run for each core."""
         ids, lanes = below(ids, self.row_count), self.cores // ids.step
         firsts = [_position(self.table.layout, first) for first in ids[:lanes]]
         return [range(at, at + ceil_div(len(ids) - i, lanes)) for i, at in enumerate(firsts)]
@@ -102,15 +150,14 @@ def stored_rows(reader: Reader, table: Table, slot: str, ids: Ids) -> Array:
 def edited_rows(
     reader: Reader, table: EditedTable, slot: str, source: StoredRows | None, ids: range
 ) -> Array:
-    """What the edits call for in those of `ids` that the table has."""
+    """Returns the rows that the edits call for, for those of `ids` that the table has."""
     contents, width = table.contents[slot], table.shape[1]
     dtype, real = numpy_dtype(contents.dtype), below(ids, table.shape[0])
     old = np.zeros(len(real), bool)
     kept = np.empty((0, width), dtype)
     if source and table.row_map:
-        origins = reader.take(table.row_map, as_array(below(real, table.kept_rows)))
-        old[: len(origins)] = origins >= 0
-        kept = source.take(reader, origins[origins >= 0].astype(np.int64))
+        kept, found = source.look_up(reader, ids)
+        old[: len(found)] = found
     elif source:
         kept = source.read(reader, ids)[: len(below(real, table.kept_rows))]
         old[: len(kept)] = True
@@ -122,11 +169,8 @@ def edited_rows(
             kept = np.repeat(kept[:, :1], width, axis=1)
         if kept.shape == (len(real), width):
             return kept
-        rows, numbers, kept_width = (
-            np.empty((len(real), width), dtype),
-            as_array(real),
-            kept.shape[1],
-        )
+        rows = np.empty((len(real), width), dtype)
+        numbers, kept_width = as_array(real), kept.shape[1]
         rows[old, :kept_width] = kept
         rows[old, kept_width:] = new_cells(contents.new_rows, numbers[old], width, kept_width)
         rows[~old] = new_cells(contents.new_rows, numbers[~old], width)
@@ -134,7 +178,10 @@ def edited_rows(
 
 
 def mean_row(reader: Reader, table: Table, slot: str) -> tuple[float, ...]:
-    """Summed in stored order, for compressed sources, and in blocks that no flag changes."""
+    """Returns the mean of a table's rows.
+
+    It sums in stored order, for compressed sources, and in blocks that no flag changes.
+    """
     (rows, width), cores = table.shape, table.layout.cores
     total, step = np.zeros(width), max(1, (1 << 17) // max(1, width)) * cores
     for core in range(cores):

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import itertools
 import math
-import tempfile
 from abc import abstractmethod
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from reshard.compare.rows import StoredRows
 from reshard.engine.reader import Reader
 from reshard.engine.run import Resources, Run
-from reshard.engine.sinks import FileSink, ResultSink
+from reshard.engine.sinks import ResultSink
+from reshard.engine.temporary import TemporaryScratch
 from reshard.model.tensor import Tensor
-from reshard.plan.build import plan_steps, unpack_plan
+from reshard.plan.budget import phase_of
+from reshard.plan.build import Unpacked, unpacking_where_needed
 from reshard.plan.checking import Checker
-from reshard.plan.seeking import worthwhile_stride
-from reshard.plan.steps import Needs, Scan, Span, distant_stores
-from reshard.storage import interruption, local
+from reshard.plan.decoding import cuts_at_chunks
+from reshard.plan.seeking import pack, worthwhile_stride
+from reshard.plan.shuffle_steps import Delivery
+from reshard.plan.shuffling import with_shuffles
+from reshard.plan.steps import ExtentSpan, Needs, Picks, Scan, distant_stores
+from reshard.plan.work import Plan
+from reshard.storage import interruption
 from reshard.units import KIB, MIB, ceil_div
 
 _SCAN_BYTES = 128 * MIB
@@ -38,11 +43,13 @@ class RowScan(Scan):
     label: str
     sides: tuple[StoredRows, ...]
     ids: range = range(0)
-    """`run_scans` sets these, as it cuts the scan into parts."""
+    """The ids of this part. `run_scans` sets them, as it cuts the scan into parts."""
+    whole: int = 0
+    """Tells the parts of one scan from those of another."""
 
     @abstractmethod
     def visit(self, reader: Reader, ids: range) -> Any:
-        """Calls `read(reader, ids)` once on each side, in order, and gives a small result."""
+        """Calls `read(reader, ids)` once on each side, in order, and returns a small result."""
 
     @abstractmethod
     def merge(self, first: Any, second: Any) -> Any:
@@ -52,7 +59,7 @@ class RowScan(Scan):
         visits = (self.visit(reader, ids) for ids in self._blocks(budget))
         return functools.reduce(self.merge, visits)
 
-    def reads(self, budget: int) -> Iterator[Span]:
+    def reads(self, budget: int) -> Iterator[ExtentSpan]:
         for ids in self._blocks(budget):
             for side in self.sides:
                 yield from side.spans(ids)
@@ -66,19 +73,34 @@ class RowScan(Scan):
         return len(self.ids) * self.row_bytes
 
     def needs(self) -> Needs:
-        lanes = sum(side.cores // self.ids.step for side in self.sides if side.tensor.distant)
+        distant = [side for side in self.sides if side.tensor.distant]
         return Needs(
             least_bytes=_COPIES_PER_BLOCK * (self.row_bytes + _INDEX_BYTES_PER_ROW),
             subject=f"Reading table {self.label!r}",
             foreseeable=all(side.tensor.row_starts and not side.scattered for side in self.sides),
             stores=distant_stores(c.extent for side in self.sides for c in side.tensor.chunks[:1]),
-            window_bytes=lanes * _REQUEST_BYTES,
+            window_bytes=sum(side.cores // self.ids.step for side in distant) * _REQUEST_BYTES,
         )
+
+    def compressed_rows(self) -> Sequence[tuple[Tensor, range]]:
+        decoded = [side for side in self.sides if side.tensor.packed and not side.scattered]
+        return [(side.tensor, run) for side in decoded for run in side.runs(self.ids)]
+
+    def picks(self, budget: int) -> Sequence[Picks]:
+        blocks = self._blocks(budget) if any(side.scattered for side in self.sides) else ()
+        return [picks for ids in blocks for side in self.sides if (picks := side.picks(ids))]
+
+    def served(self, budget: int, deliveries: Sequence[Delivery | None]) -> RowScan:
+        sides, given = [replace(side, deliveries={}) for side in self.sides], iter(deliveries)
+        for ids in self._blocks(budget):
+            for side in (side for side in sides if side.picks(ids)):
+                side.deliveries[ids] = next(given)
+        return replace(self, sides=tuple(sides))
 
     def _blocks(self, budget: int) -> Iterator[range]:
         rows = budget // _COPIES_PER_BLOCK // (self.row_bytes + _INDEX_BYTES_PER_ROW)
-        # Scattered and distant reads gain from the largest blocks. Others do best in the cache.
-        if not any(side.tensor.distant or side.scattered for side in self.sides):
+        # Scattered reads and requests gain from the largest blocks. Others do best in the cache.
+        if not any(s.scattered or (s.tensor.distant and not s.tensor.packed) for s in self.sides):
             lanes = max(side.cores for side in self.sides) // self.ids.step
             rows = min(rows, max(_BLOCK_BYTES, lanes * _RANGE_BYTES) // self.row_bytes or 1)
         for start in range(0, len(self.ids), rows):
@@ -93,71 +115,79 @@ def run_scans(
     checker: Checker | None = None,
     others: Sequence[Scan] = (),
 ) -> dict[Scan, Any]:
-    """The result of each scan, or None if it has no rows. `to_check` is checked on the way.
+    """Returns the result of each scan, or None if it has no rows. Checks `to_check` on the way.
 
     `others` run as they are. `checker` must know of the tensors that they check.
     """
-    checker, sink = checker or Checker(), ResultSink()
-    tensors = [side.tensor for scan in scans for side in scan.sides]
-    with _readable_by_range(tensors, resources) as unpacked:
-        # Unpacking has checked those tensors.
-        unchecked = dict.fromkeys(tensor for tensor in to_check if tensor not in unpacked)
-        claimed = checker.claim_stacks(
-            (side.tensor, None if side.scattered else side.table.layout)
-            for scan in scans
-            for side in scan.sides
-            if side.tensor in unchecked
-        )
-        parts = {scan: list(_cut(scan, claimed, unpacked)) for scan in scans}
-        in_order = sorted((part for group in parts.values() for part in group), key=_place)
-        steps = [*in_order, *others, *checker.check(unchecked)]
-        plan = plan_steps(steps, resources.memory, resources.workers, checker.checked)
-        # Other machines cannot see our temporary folder.
-        Run(plan, replace(resources, executor=None) if unpacked else resources, sink).execute()
-    for scan, group in parts.items():
-        results = [sink.results.pop(part) for part in group]
+    to_check, sink = list(to_check), ResultSink()
+    memory, workers = resources.memory, resources.workers
+    with TemporaryScratch() as scratch:
+
+        def attempt(unpacked: Unpacked) -> Plan:
+            # Unpacking checks those tensors.
+            unchecked = dict.fromkeys(tensor for tensor in to_check if tensor not in unpacked)
+            claims = checker.copied() if checker else Checker()
+            claimed, scattered = claims.claim_stacks(
+                (side.tensor, side.table.layout, side.scattered)
+                for scan in scans
+                for side in scan.sides
+                if side.tensor in unchecked
+            )
+            parts = [part for scan in scans for part in _cut(scan, claimed, unpacked)]
+            steps = [*sorted(parts, key=_place), *others, *claims.check(unchecked)]
+            phases = [phase_of(pack(steps), memory, workers)]
+            with Reader() as reader:
+                first, phases = with_shuffles(phases, scattered, scratch, memory, workers, reader)
+            return Plan([*first, *phases], [*claims.checked, *scratch.extents])
+
+        fewest_steps = [(side.tensor, _stride(scan)) for scan in scans for side in scan.sides]
+        plan = unpacking_where_needed(attempt, fewest_steps, scratch, memory, workers)
+        if scratch.create_files(plan):
+            # Other machines cannot see our temporary folder.
+            resources = replace(resources, executor=None)
+        Run(plan, resources, sink).execute()
+    by_scan: dict[object, list[Any]] = {}
+    # The parts finish in any order, and merging floats in that order would vary the last digits.
+    for step in (step for task in plan.phases[-1].tasks for step in task.steps):
+        if isinstance(step, RowScan):
+            by_scan.setdefault(step.whole, []).append(sink.results.pop(step))
+    for scan in scans:
+        results = by_scan.get(id(scan))
         sink.results[scan] = functools.reduce(scan.merge, results) if results else None
     return sink.results
 
 
-def _cut(
-    scan: RowScan, claimed: Container[Tensor], unpacked: Mapping[Tensor, Tensor]
-) -> Iterator[RowScan]:
+def _stride(scan: RowScan) -> int:
+    """Returns the number of residue classes that share no core on any side."""
+    return math.gcd(*(1 if side.scattered else side.cores for side in scan.sides))
+
+
+def _cut(scan: RowScan, claimed: Container[Tensor], unpacked: Unpacked) -> Iterator[RowScan]:
     sides = tuple(
-        replace(side, tensor=unpacked.get(side.tensor, side.tensor), checks=side.tensor in claimed)
+        replace(
+            side,
+            tensor=unpacked.get(side.tensor, side.tensor),
+            checks=side.tensor in claimed and not side.scattered,
+        )
         for side in scan.sides
     )
-    rows = max(side.row_count for side in sides)
     # Any order would do. Taking every stride-th id makes for long reads on every side.
-    stride = math.gcd(*(1 if side.scattered else side.cores for side in sides))
-    if not any(side.tensor.distant for side in sides):
+    rows, stride = max(side.row_count for side in sides), _stride(scan)
+    if not any(side.tensor.distant or side.tensor.packed for side in sides):
         stride = worthwhile_stride(stride, rows * scan.row_bytes)
     parts_per_class = ceil_div(rows // stride * scan.row_bytes + 1, _SCAN_BYTES)
     span = max(1, ceil_div(rows, stride * parts_per_class)) * stride
-    for start in range(0, rows, span):
-        for first in range(start, min(start + stride, rows)):
-            yield replace(scan, sides=sides, ids=range(first, min(start + span, rows), stride))
+    cuts = [*range(0, rows, span), rows]
+    if sides[0].tensor.packed and sides[0].cores == 1:
+        cuts = cuts_at_chunks(sides[0].tensor, rows, span, alignment=1)
+    for start, stop in itertools.pairwise(cuts):
+        for first in range(start, min(start + stride, stop)):
+            yield replace(scan, sides=sides, ids=range(first, stop, stride), whole=id(scan))
 
 
 def _place(scan: RowScan) -> tuple[str, str, int, str, int]:
-    """Sorted by this, scans that read neighbouring bytes follow each other."""
+    """Returns a key that sorts the scans which read neighbouring bytes next to each other."""
     side = scan.sides[-1]
     layout = side.table.layout
     core = (scan.ids.start + layout.rotation) % scan.ids.step
     return side.table.embedding, layout.stack, core, side.tensor.key, layout.offset
-
-
-@contextlib.contextmanager
-def _readable_by_range(
-    tensors: Iterable[Tensor], resources: Resources
-) -> Iterator[Mapping[Tensor, Tensor]]:
-    packed = [tensor for tensor in dict.fromkeys(tensors) if tensor.packed]
-    if not packed:
-        yield {}
-        return
-    with tempfile.TemporaryDirectory(prefix="reshard-verify-") as scratch:
-        plan, unpacked = unpack_plan(packed, scratch, resources.memory, resources.workers)
-        for file in plan.phases[0].files:
-            local.create(file.path, file.size)
-        Run(plan, replace(resources, executor=None), FileSink()).execute()
-        yield unpacked

@@ -12,7 +12,7 @@ from reshard.compare.differences import Difference
 from reshard.engine.reader import Reader
 from reshard.errors import listing
 from reshard.model.tensor import Chunk, Tensor
-from reshard.plan.steps import Needs, Scan, Span, distant_stores
+from reshard.plan.steps import ExtentSpan, Needs, Scan, distant_stores
 from reshard.units import MIB
 
 
@@ -49,7 +49,7 @@ class TensorComparison(Scan):
         stores = distant_stores(c.extent for side in self.sides for c in side.chunks[:1])
         return Needs(foreseeable=_cut_alike(*self.sides), stores=stores)
 
-    def reads(self, budget: int) -> Iterator[Span]:
+    def reads(self, budget: int) -> Iterator[ExtentSpan]:
         for pair in zip(*(_spans(side, budget) for side in self.sides), strict=True):
             yield from pair
 
@@ -84,12 +84,12 @@ def _cut_alike(ours: Tensor, theirs: Tensor) -> bool:
     return cuts[0] == cuts[1] and not any(c.strides for c in (*ours.chunks, *theirs.chunks))
 
 
-def _spans(tensor: Tensor, budget: int) -> Iterator[Span]:
+def _spans(tensor: Tensor, budget: int) -> Iterator[ExtentSpan]:
     block = _block_bytes(budget)
     for chunk in tensor.chunks:
         size = _size(tensor, chunk)
         for at in range(0, size, block):
-            yield Span(chunk.extent, chunk.skip + at, min(block, size - at))
+            yield ExtentSpan(chunk.extent, chunk.skip + at, min(block, size - at))
 
 
 def _row_blocks(reader: Reader, tensor: Tensor, budget: int, checks: bool) -> Iterator[memoryview]:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from reshard.layout.table import TableLayout
 from reshard.model.tensor import Extent, Memory, Tensor
+from reshard.plan.shuffle_steps import Gather, ShuffleStep, Sort
 from reshard.plan.steps import Put, Step, Transfer
 from reshard.plan.sweeps import Batch, Sweep
 from reshard.plan.work import Move, Plan
@@ -21,7 +22,7 @@ def of_sources(files: Mapping[str, FileInfo]) -> str:
 
 
 def of_result(plan: Plan) -> str:
-    """The same however the work is cut into tasks."""
+    """Returns a digest of the result, which is the same however the work is cut into tasks."""
     describer = _Describer()
     files = [
         (file.path, file.offsets, [_digest(part) for part in file.parts if isinstance(part, bytes)])
@@ -52,7 +53,14 @@ class _Describer:
     def step(self, step: Step) -> object:
         if isinstance(step, Sweep):
             where = (step.stride, step.residues, step.start, step.stop, step.cores, step.checks)
-            return self.move(step.move), where
+            shuffled = [_digest(d.places.counts.tolist()) for d in step.deliveries if d]
+            return self.move(step.move), where, *shuffled
+        if isinstance(step, Sort):
+            return _layout(step.blocks.layout), step.region_rows, _digest(step.counts.tobytes())
+        if isinstance(step, Gather):
+            return self._tensor(step.tensor), step.stack_rows, step.height, step.checks
+        if isinstance(step, ShuffleStep):
+            return step.height
         if isinstance(step, Put):
             return _extent(step.target), _digest(step.data) if isinstance(step.data, bytes) else ""
         assert isinstance(step, Transfer)

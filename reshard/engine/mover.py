@@ -1,5 +1,8 @@
-"""The row mover. A tile is one range from each source core, gathered into one range for each target
-core. It is gathered in pieces that stay in cache for the checksum and the write."""
+"""Moves rows, a tile at a time.
+
+A tile is one range from each source core, gathered into one range for each target core. It is
+gathered in pieces that stay in cache for the checksum and the write.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +14,14 @@ from numpy.typing import NDArray
 
 from reshard.engine.reader import Reader, flat
 from reshard.engine.row_transform import transform
+from reshard.engine.shuffler import pick
 from reshard.engine.writer import Writer
-from reshard.errors import DamagedError
 from reshard.layout.table import Run, TableLayout
 from reshard.model.tensor import Array
+from reshard.plan.steps import Ids
 from reshard.plan.sweeps import Batch, Sweep, Tile, piece_rows
-from reshard.plan.work import Move
 from reshard.storage import interruption
 from reshard.units import ceil_div
-
-Ids = NDArray[np.int64]
 
 
 class Mover:
@@ -33,6 +34,7 @@ class Mover:
         self._piece_rows = piece_rows(sweep.move, budget)
         self._buffers: dict[str, NDArray[np.uint8]] = {}
         self._indexes: dict[object, Ids] = {}
+        self._deliveries = iter(sweep.deliveries)
 
     def run(self) -> None:
         for tile in self._sweep.tiles(self._budget):
@@ -58,29 +60,37 @@ class Mover:
                 # Any mode but "raise" writes straight into `out`.
                 stored_rows.take(places, axis=0, out=rows, mode="clip")
             if only_copies:
-                rows = transform(move, rows, not_finite=self._writer.not_finite)
+                rows = self._transform(rows)
             else:
                 ids = self._ids(tile, runs[lanes], depths).reshape(-1)
-                rows = transform(move, rows, ids, ids >= move.kept_rows, self._writer.not_finite)
+                rows = self._transform(rows, ids, ids >= move.kept_rows)
             self._write(runs[lanes], depths, rows)
 
     def _move_mapped(self, tile: Tile) -> None:
         if not (runs := self._sweep.target_runs(tile)):
             return
-        ids = self._ids(tile, runs, slice(0, runs[0].rows)).reshape(-1)
-        found = self._buffer("read", len(ids))
-        unfilled = _look_up(self._move, self._reader, ids, found)
-        done = 0
+        picks = self._sweep.mapped(tile, runs)
+        room = self._buffer("read", picks.count)
+        picked, done = pick(self._reader, picks, next(self._deliveries, None), room), 0
         for lanes, depths in self._pieces(runs):
-            piece = slice(done, done + len(runs[lanes]) * (depths.stop - depths.start))
-            rows = transform(
-                self._move, found[piece], ids[piece], unfilled[piece], self._writer.not_finite
-            )
+            count = len(runs[lanes]) * (depths.stop - depths.start)
+            piece = slice(done, done + count)
+            rows = picked.take(piece, self._buffer("gathered", count))
+            if picked.missing[piece].any() or self._move.kept_width < self._move.shape[1]:
+                ids = self._ids(tile, runs[lanes], depths).reshape(-1)
+                rows = self._transform(rows, ids, picked.missing[piece])
+            else:
+                rows = self._transform(rows)
             self._write(runs[lanes], depths, rows)
-            done = piece.stop
+            done += count
+
+    def _transform(
+        self, stored: Array, ids: Ids | None = None, unfilled: NDArray[np.bool_] | None = None
+    ) -> Array:
+        return transform(self._move, stored, ids, unfilled, self._writer.not_finite)
 
     def _read(self, tile: Tile) -> Array:
-        """The tile's source rows, as [lane, depth, bytes]. Rows that the source lacks are junk."""
+        """Reads the tile as [lane, depth, bytes]. The rows that the source lacks are junk."""
         move = self._move
         lanes = move.in_order.cores // tile.stride if move.in_order else 1
         top = tile.start // lanes
@@ -95,7 +105,7 @@ class Mover:
         return stored.reshape(lanes, depth, move.source_row_bytes)
 
     def _gather_index(self, tile: Tile, runs: Sequence[Run], stored: Array) -> Ids | None:
-        """Where each target row is in `stored`, by [run, depth]. None if they are in order."""
+        """Returns where each target row is in `stored`, by [run, depth], or None if in order."""
         source_lanes, source_depth = stored.shape[:2]
         if source_lanes == self._target_lanes == 1:
             return None
@@ -113,7 +123,7 @@ class Mover:
         return self._indexes[key]
 
     def _pieces(self, runs: Sequence[Run]) -> Iterator[tuple[slice, slice]]:
-        """Which runs, and which rows of each: several whole runs, or a part of one."""
+        """Yields the runs and the depths of each piece: several whole runs, or a part of one."""
         depth = runs[0].rows if runs else 1
         together = max(1, self._piece_rows // depth)
         for lane in range(0, len(runs), together):
@@ -121,7 +131,7 @@ class Mover:
                 yield slice(lane, lane + together), slice(top, min(top + self._piece_rows, depth))
 
     def _ids(self, tile: Tile, runs: Sequence[Run], depths: slice) -> Ids:
-        """The logical id of each of these rows, by [run, depth]."""
+        """Returns the logical id of each of these rows, by [run, depth]."""
         firsts = np.array([tile.residue + tile.stride * (tile.start + run.lane) for run in runs])
         steps = np.arange(depths.start, depths.stop) * self._move.target_layout.cores
         return np.asarray(firsts[:, None] + steps, np.int64)
@@ -131,31 +141,11 @@ class Mover:
         self._writer.write_runs(self._move.target, firsts, depths.stop - depths.start, flat(rows))
 
     def _buffer(self, name: str, rows: int) -> NDArray[np.uint8]:
-        """Room for so many source rows."""
+        """Returns room for so many source rows, which is reused under that name."""
         if name not in self._buffers or len(self._buffers[name]) < rows:
             self._buffers.pop(name, None)
             self._buffers[name] = np.empty((rows, self._move.source_row_bytes), np.uint8)
         return self._buffers[name][:rows]
-
-
-def _look_up(move: Move, reader: Reader, ids: Ids, into: Array) -> NDArray[np.bool_]:
-    """Follows the row maps, and reads the rows that they lead to. Says which rows are left."""
-    assert move.source_layout and move.contents.source
-    places, stored_rows = np.flatnonzero(ids < move.kept_rows), move.source_layout.shape[0]
-    rows = ids[places]
-    for lookup in move.lookups:
-        rows = reader.take(lookup, rows).astype(np.int64, copy=False)
-        if lookup is move.row_index and ((rows < 0) | (rows >= stored_rows)).any():
-            raise DamagedError(
-                f"{lookup.key!r} names rows that {move.label} does not have. Save it again."
-            )
-        places, rows = places[rows >= 0], rows[rows >= 0]
-    if len(rows) and rows.max() >= stored_rows:
-        raise DamagedError(f"The row map of {move.label} changed while it was in use.")
-    reader.take_into(move.contents.source, move.source_layout.locate(rows), into, places)
-    unfilled = np.ones(len(ids), bool)
-    unfilled[places] = False
-    return unfilled
 
 
 def move_batch(batch: Batch, reader: Reader, writer: Writer) -> None:
@@ -182,7 +172,7 @@ def move_batch(batch: Batch, reader: Reader, writer: Writer) -> None:
 
 
 def _band(neighbours: Sequence[TableLayout]) -> tuple[range, int]:
-    """The first row that these tables have on each core, and how many they have on each."""
+    """Returns the first row that these tables have on each core, and how many they have on each."""
     first = neighbours[0]
     firsts = range(first.offset, first.stack_shape[0], first.stack_rows_per_core)
     return firsts, sum(layout.rows_per_core for layout in neighbours)

@@ -9,44 +9,44 @@ from numpy.typing import NDArray
 
 from reshard import storage
 from reshard.engine.checksums import Tally
-from reshard.engine.packed import Cursor
-from reshard.model.tensor import Array, Blob, Chunk, Extent, Packed, Tensor, numpy_dtype
-from reshard.plan.steps import Span, row_spans
+from reshard.engine.decoders import Decoders
+from reshard.model.tensor import Array, Blob, Chunk, Extent, Tensor, numpy_dtype
+from reshard.plan.steps import ExtentSpan, gap_rows, row_spans
 from reshard.storage.base import Handles, RangeReader, Store
 from reshard.units import KIB, MIB
 
-_LOCAL_GAP_BYTES = 16 * KIB
-_DISTANT_GAP_BYTES = MIB
-_MOST_CURSORS = 4
+_LEAST_DECODERS = 4
 _MOST_RANGES = 4096
 
 
 def flat(array: Array) -> memoryview:
-    """The bytes of a C-contiguous array, not copied."""
+    """Returns the bytes of a C-contiguous array, without copying them."""
     return array.reshape(-1).view(np.uint8).data
 
 
 class Reader(Handles):
-    """For one thread. What is read with `checks` is added to `tally`.
+    """Reads for one thread, and adds to `tally` whatever it reads with `checks`.
 
-    A distant store fetches the `foreseen` reads early, a window at a time.
+    `buffer_bytes` is its own memory, for scattered and strided rows. A distant store fetches the
+    `foreseen` reads early, a window at a time.
     """
 
     def __init__(
         self,
-        scratch_bytes: int = 4 * MIB,
-        foreseen: Callable[[], Iterable[Span]] = tuple,
+        buffer_bytes: int = 4 * MIB,
+        foreseen: Callable[[], Iterable[ExtentSpan]] = tuple,
         window_bytes: int = 0,
+        decoders: int = 0,
     ) -> None:
         self.tally = Tally()
-        self._scratch_bytes = scratch_bytes
+        self._buffer_bytes = buffer_bytes
         self._foreseen, self._window_bytes = foreseen, window_bytes
         self._readers: dict[Store, RangeReader] = {}
         self._reader_of: dict[str, RangeReader] = {}
-        self._cursors: dict[str, Cursor] = {}
+        self._decoders = Decoders(max(decoders, _LEAST_DECODERS))
 
     def close(self, failed: bool = False) -> None:
-        self._cursors.clear()
+        self._decoders.close()
         for reader in self._readers.values():
             reader.close(failed)
 
@@ -61,7 +61,7 @@ class Reader(Handles):
             elif isinstance(file, Blob):
                 file.read_into(extent.offset + offset, buffer)
             else:
-                self._cursor(file).read_into(extent, offset, buffer)
+                self._decoders.read_into(file, extent, offset, buffer)
         for reader, ranges in batches.items():
             reader.read(ranges)
         for extent, offset, buffer in wanted if checks else ():
@@ -79,13 +79,6 @@ class Reader(Handles):
             self._readers[store] = store.reader(ranges, self._window_bytes)
         self._reader_of[path] = self._readers[store]
         return self._readers[store]
-
-    def _cursor(self, packed: Packed) -> Cursor:
-        cursor = self._cursors.pop(packed.name, None) or Cursor(packed)
-        if len(self._cursors) >= _MOST_CURSORS:
-            del self._cursors[next(iter(self._cursors))]
-        self._cursors[packed.name] = cursor
-        return cursor
 
     def read_runs(
         self, tensor: Tensor, runs: Iterable[tuple[int, memoryview]], checks: bool = False
@@ -122,7 +115,7 @@ class Reader(Handles):
     ) -> None:
         reaches = [(size - 1) * stride for size, stride in zip(cells.shape, strides, strict=True)]
         span = sum(reaches) + cells.itemsize
-        if cells.size == 1 or span <= min(self._scratch_bytes, 4 * cells.nbytes + 64 * KIB):
+        if cells.size == 1 or span <= min(self._buffer_bytes, 4 * cells.nbytes + 64 * KIB):
             stored = np.empty(span, np.uint8)
             self.read([(extent, offset, stored.data)], checks)
             cells[...] = np.ndarray(cells.shape, cells.dtype, stored, strides=strides)
@@ -136,14 +129,14 @@ class Reader(Handles):
     def rows(
         self, tensor: Tensor, start: int, stop: int, checks: bool = False
     ) -> NDArray[np.uint8]:
-        """The bytes of rows [start, stop)."""
+        """Returns the bytes of rows [start, stop)."""
         block = np.empty((stop - start, tensor.row_bytes), np.uint8)
         if block.size:
             self.read_runs(tensor, [(start, flat(block))], checks)
         return block
 
     def take(self, tensor: Tensor, positions: NDArray[np.int64]) -> Array:
-        """The rows at these positions."""
+        """Returns the rows at these positions."""
         taken = np.empty((len(positions), tensor.row_bytes), np.uint8)
         self.take_into(tensor, positions, taken, np.arange(len(positions)))
         return taken.view(numpy_dtype(tensor.dtype)).reshape(len(positions), *tensor.shape[1:])
@@ -152,15 +145,15 @@ class Reader(Handles):
         """Copies the bytes of the rows at `positions` to `places` in `into`.
 
         The rows are read in stored order. Those that lie close together are read as one range,
-        and as many ranges as fit in the scratch space are read at once.
+        and as many ranges as fit in the buffer are read at once.
         """
         row_bytes = tensor.row_bytes
         if not len(positions) or not row_bytes:
             return
         order = np.argsort(positions)
         rows, places = positions[order], places[order]
-        gap = (_DISTANT_GAP_BYTES if tensor.distant else _LOCAL_GAP_BYTES) // row_bytes + 1
-        room = max(1, self._scratch_bytes // row_bytes)
+        gap = gap_rows(tensor)
+        room = max(1, self._buffer_bytes // row_bytes)
         # Range i serves rows[bounds[i] : bounds[i + 1]]. Laid end to end, the ranges have `edges`.
         breaks = np.flatnonzero((np.diff(rows) > gap) | (np.diff(rows // room) > 0)) + 1
         bounds = np.concatenate([[0], breaks, [len(rows)]])
@@ -168,6 +161,8 @@ class Reader(Handles):
         edges = np.append(0, np.cumsum(rows[bounds[1:] - 1] + 1 - firsts))
         scratch = np.empty((min(room, edges[-1]), row_bytes), np.uint8)
         buffer, start = flat(scratch), 0
+        # NumPy copies an item faster than a row of bytes.
+        items, into = (array.view(f"V{row_bytes}")[:, 0] for array in (scratch, into))
         while start < len(firsts):
             fitting = int(np.searchsorted(edges, edges[start] + room, "right")) - 1
             stop = min(fitting, start + _MOST_RANGES)
@@ -177,11 +172,11 @@ class Reader(Handles):
             self.read_runs(tensor, [(row, buffer[a:b]) for row, a, b in runs])
             served = slice(bounds[start], bounds[stop])
             shifts = np.repeat(tops[:-1] - firsts[start:stop], np.diff(bounds[start : stop + 1]))
-            into[places[served]] = scratch.take(rows[served] + shifts, axis=0)
+            into[places[served]] = items.take(rows[served] + shifts)
             start = stop
 
-    def blocks(self, spans: Iterable[Span], checks: bool = False) -> Iterator[memoryview]:
-        """The bytes of each span. A block is overwritten by the next."""
+    def blocks(self, spans: Iterable[ExtentSpan], checks: bool = False) -> Iterator[memoryview]:
+        """Yields the bytes of each span. Each block overwrites the last."""
         buffer = memoryview(b"")
         for extent, offset, size in spans:
             if len(buffer) < size:

@@ -1,4 +1,4 @@
-"""The one runner. It runs the phases of a plan into a sink, and adds up their checksums."""
+"""Runs the phases of a plan into a sink, and adds up their checksums."""
 
 from __future__ import annotations
 
@@ -39,33 +39,40 @@ class Run:
         self._done_bytes = self.bytes_reused = sum(
             plan.phases[phase].tasks[position].nbytes for phase, position in sink.finished_before
         )
-        self.written = Ledger()
+        self._phases_done = 0
+        self.read, self.written = Ledger(), Ledger()
         self.not_finite: Counter[str] = Counter()
 
     def execute(self) -> None:
-        """Afterwards the sink has everything, and every checksum was right."""
-        for number, phase in enumerate(self._plan.phases):
-            read = Ledger()
+        """Runs the whole plan. Afterwards the sink has everything, and every checksum was right."""
+        self.advance(len(self._plan.phases))
+
+    def advance(self, phases: int) -> None:
+        """Runs the next so many phases. The checksums are judged with the plan's last phase."""
+        for number in range(self._phases_done, self._phases_done + phases):
+            phase = self._plan.phases[number]
             try:
-                self._run_tasks(number, phase, read)
+                self._run_tasks(number, phase)
             except BaseException:
                 with contextlib.suppress(Exception):
                     self._sink.save(phase)
                 raise
             self._sink.save(phase)
-            require_intact(phase.checked, read, self.written)
-            self._sink.finish(phase, read, self.written)
+            self._phases_done += 1
+            if self._phases_done == len(self._plan.phases):
+                require_intact(self._plan.checked, self.read, self.written)
+            self._sink.finish(phase, self.written)
 
-    def _add(self, outcome: tasks.Outcome, read: Ledger) -> None:
-        read.merge(outcome.read)
+    def _add(self, outcome: tasks.Outcome) -> None:
+        self.read.merge(outcome.read)
         self.written.merge(outcome.written)
         self.not_finite.update(outcome.not_finite)
 
-    def _run_tasks(self, number: int, phase: Phase, read: Ledger) -> None:
+    def _run_tasks(self, number: int, phase: Phase) -> None:
         to_do = []
         for position, task in enumerate(phase.tasks):
             if outcome := self._sink.finished_before.get(TaskId(number, position)):
-                self._add(outcome, read)
+                self._add(outcome)
             else:
                 to_do.append((TaskId(number, position), task))
         calls = [functools.partial(tasks.run_task, task) for _, task in to_do]
@@ -74,7 +81,7 @@ class Run:
             for wave in waves:
                 for index, outcome in wave:
                     task_id, task = to_do[index]
-                    self._add(outcome, read)
+                    self._add(outcome)
                     self._sink.accept(task_id, task, outcome)
                     self._done_bytes += task.nbytes
                 if self._sink.is_due():

@@ -1,4 +1,4 @@
-"""Where the outcome of a run goes: into files, into memory, or into a set of results."""
+"""Takes the outcomes of a run's tasks: journals those that wrote files, or keeps the results."""
 
 from __future__ import annotations
 
@@ -20,27 +20,27 @@ _SAVE_SECONDS_WITH_UPLOADS = 1.0
 
 
 class Sink:
-    """The runner calls these in their order for each phase, all from one thread."""
+    """Keeps nothing. A run calls these methods in their order for each phase, from one thread."""
 
     finished_before: Mapping[TaskId, Outcome] = {}
     """The tasks of an earlier run, which are not run again."""
 
     def accept(self, task_id: TaskId, task: Task, outcome: Outcome) -> None:
-        """A task has finished."""
+        """Takes the outcome of a task that has finished."""
 
     def is_due(self) -> bool:
-        """Whether to save now. It is asked about once a second at least."""
+        """Returns whether to save now. It is asked about once a second at least."""
         return False
 
     def save(self, phase: Phase) -> None:
         """Keeps what has been accepted. It is also called after the last task, or a failure."""
 
-    def finish(self, phase: Phase, read: Ledger, written: Ledger) -> None:
-        """The tasks are done, and the checksums of `phase.checked` were right."""
+    def finish(self, phase: Phase, written: Ledger) -> None:
+        """Completes a phase whose tasks are all done."""
 
 
 class ResultSink(Sink):
-    """For comparisons and statistics: has what each scan returned."""
+    """Keeps what each scan returned, for comparisons and statistics."""
 
     def __init__(self) -> None:
         self.results: dict[Scan, object] = {}
@@ -48,16 +48,6 @@ class ResultSink(Sink):
     def accept(self, task_id: TaskId, task: Task, outcome: Outcome) -> None:
         scans = [step for step in task.steps if isinstance(step, Scan)]
         self.results.update(zip(scans, outcome.results, strict=True))
-
-
-class MemorySink(Sink):
-    """For tasks that fill arrays. One checksum may span several runs, so their sums are kept."""
-
-    def __init__(self) -> None:
-        self.read = Ledger()
-
-    def finish(self, phase: Phase, read: Ledger, written: Ledger) -> None:
-        self.read.merge(read.shares())
 
 
 class FileSink(Sink):
@@ -72,7 +62,7 @@ class FileSink(Sink):
 
     def accept(self, task_id: TaskId, task: Task, outcome: Outcome) -> None:
         self._unsaved[task_id] = outcome
-        self._interval = _SAVE_SECONDS_WITH_UPLOADS if task.uploads else _SAVE_SECONDS
+        self._interval = _SAVE_SECONDS_WITH_UPLOADS if task.upload_sets else _SAVE_SECONDS
 
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at > self._interval
@@ -90,7 +80,7 @@ class FileSink(Sink):
             self._journal.record(outcomes)
         self._saved_at = time.monotonic()
 
-    def finish(self, phase: Phase, read: Ledger, written: Ledger) -> None:
+    def finish(self, phase: Phase, written: Ledger) -> None:
         with Writer() as writer:
             for trailer in phase.trailers:
                 writer.put(trailer, written)

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reshard.engine import shuffler
 from reshard.engine.checksums import Share
 from reshard.engine.mover import Mover, move_batch
-from reshard.engine.reader import Reader
+from reshard.engine.reader import Reader, flat
 from reshard.engine.writer import Writer
+from reshard.plan.shuffle_steps import ShuffleStep
 from reshard.plan.steps import Put, Scan, Transfer
 from reshard.plan.sweeps import Batch, Sweep
 from reshard.plan.work import Task
@@ -27,7 +29,7 @@ _LARGER_THAN_TEMPORARIES = 8 * MIB
 
 @dataclass(frozen=True)
 class Outcome:
-    """All that returns from a task."""
+    """What a task returns."""
 
     read: list[Share]
     written: list[Share]
@@ -38,7 +40,7 @@ class Outcome:
 
 
 def run_task(task: Task) -> Outcome:
-    """If an upload fails, the task's objects start again from the front."""
+    """Runs the task. If an upload fails, it starts again, and so do its objects."""
     for attempt in range(_RESTARTS):
         try:
             return _attempt(task)
@@ -51,11 +53,11 @@ def _attempt(task: Task) -> Outcome:
     # Once glibc has freed a block this large, it keeps smaller ones for reuse. Until then it gives
     # NumPy's temporary arrays back to the system, and page faults take as long as the work.
     # Uploads wait on the network anyway, and have no memory to spare.
-    if not task.uploads:
+    if not task.upload_sets:
         np.empty(min(_LARGER_THAN_TEMPORARIES, task.step_bytes // 2), np.uint8)
     results, budget = [], task.step_bytes
-    reader = Reader(task.scratch_bytes, task.reads, task.window_bytes)
-    with reader, Writer(task.uploads) as writer:
+    reader = Reader(task.reader_bytes, task.reads, task.window_bytes, task.decoders)
+    with reader, Writer(task.upload_sets) as writer:
         for step in task.steps:
             interruption.check()
             match step:
@@ -65,12 +67,22 @@ def _attempt(task: Task) -> Outcome:
                     move_batch(step, reader, writer)
                 case Transfer():
                     _transfer(step, reader, writer, budget)
+                case ShuffleStep():
+                    _shuffle(step, reader, writer, budget)
                 case Put():
                     writer.put(step)
                 case Scan():
                     results.append(step.run(reader, budget))
         read, written = reader.tally.settle().shares(), writer.tally.settle().shares()
         return Outcome(read, written, writer.not_finite, results)
+
+
+def _shuffle(step: ShuffleStep, reader: Reader, writer: Writer, budget: int) -> None:
+    written = 0
+    for piece in map(flat, shuffler.run(step, reader, budget)):
+        if piece and step.target:
+            writer.write(step.target.extent, step.target.offset + written, piece)
+            written += len(piece)
 
 
 def _transfer(step: Transfer, reader: Reader, writer: Writer, budget: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 
 from reshard import storage
@@ -15,28 +15,39 @@ from reshard.storage.base import Handles, RangeWriter, Upload
 
 
 class Writer(Handles):
-    """For one thread, and for files on one store."""
+    """Writes for one thread, to files on one store. It finishes each set of uploads in turn."""
 
-    def __init__(self, uploads: Mapping[str, Upload] | None = None) -> None:
+    def __init__(self, upload_sets: Iterable[Mapping[str, Upload]] = ()) -> None:
         self.tally = Tally()
         self.not_finite: Counter[str] = Counter()
-        self._uploads = uploads or {}
-        self._files = self._open(next(iter(self._uploads))) if self._uploads else None
+        self._coming = deque(upload_sets)
+        self._uploads: Mapping[str, Upload] = {}
+        self._files: RangeWriter | None = None
 
-    def _open(self, path: str) -> RangeWriter:
-        return storage.store_for(path).writer(self._uploads)
+    def _next_uploads(self) -> None:
+        files, self._files = self._files, None
+        if files:
+            files.close()
+        self._uploads = self._coming.popleft()
+        self._files = storage.store_for(next(iter(self._uploads))).writer(self._uploads)
 
     def close(self, failed: bool = False) -> None:
+        # An empty object gets no write, and comes into being when its upload is closed.
+        while self._coming and not failed:
+            self._next_uploads()
         if self._files:
             self._files.close(failed)
 
     def write(self, extent: Extent, offset: int, data: memoryview) -> None:
-        self.tally.add(extent, offset, data)
         if isinstance(extent.file, Memory):
             extent.file.write(extent.offset + offset, data)
             return
-        self._files = self._files or self._open(extent.file_name)
-        self._files.write(extent.file_name, extent.offset + offset, data)
+        self.tally.add(extent, offset, data)
+        path = extent.file_name
+        while self._coming and path not in self._uploads:
+            self._next_uploads()
+        self._files = self._files or storage.store_for(path).writer({})
+        self._files.write(path, extent.offset + offset, data)
 
     def write_runs(
         self, tensor: Tensor, firsts: Iterable[int], rows: int, data: memoryview
@@ -49,7 +60,7 @@ class Writer(Handles):
                 done += size
 
     def put(self, step: Put, written: Ledger | None = None) -> None:
-        """`written` has the checksums for a trailer, unless this writer wrote the whole file."""
+        """Writes the bytes. A trailer's checksums come from `written`, or else from this writer."""
         data = step.data
         if not isinstance(data, bytes):
             assert step.file
@@ -61,7 +72,7 @@ class Writer(Handles):
 
 
 class _PartChecksums(dict[int, int]):
-    """Looked up on demand, because a file with many trailers would take quadratic time."""
+    """Looks checksums up on demand: a file with many trailers would else take quadratic time."""
 
     def __init__(self, file: OutputFile, written: Ledger) -> None:
         self._file, self._written = file, written

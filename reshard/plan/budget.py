@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from reshard.errors import RefusedError
+from reshard.model.output import OutputFile
+from reshard.plan.decoding import join_by_chunk
 from reshard.plan.steps import Needs, Step
 from reshard.plan.sweeps import Batch, Sweep, are_neighbours, piece_bytes_per_row
-from reshard.plan.work import Task
+from reshard.plan.work import Phase, Task
 from reshard.units import KIB, MIB, ceil_div, format_size
 
 # With read-ahead, two windows take a third of the memory each, and the steps a twelfth. The rest
@@ -21,13 +23,21 @@ _SHORT_RANGE_BYTES = 128 * KIB
 _BATCH_BYTES = 48 * MIB
 
 
-def share_memory(tasks: Sequence[Task], memory: int, workers: int) -> tuple[list[Task], int]:
-    """The tasks as they will run, and how many of the workers the memory allows."""
+def phase_of(
+    tasks: Sequence[Task],
+    memory: int,
+    workers: int,
+    files: Sequence[OutputFile] = (),
+    scratch: bool = False,
+) -> Phase:
+    """Gives each task its share of the memory, with as many workers as the memory allows."""
+    tasks = join_by_chunk(tasks)
     needs = [_together([step.needs() for step in task.steps]) for task in tasks]
     wanted = max(map(_wanted_share, tasks, needs), default=1)
     workers = max(1, min(workers, memory // wanted, len(tasks)))
-    shares = zip(tasks, needs, strict=True)
-    return [_within(task, need, memory // workers) for task, need in shares], workers
+    share = memory // workers
+    tasks = [_within(task, need, share) for task, need in zip(tasks, needs, strict=True)]
+    return Phase(files, tasks, workers, scratch=scratch)
 
 
 def _together(needs: Sequence[Needs]) -> Needs:
@@ -35,18 +45,20 @@ def _together(needs: Sequence[Needs]) -> Needs:
         foreseeable=all(need.foreseeable for need in needs),
         stores=frozenset(store for need in needs for store in need.stores),
         window_bytes=max((need.window_bytes for need in needs), default=0),
+        wanted_bytes=max((need.wanted_bytes for need in needs), default=0),
     )
 
 
 def _least_share(task: Task, needs: Needs) -> int:
-    # An eighth of a share may go to the reader's scratch space.
+    # An eighth of a share may go to the reader's own buffers.
     return (task.upload_bytes + needs.least_bytes) * 8 // 7 + 1
 
 
 def _wanted_share(task: Task, needs: Needs) -> int:
-    """With less than this for each, fewer workers do better than more."""
+    """Returns the share below which fewer workers do better than more."""
     windows = min(needs.window_bytes, task.nbytes) * _WINDOW_DIVISOR
-    buffers = max(windows, _LEAST_BESIDE_UPLOADS if task.uploads else _LEAST_SHARE)
+    least = _LEAST_BESIDE_UPLOADS if task.upload_sets else _LEAST_SHARE
+    buffers = max(windows, needs.wanted_bytes, least) + task.decoder_bytes
     return max(task.upload_bytes + buffers, _least_share(task, needs))
 
 
@@ -56,18 +68,21 @@ def _within(task: Task, needs: Needs, share: int) -> Task:
         raise RefusedError(
             f"{needs.subject} needs --memory of {enough}MiB, but it is {format_size(share)}."
         )
-    room, scratch = share - task.upload_bytes, min(share // 16, 8 * MIB)
-    step_bytes, window = room - 2 * scratch, 0
+    room, reader_bytes = share - task.upload_bytes, min(share // 16, 8 * MIB)
+    step_bytes, window = room - 2 * reader_bytes, 0
+    # If the decoders do not fit, `decoding.decoded_badly` has the plan made again without them.
+    step_bytes = max(step_bytes - task.decoder_bytes, step_bytes // 8, needs.least_bytes)
+    room = max(room - task.decoder_bytes, room // 8)
     if needs.stores and needs.foreseeable and needs.least_bytes <= room // _STEP_DIVISOR:
         step_bytes, window = room // _STEP_DIVISOR, room // _WINDOW_DIVISOR // len(needs.stores)
     steps = task.steps if needs.stores else list(_batched(task.steps, step_bytes))
     return replace(
-        task, steps=steps, step_bytes=step_bytes, scratch_bytes=scratch, window_bytes=window
+        task, steps=steps, step_bytes=step_bytes, reader_bytes=reader_bytes, window_bytes=window
     )
 
 
 def _batched(steps: Iterable[Step], budget: int) -> Iterator[Step]:
-    """The steps in their order, with each run of small neighbours as one batch."""
+    """Yields the steps in their order, with each run of small neighbours as one batch."""
     group: list[Sweep] = []
     filled, room = 0, min(budget // 2, _BATCH_BYTES)
     for step in [*steps, None]:

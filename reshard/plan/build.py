@@ -1,103 +1,159 @@
-"""From stacks and the files that will hold them to a plan."""
+"""Makes the plan of a conversion, from the stacks and the files that will hold them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from reshard import storage
 from reshard.model.output import OutputFile
 from reshard.model.target import Stack
-from reshard.model.tensor import Extent, Tensor
-from reshard.plan import scratch_passes, seeking, streaming
-from reshard.plan.budget import share_memory
+from reshard.model.tensor import Tensor
+from reshard.plan import decoding, scratch_passes, seeking, shuffling, streaming
+from reshard.plan.budget import phase_of
 from reshard.plan.checking import Checker
 from reshard.plan.parts import matrix_tensors
-from reshard.plan.steps import Put, Step
+from reshard.plan.scratch_passes import Scratch
+from reshard.plan.steps import Put
 from reshard.plan.sweeps import Sweep
 from reshard.plan.work import Move, Moves, Phase, Plan
 
+if TYPE_CHECKING:
+    from reshard.engine.reader import Reader
+
 _MANY_LANES = 256
+
+Unpacked = Mapping[Tensor, Tensor]
+"""For each compressed tensor that an earlier pass decodes, the copy that can be read by range."""
 
 
 def build_plan(
-    stacks: Iterable[Stack], files: Sequence[OutputFile], scratch: str, memory: int, workers: int
+    stacks: Iterable[Stack],
+    files: Sequence[OutputFile],
+    scratch_folder: str,
+    memory: int,
+    workers: int,
+    open_reader: Callable[[], Reader],
 ) -> Plan:
-    """`scratch` is a folder on the same store as the files, for passes in between."""
+    """Plans the tasks that write the files. It reads no data but the row maps of large tables.
+
+    `scratch_folder` is on the same store as the files, and takes the files of passes in between.
+    """
     tensors = matrix_tensors(files)
     moves: Moves = {
-        matrix: [Move.of(table, matrix.slot, tensors[matrix], at) for table, at in stack.members]
+        matrix: [
+            Move.of(table, matrix.slot, tensors[matrix], layout) for table, layout in stack.members
+        ]
         for stack in stacks
         for matrix in stack.matrices
         if matrix.nbytes
     }
-    direct = [move for group in moves.values() for move in group]
-    sources = filter(None, (move.contents.source for move in direct))
-    unpacking, unpacked = unpack_plan(sources, scratch, memory, workers)
-    moves = {matrix: [_from(move, unpacked) for move in group] for matrix, group in moves.items()}
-    return Plan([*unpacking.phases, *_route(moves, files, scratch, memory, workers)], direct)
+    scratch = Scratch(scratch_folder)
+
+    def attempt(unpacked: Unpacked) -> Plan:
+        readable = {key: [_from(move, unpacked) for move in group] for key, group in moves.items()}
+        passes = list(_passes(readable, files, scratch, memory))
+        with open_reader() as reader:
+            return _plan_passes(passes, scratch, memory, workers, reader)
+
+    fewest_steps = [
+        (move.contents.source, move.widest_stride(move.source_layout.cores))
+        for move in _every(moves)
+        if move.contents.source and move.source_layout
+    ]
+    plan = unpacking_where_needed(attempt, fewest_steps, scratch, memory, workers)
+    return replace(plan, moves=_every(moves))
 
 
-def unpack_plan(
-    tensors: Iterable[Tensor], scratch: str, memory: int, workers: int
-) -> tuple[Plan, dict[Tensor, Tensor]]:
-    """Decodes the packed ones among the tensors, and says where each can then be read by range."""
-    files, unpacked = scratch_passes.unpack(tensors, scratch)
-    return Plan([_phase({}, files, memory, workers, scratch=True)] if files else []), unpacked
-
-
-def plan_steps(
-    steps: Sequence[Step], memory: int, workers: int, checked: Sequence[Extent] = ()
+def unpacking_where_needed(
+    attempt: Callable[[Unpacked], Plan],
+    fewest_steps: Iterable[tuple[Tensor, int]],
+    scratch: Scratch,
+    memory: int,
+    workers: int,
 ) -> Plan:
-    """A plan that writes no file. The steps add up the checksums of `checked` as they read."""
-    tasks, workers = share_memory(seeking.pack(steps), memory, workers)
-    return Plan([Phase((), tasks, workers, checked)])
+    """Repeats an attempt at a plan, each time unpacking first what the last one decoded badly."""
+    unpack = decoding.unfit_for_decoding(fewest_steps)
+    while True:
+        scratch.start_over()
+        files, unpacked = scratch_passes.unpack(unpack, scratch)
+        plan = attempt(unpacked)
+        if not (bad := decoding.decoded_badly(plan.phases, memory)):
+            break
+        unpack += bad
+    first = [_phase({}, files, Checker(), scratch, memory, workers, False)] if files else []
+    return replace(
+        plan,
+        phases=[*first, *plan.phases],
+        scratch_reasons=list(dict.fromkeys(scratch.reasons)),
+    )
 
 
-def _from(move: Move, unpacked: Mapping[Tensor, Tensor]) -> Move:
+def _every(moves: Moves) -> list[Move]:
+    return [move for group in moves.values() for move in group]
+
+
+def _from(move: Move, unpacked: Unpacked) -> Move:
     source = move.contents.source
     if source is None or source not in unpacked:
         return move
     return replace(move, contents=replace(move.contents, source=unpacked[source]))
 
 
-def _route(
-    moves: Moves,
-    files: Sequence[OutputFile],
-    scratch: str,
+def _passes(
+    moves: Moves, files: Sequence[OutputFile], scratch: Scratch, memory: int, depth: int = 0
+) -> Iterator[tuple[Moves, Sequence[OutputFile]]]:
+    """Yields the moves into any layouts in between, and last the moves that write the files."""
+    classes = streaming.core_classes(moves, files, memory) if scratch.distant else {}
+    detour = scratch_passes.detour(moves, classes, scratch, f"relay{depth}", memory)
+    if detour.first:
+        yield from _passes(detour.first, detour.files, scratch, memory, depth + 1)
+    yield detour.second, files
+
+
+def _plan_passes(
+    passes: Sequence[tuple[Moves, Sequence[OutputFile]]],
+    scratch: Scratch,
     memory: int,
     workers: int,
-    depth: int = 0,
-) -> list[Phase]:
-    """The phase that writes the files, after any passes through scratch files that it needs."""
-    seekable = storage.store_for(scratch).seekable
-    classes = {} if seekable else streaming.core_classes(moves, files, memory)
-    detour = scratch_passes.detour(moves, classes, f"{scratch}/relay{depth}", memory)
-    earlier = []
-    if detour.first:
-        earlier = _route(detour.first, detour.files, scratch, memory, workers, depth + 1)
-    return [*earlier, _phase(detour.second, files, memory, workers, scratch=depth > 0)]
+    reader: Reader,
+) -> Plan:
+    checker = Checker()
+    phases: list[Phase] = []
+    claimed, scattered = checker.claim_stacks(
+        (move.contents.source, move.source_layout, bool(move.lookups))
+        for moves, _ in passes
+        for move in _every(moves)
+        if move.contents.source and move.source_layout
+    )
+    for moves, files in passes:
+        checking = {
+            matrix: [replace(move, checks=move.contents.source in claimed) for move in group]
+            for matrix, group in moves.items()
+        }
+        is_last = len(phases) == len(passes) - 1
+        phases.append(_phase(checking, files, checker, scratch, memory, workers, is_last))
+    first, phases = shuffling.with_shuffles(phases, scattered, scratch, memory, workers, reader)
+    return Plan([*first, *phases], [*checker.checked, *scratch.extents])
 
 
 def _phase(
-    moves: Moves, files: Sequence[OutputFile], memory: int, workers: int, scratch: bool
+    moves: Moves,
+    files: Sequence[OutputFile],
+    checker: Checker,
+    scratch: Scratch,
+    memory: int,
+    workers: int,
+    is_last: bool,
 ) -> Phase:
-    checker = Checker()
-    every_move = [move for group in moves.values() for move in group]
-    passes = [(move.contents.source, move.in_order) for move in every_move if move.contents.source]
-    claimed = checker.claim_stacks(passes)
-    moves = {
-        matrix: [replace(move, checks=move.contents.source in claimed) for move in group]
-        for matrix, group in moves.items()
-    }
     trailers: list[Put] = []
-    if files and not storage.store_for(files[0].path).seekable:
+    if scratch.distant:
         tasks = streaming.tasks(moves, files, checker, memory)
     else:
         tasks, trailers = seeking.tasks(moves, files, checker)
     sweeps = [step for task in tasks for step in task.steps if isinstance(step, Sweep)]
     scatters = any(s.move.target_layout.cores // s.stride > _MANY_LANES for s in sweeps)
-    read = (t for move in every_move for t in (move.contents.source, *move.lookups) if t)
+    read = (t for move in _every(moves) for t in (move.contents.source, *move.lookups) if t)
     checks = checker.check(read, (extent for file in files for extent in file.also_checked))
-    tasks, workers = share_memory([*tasks, *seeking.pack(checks)], memory, workers)
-    return Phase(files, tasks, workers, checker.checked, trailers, scratch, scatters)
+    phase = phase_of([*tasks, *seeking.pack(checks)], memory, workers, files, not is_last)
+    return replace(phase, trailers=trailers, scatters=scatters)

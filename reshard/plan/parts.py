@@ -18,7 +18,7 @@ def part_extent(file: OutputFile, index: int) -> Extent:
 
 
 def matrix_tensors(files: Sequence[OutputFile]) -> dict[Matrix, Tensor]:
-    """Each matrix as it will be stored, which a later pass can read as well."""
+    """Returns each matrix as it will be stored, so that a later pass can read it as well."""
     chunks: dict[Matrix, list[Chunk]] = {}
     for file in files:
         for index, part in enumerate(file.parts):

@@ -42,13 +42,13 @@ def tasks(moves: Moves, files: Sequence[OutputFile], checker: Checker, memory: i
         classes = _classes(moves, by_core, memory)
         for first in range(classes):
             cores = range(first, len(by_core), classes)
-            uploads = {by_core[c].path: _upload(by_core[c], len(cores), memory) for c in cores}
-            found.append(Task(list(_steps(moves, by_core, cores, checker)), uploads))
+            uploads = {by_core[c].path: upload(by_core[c], len(cores), memory) for c in cores}
+            found.append(Task(list(_steps(moves, by_core, cores, checker)), [uploads]))
     return found
 
 
 def core_classes(moves: Moves, files: Sequence[OutputFile], memory: int) -> dict[Matrix, int]:
-    """In how many separate tasks, at most, the cores of each matrix are written."""
+    """Returns in how many separate tasks, at most, the cores of each matrix are written."""
     found: dict[Matrix, int] = {}
     for by_core in _file_sets(files):
         classes = _classes(moves, by_core, memory)
@@ -58,7 +58,7 @@ def core_classes(moves: Moves, files: Sequence[OutputFile], memory: int) -> dict
 
 
 def all_but_smallest(moves: Iterable[Move], memory: int) -> list[Move]:
-    """Reading the smallest tables several times costs less than any way around it."""
+    """Leaves out the smallest moves: reading those several times costs less than avoiding it."""
     sizes = {move: move.kept_rows * move.source_row_bytes for move in moves}
     by_size = sorted(sizes, key=sizes.__getitem__)
     totals = itertools.accumulate(sizes[move] for move in by_size)
@@ -79,7 +79,7 @@ def _cores_in(part: Rows) -> int:
 
 
 def _file_sets(files: Sequence[OutputFile]) -> list[list[OutputFile]]:
-    """Files that hold the same rows of different cores, each set in the order of its cores."""
+    """Groups the files that hold the same rows of different cores, in the order of the cores."""
     sets: dict[Hashable, dict[int, OutputFile]] = {}
     for file in files:
         places = [(p, *divmod(p.start, _depth(p) * _cores_in(p))) for p in _rows(file)]
@@ -88,7 +88,8 @@ def _file_sets(files: Sequence[OutputFile]) -> list[list[OutputFile]]:
     return [[by_core[core] for core in range(len(by_core))] for by_core in sets.values()]
 
 
-def _upload(file: OutputFile, side_by_side: int, memory: int) -> Upload:
+def upload(file: OutputFile, side_by_side: int, memory: int) -> Upload:
+    """Chooses the size of the parts of a file, of which so many are open at once."""
     # An object that goes up in one piece takes one request, and in two pieces up to four.
     if file.size <= min(memory * _WHOLE_SHARE / side_by_side, _LARGEST_PART):
         return Upload(file.size, max(file.size, 1))
@@ -99,14 +100,14 @@ def _upload(file: OutputFile, side_by_side: int, memory: int) -> Upload:
 
 
 def _classes(moves: Moves, by_core: Sequence[OutputFile], memory: int) -> int:
-    """The most classes with which each byte is read once, or more if the buffers need that."""
+    """Returns the most classes with which each byte is read once, or more if buffers need that."""
     cores, largest = len(by_core), max(by_core, key=lambda file: file.size)
     if largest.size > _LARGEST_OBJECT:
         raise RefusedError(
             f"{largest.path} would be one object of {format_size(largest.size)}, and the limit is "
             f"{format_size(_LARGEST_OBJECT)}. Choose a format with several files, or a local path."
         )
-    buffer = _upload(largest, cores, memory).buffer_bytes
+    buffer = upload(largest, cores, memory).buffer_bytes
     fitting = min(int(memory * _UPLOAD_SHARE) // max(1, buffer), _MOST_OPEN_FILES)
     if not fitting:
         raise RefusedError(
@@ -116,7 +117,8 @@ def _classes(moves: Moves, by_core: Sequence[OutputFile], memory: int) -> int:
     group = [move for part in _rows(by_core[0]) for move in moves[part.matrix]]
     span = max(map(_cores_in, _rows(by_core[0])), default=1)
     large = all_but_smallest(group, memory) or group
-    widest = math.gcd(*(move.widest_stride(cores * span) for move in large))
+    # Each class reads the whole of a row map.
+    widest = math.gcd(*(1 if move.lookups else move.widest_stride(cores * span) for move in large))
     free = math.gcd(cores, widest // math.gcd(widest, span))
     return next(n for n in range(free, cores + 1, free) if not cores % n and cores // n <= fitting)
 
@@ -124,7 +126,7 @@ def _classes(moves: Moves, by_core: Sequence[OutputFile], memory: int) -> int:
 def _steps(
     moves: Moves, by_core: Sequence[OutputFile], cores: range, checker: Checker
 ) -> Iterator[Step]:
-    """Writes the files of these cores side by side, one Rows part of each at a time."""
+    """Yields steps that write these cores' files side by side, one Rows part of each at a time."""
     others = [_between_rows(by_core[core], checker) for core in cores]
     for band in _rows(by_core[0]):
         for steps in others:
@@ -138,7 +140,7 @@ def _steps(
 
 
 def _between_rows(file: OutputFile, checker: Checker) -> Iterator[list[Step]]:
-    """The steps that come before each Rows part, and then those after the last."""
+    """Yields the steps that come before each Rows part, and then those after the last."""
     steps: list[Step] = []
     for index, part in enumerate(file.parts):
         if isinstance(part, Copy):
@@ -152,7 +154,7 @@ def _between_rows(file: OutputFile, checker: Checker) -> Iterator[list[Step]]:
 
 
 def _sweep(move: Move, band: Rows, cores: range) -> Sweep | None:
-    """Fills the table's share of the band, if it has one, on each of these cores."""
+    """Returns the sweep for the table's rows in the band on these cores, if it has any there."""
     layout = move.target_layout
     top = max(band.start - layout.offset, 0)
     bottom = min(band.stop - layout.offset, layout.rows_per_core)

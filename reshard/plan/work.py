@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ from reshard.model.tensor import Extent, Tensor
 from reshard.storage.base import Upload
 
 if TYPE_CHECKING:
-    from reshard.plan.steps import Put, Span, Step
+    from reshard.plan.steps import ExtentSpan, Put, Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Move:
     target: Tensor
     target_layout: TableLayout
     checks: bool = False
-    """Whether it also reads the source's padding, and checksums all that it reads."""
+    """Whether it also reads the source's padding, and checksums all that it reads in order."""
     row_index: Tensor | None = None
     """The one of `lookups` that the source itself stores. Only the others may call for new rows."""
 
@@ -58,6 +58,11 @@ class Move:
     def in_order(self) -> TableLayout | None:
         """The source's layout, if row r comes from its row r."""
         return None if self.lookups else self.source_layout
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it reads a compressed source in order."""
+        return bool(self.in_order and self.contents.source and self.contents.source.packed)
 
     @cached_property
     def kept_width(self) -> int:
@@ -87,15 +92,15 @@ class Move:
         return max(source_rows, self.target_layout.padded_shape[0])
 
     def widest_stride(self, target_classes: int) -> int:
-        """Rows that differ modulo this share neither a source core nor a class of target cores."""
+        """Returns the most residue classes that share no source core and no target class."""
         return math.gcd(self.in_order.cores if self.in_order else 0, target_classes)
 
     def lanes(self, stride: int) -> int:
-        """Over how many cores a residue class is spread, on the side that has more."""
+        """Returns over how many cores a residue class is spread, on the side that has more."""
         return max(self.target_layout.cores, self.in_order.cores if self.in_order else 1) // stride
 
     def alignment(self, stride: int, rows: int) -> int:
-        """Where a residue class may be cut into parts of about `rows` rows.
+        """Returns the multiple at which a residue class may be cut into parts of about `rows`.
 
         A cut always gives every target core an equal share, and every source core too if it can.
         """
@@ -113,11 +118,15 @@ class Task:
     """Steps that one worker runs in order. `plan.budget` sets its share of the memory."""
 
     steps: Sequence[Step]
-    uploads: Mapping[str, Upload] = field(default_factory=dict)
-    """The files that it alone writes, front to back."""
+    upload_sets: Sequence[Mapping[str, Upload]] = ()
+    """The files that it alone writes, front to back. It finishes each set before the next."""
+    decoders: int = 0
+    """How many places of compressed chunks it reads side by side, at most."""
+    decoder_bytes: int = 0
+    """The memory that those decoders take."""
     step_bytes: int = 0
     """The memory for the buffers of a step."""
-    scratch_bytes: int = 0
+    reader_bytes: int = 0
     """The memory for reading scattered or strided rows."""
     window_bytes: int = 0
     """How much to fetch from a distant store at a time, ahead of the steps. 0 means nothing."""
@@ -127,11 +136,16 @@ class Task:
         return sum(step.nbytes for step in self.steps)
 
     @property
-    def upload_bytes(self) -> int:
-        return sum(upload.buffer_bytes for upload in self.uploads.values())
+    def uploads(self) -> dict[str, Upload]:
+        return {path: upload for some in self.upload_sets for path, upload in some.items()}
 
-    def reads(self) -> Iterator[Span]:
-        """What it will read, in order, as far as that can be foreseen."""
+    @property
+    def upload_bytes(self) -> int:
+        sizes = (sum(upload.buffer_bytes for upload in some.values()) for some in self.upload_sets)
+        return max(sizes, default=0)
+
+    def reads(self) -> Iterator[ExtentSpan]:
+        """Yields what it will read, in order, as far as that can be foreseen."""
         for step in self.steps:
             yield from step.reads(self.step_bytes)
 
@@ -143,10 +157,8 @@ class Phase:
     files: Sequence[OutputFile]
     tasks: Sequence[Task]
     workers: int
-    checked: Sequence[Extent] = ()
-    """The stored extents whose checksums the tasks add up."""
     trailers: Sequence[Put] = ()
-    """Written once all the tasks are done."""
+    """The steps that run once all the tasks are done."""
     scratch: bool = False
     """Whether only a later phase needs the files."""
     scatters: bool = False
@@ -156,8 +168,12 @@ class Phase:
 @dataclass(frozen=True)
 class Plan:
     phases: Sequence[Phase]
+    checked: Sequence[Extent] = ()
+    """The extents whose checksums the tasks add up as they read."""
     moves: Sequence[Move] = ()
     """What the phases achieve together, as if in one pass."""
+    scratch_reasons: Sequence[str] = ()
+    """Sentences that say why it needs scratch files."""
 
     @property
     def nbytes(self) -> int:

@@ -15,13 +15,15 @@ from reshard.model.checkpoint import Table
 from reshard.model.target import EditedTable, RowCounts
 from reshard.model.tensor import Array, Chunk, Extent, Tensor
 from reshard.storage.base import truncated
+from reshard.units import ceil_div
 
-_SCAN_ROWS = 1 << 19
-_WINDOW_ROWS = 1 << 25
+_SCAN_ROWS = 1 << 15
+# The map is read once for each window of old rows, which takes a bit for each.
+_WINDOW_ROWS = 1 << 28
 
 
 def open_row_map(table: str, rows: object) -> Tensor:
-    """`rows` is a path or an array."""
+    """Returns the map as a tensor. `rows` is a path or an array."""
     if isinstance(rows, str | os.PathLike):
         return _open_npy(storage.normalize(rows))
     array = np.asarray(rows)
@@ -31,16 +33,26 @@ def open_row_map(table: str, rows: object) -> Tensor:
 
 
 def count_rows(table: EditedTable, old: Table, row_map: Tensor) -> RowCounts:
-    """Refuses a map that names rows which the old table lacks."""
+    """Counts the kept, new and dropped rows. Refuses a map that names rows the old table lacks."""
     kept = distinct = 0
     for first in range(0, old.shape[0] or 1, _WINDOW_ROWS):
-        used = np.zeros(min(_WINDOW_ROWS, old.shape[0] - first), bool)
+        rows = min(_WINDOW_ROWS, old.shape[0] - first)
+        used = np.zeros(ceil_div(rows, 32), np.uint32)
         for ids in _scan(row_map, table.kept_rows, old):
-            inside = ids[(ids >= first) & (ids < first + len(used))]
-            used[inside - first] = True
+            inside = ids[(ids >= first) & (ids < first + rows)]
+            _set_bits(used, (inside - first).astype(np.uint32))
             kept += len(inside)
-        distinct += int(np.count_nonzero(used))
+        for start in range(0, len(used), _SCAN_ROWS):
+            distinct += int.from_bytes(used[start : start + _SCAN_ROWS].data, "big").bit_count()
     return RowCounts(old.name, kept, table.shape[0] - kept, old.shape[0] - distinct)
+
+
+def _set_bits(words: Array, bits: Array) -> None:
+    # Sorting brings the bits of one word together. It is several times as fast as `ufunc.at`.
+    bits.sort()
+    places = bits >> 5
+    firsts = np.flatnonzero(np.append(len(bits) > 0, places[1:] != places[:-1]))
+    words[places[firsts]] |= np.bitwise_or.reduceat(np.uint32(1) << (bits & 31), firsts)
 
 
 def _scan(row_map: Tensor, rows: int, old: Table) -> Iterator[Array]:
@@ -57,7 +69,7 @@ def _scan(row_map: Tensor, rows: int, old: Table) -> Iterator[Array]:
                     f"--row-map: {row_map.key} names row {ids.max():,}, "
                     f"but table {old.name!r} has {old.shape[0]:,} rows."
                 )
-            yield ids.astype(np.int64)
+            yield ids.astype(np.int64, copy=False)
 
 
 def _open_npy(path: str) -> Tensor:

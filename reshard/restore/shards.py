@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from reshard.model.job import RowSource
-from reshard.model.tensor import Array, Chunk, Extent, Memory, Tensor, numpy_dtype
+from reshard.model.tensor import Array, Tensor, numpy_dtype
 from reshard.plan.work import Move
-from reshard.restore.filling import Movers
+from reshard.restore.filling import Movers, Part, unplaced
 from reshard.restore.variables import Variable
 from reshard.units import MIB, ceil_div
 
@@ -33,35 +33,40 @@ class Shards:
         self._cores = layout.cores // self.count
         self._shard_bytes = self.depth * variable.matrix.row_bytes
         self._held: dict[int, Array] = {}
+        self._making: Iterator[dict[int, Array]] = iter(())
+        self._coming: list[range] = []
+        """The groups of shards that `_making` has yet to yield."""
 
     def holds(self, rows: range) -> bool:
         return all(shard in self._held for shard in self._covering(rows))
 
     def prepare(self, rows: range, handed: Mapping[Tensor, Tensor], ahead: bool) -> None:
         """Makes the shards with these rows and, if `ahead`, those that will be wanted next.
-        `handed` replaces the stored tensors that we cannot read."""
-        shards = self._covering(rows)
-        if ahead and self.count * self._shard_bytes <= self._memory:
-            shards = range(self.count)
-        elif ahead:
-            room = max(len(shards), self._memory * 3 // 4 // self._shard_bytes)
-            shards = range(shards.start, min(self.count, shards.start + room))
-        # One shard is not ours to count: the framework has asked for it.
-        spare = max(_LEAST_SPARE, self._memory - (len(shards) - 1) * self._shard_bytes)
+
+        `handed` replaces the stored tensors that we cannot read.
+        """
+        needed = self._covering(rows)
         self._held = {}
-        self._held = self.make(shards, handed, spare)
+        groups = self._groups(range(needed.start, self.count)) if ahead else []
+        if not groups or len(groups[0]) < len(needed):
+            groups = [needed]
+        if handed or groups != self._coming:
+            self._making = self._make(groups[:1] if handed else groups, handed)
+        self._coming = [] if handed else groups[1:]
+        try:
+            self._held = next(self._making)
+        except BaseException:
+            self._coming = []
+            raise
+
+    def of_devices(self, devices: Iterable[int]) -> Iterator[tuple[int, Array]]:
+        """Yields the shard of each of these devices. A plain table is all on device 0."""
+        for made in self._make(self._groups(sorted(devices)), {}):
+            for device in list(made):
+                yield device, made.pop(device)
 
     def make(self, shards: range, handed: Mapping[Tensor, Tensor], memory: int) -> dict[int, Array]:
-        """These shards, by device. `memory` is for buffers, on top of the shards themselves."""
-        dtype = numpy_dtype(self._variable.matrix.dtype)
-        made = {shard: _aligned((self.depth, self.shape[1]), dtype) for shard in shards}
-        cores = range(shards.start * self._cores, shards.stop * self._cores)
-        moves = list(self._moves(self._as_tensor(made), handed))
-        self._movers.fill(moves, None if len(shards) == self.count else cores, memory)
-        for move in moves:
-            if initializer := self._variable.initializers.get(move.target_layout.name):
-                self._initialize(initializer, move, made, memory)
-        return made
+        return next(self._make([shards], handed))
 
     def take(self, rows: range) -> Array:
         parts = []
@@ -75,15 +80,44 @@ class Shards:
     def _covering(self, rows: range) -> range:
         return range(rows.start // self.depth, ceil_div(rows.stop, self.depth))
 
-    def _as_tensor(self, shards: Mapping[int, Array]) -> Tensor:
-        matrix = self._variable.matrix
-        chunks = tuple(
-            Chunk((at * self.depth, 0), rows.shape, Extent(Memory(str(at), rows), 0, rows.nbytes))
-            for at, rows in shards.items()
-        )
-        return Tensor(matrix.stack, matrix.dtype, matrix.itemsize, self.shape, chunks)
+    def _groups(self, devices: Sequence[int]) -> list[range]:
+        """Cuts the devices into runs whose shards fit in memory together."""
+        all_fit = len(devices) * self._shard_bytes <= self._memory
+        most = len(devices) if all_fit else self._memory * 3 // 4 // self._shard_bytes
+        groups: list[range] = []
+        for device in devices:
+            joins = groups and groups[-1].stop == device and len(groups[-1]) < most
+            groups.append(range(groups.pop().start if joins else device, device + 1))
+        return groups
 
-    def _moves(self, target: Tensor, handed: Mapping[Tensor, Tensor]) -> Iterator[Move]:
+    def _make(
+        self, groups: Sequence[range], handed: Mapping[Tensor, Tensor]
+    ) -> Iterator[dict[int, Array]]:
+        """Yields the shards of each group, by device."""
+        if not groups:
+            return
+        matrix, rows = self._variable.matrix, range(self.depth // self._cores)
+        parts = [Part(range(g.start * self._cores, g.stop * self._cores), rows) for g in groups]
+        # The shard that the framework has asked for is outside the budget.
+        memory = max(_LEAST_SPARE, self._memory - (max(map(len, groups)) - 1) * self._shard_bytes)
+        made: dict[int, Array] = {}
+
+        def room_for(part: Part) -> list[Array]:
+            for core in part.cores[:: self._cores]:
+                shape = (self.depth, self.shape[1])
+                made[core // self._cores] = _aligned(shape, numpy_dtype(matrix.dtype))
+            return [cells for shard in made.values() for cells in np.split(shard, self._cores)]
+
+        moves = list(self._moves(handed))
+        for _ in self._movers.fill(moves, parts, room_for, memory):
+            for move in moves:
+                if initializer := self._variable.initializers.get(move.target_layout.name):
+                    self._initialize(initializer, move, made, memory)
+            yield made
+            made = {}
+
+    def _moves(self, handed: Mapping[Tensor, Tensor]) -> Iterator[Move]:
+        target = unplaced(self._variable.matrix)
         for table, layout in self._variable.stack.members:
             move = Move.of(table, self._variable.slot, target, layout)
             if source := move.contents.source:
@@ -94,8 +128,10 @@ class Shards:
     def _initialize(
         self, initializer: RowSource, move: Move, shards: Mapping[int, Array], memory: int
     ) -> None:
-        """Takes new rows from the job's initializer: asked for the whole table if that fits, since
-        its values may depend on the shape or on the row."""
+        """Takes the new rows from the job's initializer.
+
+        It is asked for the whole table if that fits, since its values may depend on the shape.
+        """
         layout = move.target_layout
         rows, width = layout.shape
         if move.kept_rows >= rows:
@@ -112,7 +148,7 @@ class Shards:
 
 
 def _aligned(shape: tuple[int, int], dtype: np.dtype[np.generic]) -> Array:
-    """A framework copies an array that is not aligned as its own tensors are."""
+    """Returns an empty array, aligned as a framework's tensors are, so that it is not copied."""
     size = shape[0] * shape[1] * dtype.itemsize
     if size + _TENSOR_ALIGNMENT >= _HUGE_PAGES_FROM:
         # NumPy would ask for huge pages, which a virtual machine can take far longer to find.

@@ -13,7 +13,7 @@ from reshard import storage, text
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError
 from reshard.model.tensor import Extent, Packed
-from reshard.plan.steps import Span
+from reshard.plan.steps import ExtentSpan
 from reshard.units import MIB
 
 _BLOCK_BYTES = MIB
@@ -137,6 +137,8 @@ class Vocabulary(Packed):
         if extent is None:
             raise RefusedError(f"There is no vocabulary file at {self.name}.")
         edges = [*range(0, extent.size, _BLOCK_BYTES), extent.size]
-        spans = (Span(extent, start, stop - start) for start, stop in itertools.pairwise(edges))
+        spans = (
+            ExtentSpan(extent, start, stop - start) for start, stop in itertools.pairwise(edges)
+        )
         with Reader() as reader:
             yield from map(bytes, reader.blocks(spans))

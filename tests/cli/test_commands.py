@@ -101,7 +101,8 @@ def test_the_fields_of_each_json_report(saved, cli, tmp_path):
         ("fit", saved[0]): "source targets smallest_slices headroom assumptions",
         ("diff", saved[0], saved[0]): "equal paths tables only_in_a only_in_b",
         ("convert", saved[0], tmp_path / "b", "--to", "v5p-8"): "source destination format dry_run "
-        "stacks_before stacks_after bytes_to_move bytes_reused scratch_bytes memory workers "
+        "stacks_before stacks_after bytes_to_move bytes_reused memory workers "
+        "scratch_bytes scratch_reasons "
         "seconds changes assumptions verification row_counts",
     }.items():
         assert fields(*words) >= {"remarks", "warnings", *expected.split()}

@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 import reshard
-from tests.support.fuzzing import DEMO
+from reshard.engine.reader import Reader
+
+DEMO = Path(reshard.__file__).with_name("cli") / "demo_checkpoint"
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +19,16 @@ def make_checkpoint(tmp_path_factory):
         return prefix
 
     return make
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Every read, as an extent, an offset and a size."""
+    log, read = [], Reader.read
+
+    def logged(self, wanted, checks=False):
+        log.extend((extent, offset, len(buffer)) for extent, offset, buffer in wanted)
+        read(self, wanted, checks)
+
+    monkeypatch.setattr(Reader, "read", logged)
+    return log

@@ -1,12 +1,13 @@
 """Stacks in bare files, made and read with NumPy alone, from the definition of a layout."""
 
 import itertools
-import os
 
 import numpy as np
 from fastcrc import crc32
 
-from reshard.compare.checkpoints import compare
+from reshard import storage
+from reshard.compare.checkpoints import Expected, compare
+from reshard.engine.reader import Reader
 from reshard.engine.run import Resources, Run
 from reshard.engine.sinks import FileSink
 from reshard.layout.optimizers import PARAMETERS
@@ -15,8 +16,9 @@ from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.output import OutputFile, Rows
 from reshard.model.target import EditedTable, Initializer, SlotSource, Stack
-from reshard.model.tensor import Checksum, Chunk, Extent, Tensor
+from reshard.model.tensor import Checksum, Chunk, Extent, Packed, Tensor
 from reshard.plan.build import build_plan
+from reshard.storage import local
 from reshard.units import MIB
 
 PADDING = -1.0
@@ -70,8 +72,41 @@ def stored_tensor(path, stack):
     return Tensor.of("s", stack.dtype.name, stack.itemsize, stack.shape, chunks)
 
 
-def checkpoint(path, layouts, values):
-    tensor = stored_tensor(path, stacked(layouts, values))
+class Counted(Packed):
+    """A chunk that can only be read from the front, and counts the bytes that it has given."""
+
+    def __init__(self, name, data):
+        self.name, self.data, self.decoded = name, data, 0
+
+    def blocks(self):
+        for start in range(0, len(self.data), 3000):
+            self.decoded += len(block := self.data[start : start + 3000])
+            yield block
+
+
+def compressed_tensor(path, stack, chunks):
+    parts, found = np.array_split(stack, chunks), []
+    for part, top in zip(parts, itertools.accumulate(map(len, parts), initial=0), strict=False):
+        extent = Extent(Counted(f"{path}/{top}", part.tobytes()), 0, part.nbytes)
+        found.append(Chunk((top, 0), part.shape, extent))
+    return Tensor.of("s", stack.dtype.name, stack.itemsize, stack.shape, found)
+
+
+def times_decoded(source):
+    """How often the source's bytes have been decoded since the last call."""
+    chunks = [chunk.extent.file for chunk in source.tables[0].tensors[PARAMETERS].chunks]
+    times = sum(chunk.decoded for chunk in chunks) / sum(len(chunk.data) for chunk in chunks)
+    for chunk in chunks:
+        chunk.decoded = 0
+    return times
+
+
+def checkpoint(path, layouts, values, compressed_chunks=0):
+    stack = stacked(layouts, values)
+    if compressed_chunks:
+        tensor = compressed_tensor(path, stack, compressed_chunks)
+    else:
+        tensor = stored_tensor(path, stack)
     tables = [Table("e", layout, {PARAMETERS: tensor}) for layout in layouts]
     return Checkpoint(format="bare", path=str(path), tables=tables, others={}, files={})
 
@@ -97,18 +132,24 @@ def plan_into(paths, tables, layouts, memory=128 * MIB, workers=1, bands=1):
         OutputFile(str(path), [Rows(matrix, top, bottom)], "crc32c")
         for path, (top, bottom) in zip(paths, itertools.pairwise(cuts), strict=True)
     ]
-    return build_plan([stack], files, f"{paths[0]}-scratch", memory, workers)
+    return build_plan([stack], files, f"{paths[0]}-scratch", memory, workers, Reader)
 
 
 def move(path, tables, layouts, memory=128 * MIB, workers=1):
     """Has the engine write the stack to `path`, and gives the run."""
     plan = plan_into([path], tables, layouts, memory, workers)
-    path.touch()
-    os.truncate(path, plan.phases[-1].files[0].size)
+    return execute(plan, memory, workers)
+
+
+def execute(plan, memory, workers=1):
+    for file in (file for phase in plan.phases for file in phase.files):
+        if storage.store_for(file.path).seekable:
+            local.create(file.path, file.size)
     run = Run(plan, Resources(memory, workers), FileSink())
     run.execute()
     return run
 
 
 def verify(source, tables, result, memory=128 * MIB, workers=1):
-    return compare([source, result], tables, None, result, source.path, Resources(memory, workers))
+    expected = Expected(path=source.path, tables=tables, followers=(), others=None, left_behind=())
+    return compare([source, result], expected, result, Resources(memory, workers))

@@ -9,7 +9,6 @@ import pytest
 
 import reshard
 from reshard.engine.initializers import new_cells
-from reshard.engine.reader import Reader
 from reshard.engine.tasks import run_task
 from reshard.errors import DamagedError, RefusedError
 from reshard.model.checkpoint import Table
@@ -39,7 +38,9 @@ def assert_moves_and_verifies(rng, folder, source, tables, expected):
 
     name = rng.choice(sorted(expected))
     row, column = rng.randrange(len(expected[name])), expected[name].shape[1] - 1
-    expected[name][row:, column] = 0
+    # The later rows lie on any core, so some are compared first.
+    for later in (row, *rng.choices(range(row, len(expected[name])), k=5)):
+        expected[name][later, column if later == row else 0] = 0
     result = stacks.checkpoint(folder / "wrong", layouts, expected)
     (difference,) = stacks.verify(source, tables, result, **budget).differences
     assert (difference.table, difference.row) == (name, row)
@@ -97,19 +98,6 @@ def test_a_cast_counts_the_cells_that_are_not_finite(tmp_path):
     tables = [stacks.edited(table, dtype="float16") for table in source.tables]
     run = stacks.move(tmp_path / "b", tables, stacks.random_layouts(rng, SMALL))
     assert run.not_finite == {"table 'c'": 2, "table 'd'": 8}
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    """Every read, as an extent, an offset and a size."""
-    log, read = [], Reader.read
-
-    def logged(self, wanted, checks=False):
-        log.extend((extent, offset, len(buffer)) for extent, offset, buffer in wanted)
-        read(self, wanted, checks)
-
-    monkeypatch.setattr(Reader, "read", logged)
-    return log
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -11,8 +11,6 @@ import reshard
 from reshard.engine import journal, tasks
 from reshard.errors import RefusedError
 from reshard.plan import seeking
-from reshard.plan.steps import Transfer
-from tests.formats.orbax.fixtures import STEP
 from tests.support.faults import Disk
 from tests.support.files import contents
 from tests.support.values import assert_same, read_values
@@ -123,22 +121,6 @@ def test_a_refusal_keeps_what_was_done(interrupted, monkeypatch):
         patch.setattr(tasks, "run_task", refuse)
         reshard.convert(*interrupted, resume=True, **FLAGS)
     assert reshard.convert(*interrupted, resume=True, **FLAGS).bytes_reused
-
-
-def test_scratch_files_that_a_power_cut_emptied_are_made_again(tmp_path, monkeypatch):
-    def only_unpacking(task, run_task=tasks.run_task):
-        if not all(isinstance(step, Transfer) for step in task.steps):
-            raise KeyboardInterrupt
-        return run_task(task)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tasks, "run_task", only_unpacking)
-        reshard.convert(STEP, tmp_path, **FLAGS)
-    scratch = [path for path in tmp_path.glob(".*/scratch/**/*") if path.is_file()]
-    assert scratch
-    for path in scratch:
-        path.write_bytes(bytes(path.stat().st_size))
-    assert reshard.convert(STEP, tmp_path, resume=True, verify=True, **FLAGS).verification.ok
 
 
 @pytest.mark.parametrize("has_locks", [True, False])

@@ -6,6 +6,7 @@ import pickle
 import pytest
 
 from reshard.engine import cluster, tasks
+from reshard.engine.reader import Reader
 from reshard.errors import RefusedError
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import build_stack
@@ -38,7 +39,7 @@ def phases(before, after, size=8 * GIB, memory=MEMORY, whole=False, tables=1):
     layouts, files, _ = stored(after, shapes, "target", whole)
     tables = [edited(Table("e", layout, {PARAMETERS: source})) for layout in source_layouts]
     stack = Stack("e", list(zip(tables, layouts, strict=True)))
-    return build_plan([stack], files, "s3://bucket/scratch", memory, workers=1).phases
+    return build_plan([stack], files, "s3://bucket/scratch", memory, 1, Reader).phases
 
 
 def sweeps(phase):

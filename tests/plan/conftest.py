@@ -1,0 +1,3 @@
+from tests.engine.conftest import make_checkpoint, reads
+
+__all__ = ["make_checkpoint", "reads"]
