@@ -14,6 +14,8 @@ from reshard.containers.parsing import objects
 Json = dict[str, Any]
 
 _INTEGER = re.compile(r"-?[0-9]+")
+_USUAL_RESERVED = ("", "[UNK]", "0", "-1")
+"""The tokens that a lookup layer may have reserved, where its settings are not stored."""
 _LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 # The fields that give the shape of a layer's first variable, in an Embedding, in a table that
 # keras-rs keeps off SparseCore, and in a Dense layer, which takes its rows from its input.
@@ -159,10 +161,15 @@ class Lookup:
         return listed if listed[: len(reserved)] == reserved else [*reserved, *listed]
 
     def successor(self, tokens: list[str], old: list[str], new: Iterable[str]) -> list[str] | None:
-        """Returns the tokens with `new` for the `old` at their end, if Keras can load that."""
-        if not old or tokens[-len(old) :] != old:
+        """Returns the tokens with `new` in place of `old`, or None if that cannot be done."""
+        first, reserved = tokens[: -len(old)], self._reserved
+        if (
+            not old
+            or [*first, *old] != tokens
+            or not set(first) <= set(reserved or _USUAL_RESERVED)
+        ):
             return None
-        result, reserved = [*tokens[: -len(old)], *new], self._reserved
+        result = [*first, *new]
         own = result[len(reserved) :]
         if result[: len(reserved)] != reserved or not set(reserved).isdisjoint(own):
             return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from reshard.containers.hdf5.tree import Tree, join, layer_of
 from reshard.conventions.keras import optimizers
@@ -61,10 +62,10 @@ class ModelVariables:
         return key not in self._state_keys
 
     def layer_name(self, key: str) -> str:
-        """Returns the name of the layer that owns a tensor, or else the end of that one's path."""
+        """Returns the name of the layer that owns a tensor, or "" if the file does not store it."""
         if "/vars/" not in f"/{key}":
             return match[1] if (match := _LEGACY_WEIGHT.fullmatch(key)) else ""
-        return self._tree.layer_name(layer_of(key)) or layer_of(key).rpartition("/")[2]
+        return self._tree.layer_name(layer_of(key)) or ""
 
     def table_hints(self) -> dict[str, str]:
         """Returns the key of each embedding layer's table, by the layer's name."""
@@ -72,10 +73,12 @@ class ModelVariables:
         for key, tensor in self._tensors.items():
             if (match := _LEGACY_WEIGHT.fullmatch(key)) and match[2] == "embeddings":
                 found.append(tensor)
-        uses = Counter(self.layer_name(tensor.key) for tensor in found)
+        names = {t: self.layer_name(t.key) or layer_of(t.key).rpartition("/")[2] for t in found}
+        uses = Counter(names.values())
         return {
-            name if uses[name := self.layer_name(key)] == 1 else key.removesuffix("/vars/0"): key
-            for key in (t.key for t in found if len(t.shape) == 2 and t.dtype in FLOAT_DTYPES)
+            name if uses[name] == 1 else tensor.key.removesuffix("/vars/0"): tensor.key
+            for tensor, name in names.items()
+            if len(tensor.shape) == 2 and tensor.dtype in FLOAT_DTYPES
         }
 
     def _is_embedding(self, path: str, own: Sequence[Tensor]) -> bool:
@@ -95,22 +98,23 @@ class ModelVariables:
 
     def claims(self, weights: Tensor, first_rows: Callable[[Tensor], Array]) -> list[Claim]:
         """Claims for a plain table what can only go by its ids."""
-        found = []
+        parts = self._state(weights, first_rows, slots=True)
         if output := self._output_matrix(weights):
-            found.append(Claim(weights, Follower(output, Role.WEIGHTS, axis=1)))
-            found += [
-                Claim(weights, _by_columns(claim.part))
-                for claim in self._state(output, first_rows, slots=False)
-            ]
-        return found + self._state(weights, first_rows, slots=True)
+            parts.append(Follower(output, Role.WEIGHTS, axis=1))
+            parts += map(_by_columns, self._state(output, first_rows, slots=False))
+        # A table that is taken out of its model is of use without any of its followers.
+        return [
+            Claim(weights, part if isinstance(part, Slot) else replace(part, may_stay_behind=True))
+            for part in parts
+        ]
 
     def _state(
         self, weights: Tensor, first_rows: Callable[[Tensor], Array], slots: bool
-    ) -> list[Claim]:
-        """Claims the optimizers' variables of a weight's shape, if no other weight has it."""
+    ) -> list[Slot | Follower]:
+        """Finds the optimizers' variables of a weight's shape, if no other weight has it."""
         if self._weights_by_shape.get(weights.shape) != [weights]:
             return []
-        found: list[Claim] = []
+        found: list[Slot | Follower] = []
         keepers = {
             p: each for p, each in self._optimizers.items() if weights.shape in each.by_shape
         }
@@ -119,8 +123,9 @@ class ModelVariables:
             inner = next((each for p, each in keepers.items() if p.startswith(f"{path}/")), None)
             own = Optimizer(inner.name, optimizer.variables, inner.settings) if inner else optimizer
             state = optimizers.name_state(weights, own, first_rows)
-            found += optimizers.claims(weights, own, state, slots=slots and not inner)
-            slots = slots and not any(isinstance(claim.part, Slot) for claim in found)
+            claims = optimizers.claims(weights, own, state, slots=slots and not inner)
+            found += [claim.part for claim in claims]
+            slots = slots and not any(isinstance(part, Slot) for part in found)
         return found
 
     def stack_claims(self, stacks: Collection[Tensor], matrices: set[Tensor]) -> list[Claim]:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import posixpath
+import zlib
 from collections.abc import Mapping, Sequence
 
-from reshard import storage
 from reshard.containers.parsing import parsing
 from reshard.conventions.keras.config import Lookup, ModelConfig
-from reshard.conventions.keras_rs.config import KIND, edited_config
+from reshard.conventions.keras_rs.config import edited_config
+from reshard.engine.reader import Reader
 from reshard.formats.keras.reader import KerasCheckpoint
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.followers import Role
 from reshard.model.output import WriteRequest
 from reshard.model.target import Stack
+from reshard.model.tensor import Extent
 from reshard.remarks import keras as kinds
 from reshard.remarks.core import Names
 
@@ -35,7 +37,7 @@ class ConfigEditor:
         if not request.into:
             layers = {base.stored.tree.layer_name(p) or "": new for p, new in by_layer.items()}
             self.config = edited_config(self.config, layers, self._remarks)
-        with parsing(base.path, KIND):
+        with parsing(base.path, "a whole Keras model"):
             self._model = ModelConfig(self.config)
             self._resize_layers()
             self._replace_vocabularies()
@@ -61,7 +63,7 @@ class ConfigEditor:
                 wider.append(table.name)
         for key, new in self._request.put.items():
             if new.follows and new.follows[1].role in (Role.WEIGHTS, Role.COPY):
-                layer, shape = base.variables.layer_name(key), new.follows[1].tensor.shape
+                layer, shape = base.variables.layer_name(key) or key, new.follows[1].tensor.shape
                 if shape != new.shape and not resized.get(layer) and base.variables.is_weight(key):
                     resized[layer] = self._model.resize(layer, shape, new.shape)
         unlisted += [layer for layer, found in resized.items() if not found]
@@ -79,13 +81,18 @@ class ConfigEditor:
             if table.replaces
         }
         stale = []
-        for lookup, assets in self._lookups() if mapped else ():
-            fed = self._model.embeddings_fed_by(lookup.name)
+        for lookup, assets in self._lookups() if mapped or self._request.assets else ():
+            # Without the names of the tables' layers, the config cannot rule any lookup out.
+            fed = set() if "" in layers else self._model.embeddings_fed_by(lookup.name)
             tables = {layers[layer] for layer in fed & layers.keys()}
-            by_hand = not self._request.assets.keys().isdisjoint(assets)
-            if by_hand or not lookup.gives_ids or (fed and not tables):
+            if given := [self._request.assets[a] for a in assets if a in self._request.assets]:
+                # The layer's sizes, and any second copy of its asset, follow the file.
+                data = _read(given[0])
+                lookup.replace(lookup.tokens(data))
+                self.assets |= dict.fromkeys(assets, data)
                 continue
-            if not self._replace_vocabulary(lookup, assets, tables):
+            may_feed_them = mapped and lookup.gives_ids and (tables or not fed)
+            if may_feed_them and not self._replace_vocabulary(lookup, assets, tables):
                 stale.append(lookup.name)
         if stale:
             names = [table.name for table in mapped]
@@ -105,19 +112,33 @@ class ConfigEditor:
         return listed + [(Lookup.unlisted(name), assets[name]) for name in sorted(unlisted)]
 
     def _replace_vocabulary(self, lookup: Lookup, assets: Sequence[str], tables: set[str]) -> bool:
-        """Returns whether it did. `tables` are those that the layer is known to feed, if any."""
-        extents = [self._base.assets[asset] for asset in assets]
-        texts = {storage.read_range(each.file_name, each.offset, each.size) for each in extents}
+        """Gives a lookup layer NEW if it has OLD. Returns whether it now has NEW.
+
+        `tables` are those that the layer is known to feed, if any.
+        """
+        texts = {_read(self._base.assets[asset]) for asset in assets}
         tokens = lookup.tokens(texts.pop() if len(texts) == 1 else None)
+        changes = [c for c in self._request.vocabularies if c.table in tables or not tables]
         results = {
             tuple(new): change.table
-            for change in self._request.vocabularies
-            if change.table in tables or not tables
+            for change in changes
             if (new := lookup.successor(tokens, list(change.old()), change.new()))
         }
         if len(results) != 1:
-            return False
+            # The model of --into may have been built with NEW.
+            is_new = (lookup.successor(tokens, list(c.new()), c.new()) for c in changes)
+            return self._request.into and any(is_new)
         ((new_tokens, table),) = results.items()
         self.assets |= dict.fromkeys(assets, lookup.replace(new_tokens))
         self._remarks.add(kinds.LOOKUP_REPLACED(layer=lookup.name, table=table))
         return True
+
+
+def _read(asset: Extent) -> bytes:
+    """Reads an asset, and checks its checksum if it has one."""
+    data = bytearray(asset.size)
+    with Reader() as reader:
+        reader.read([(asset, 0, memoryview(data))])
+    if asset.checksum and asset.checksum.value != zlib.crc32(data):
+        raise ValueError(f"the checksum of its {asset.owner} is wrong")
+    return bytes(data)

@@ -8,6 +8,8 @@ import pytest
 
 import reshard
 from reshard.errors import RefusedError
+from reshard.model.history import History
+from reshard.resolve.sources import read_checkpoint
 from tests.formats.keras.fixtures import (
     ARCHIVE,
     EXPECTED,
@@ -169,3 +171,11 @@ def test_a_single_table_goes_to_its_own_key(tmp_path, convert):
     with h5py.File(out) as file:
         np.testing.assert_array_equal(file["postcodes/vars/0"], VALUES["zip"]["parameters"])
         np.testing.assert_array_equal(file["towers/user/vars/0"], VALUES["user"]["parameters"])
+
+
+@pytest.mark.parametrize("name", ["out.keras", "out.weights.json"])
+def test_the_history_is_stored_and_continued(tmp_path, convert, name):
+    convert(f"first/{name}", resize={"user": 200})
+    convert(f"second/{name}", tmp_path / "first" / name, source_layouts=None, to="v6e-8")
+    origins = History.of(read_checkpoint(tmp_path / "second" / name)).origins
+    assert [origin.source for origin in origins] == [str(ARCHIVE), str(tmp_path / "first" / name)]

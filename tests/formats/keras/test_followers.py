@@ -144,3 +144,14 @@ def test_state_cannot_leave_the_middle_of_a_list(tmp_path):
     model.save(tmp_path / "m.keras")
     with pytest.raises(RefusedError, match="by their position"):
         move(tmp_path / "m.keras", tmp_path / "out.keras", drop_slots=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "slots"), [("centered rmsprop", []), ("scaled adagrad", ["accumulators"])]
+)
+def test_a_table_leaves_for_another_format_with_its_slots_and_no_flag(tmp_path, name, slots):
+    train(model := ranker(ROWS, OPTIMIZERS[name]()), steps=1)
+    model.save_weights(path := tmp_path / "m.weights.h5")
+    report = move(path, out := tmp_path / "t.safetensors", row_map={})
+    assert any("optimizer/vars/" in warning for warning in report.warnings)
+    assert sorted(read_values(out)["item"]) == [*slots, "parameters"]
