@@ -67,7 +67,7 @@ def verify(a: str, b: str | None, json: bool, **options: Any) -> int:
 def _origin_of_others(options: dict[str, Any]) -> str | None:
     """Says where the result's other tensors come from, unless they are all the source's."""
     into: str | None = options.get("into")
-    return f"{into} or, with --with-dense, the source" if options.get("with_dense") else into
+    return f"the source or {into}" if options.get("with_dense") else into
 
 
 def diff(a: str, b: str | None, json: bool, **options: Any) -> int:

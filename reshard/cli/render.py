@@ -197,12 +197,14 @@ def verification(report: Verification, others_from: str | None) -> None:
 
 
 def _what_was_compared(report: Verification, others_from: str | None) -> str:
-    their = "its" if report.tables_compared == 1 else "their"
-    slots = f" with {their} slots" if report.slots_compared else ""
-    tables = f"{count(report.tables_compared, 'table')}{slots}, row by row"
-    others = count(report.tensors_compared, "other tensor")
-    if not report.tensors_compared:
-        return f"{tables}."
+    tables = count(report.tables_compared, "table")
+    if report.slots_compared:
+        tables += f" with {'its' if report.tables_compared == 1 else 'their'} slots"
+    if report.followers_compared:
+        tables += f" and {count(report.followers_compared, 'follower')}"
+    if not (number := report.tensors_compared - report.followers_compared):
+        return f"{tables}, row by row."
+    others = count(number, "other tensor")
     if others_from:
-        return f"{tables}. The result also has {others}, unchanged from {others_from}."
-    return f"{tables}, and {others}, only as bytes."
+        return f"{tables}, row by row. The result also has {others}, unchanged from {others_from}."
+    return f"{tables}, row by row, and {others}, only as bytes."

@@ -108,7 +108,7 @@ def _picture(stack: StackFit) -> None:
     say(f"  Core {stack.busiest_core:,} gets {most:,} ids, {stack.imbalance:.2f} times the mean.")
     hot = [hot for hot in stack.hot_ids if hot.core == stack.busiest_core][:3]
     if shares := [f"{shorten(h.table)}[{h.id}] {h.count / most:.1%}" for h in hot]:
-        say(f"  Its hottest ids: {', '.join(shares)}")
+        say(f"  Its hottest ids: {', '.join(shares)}", indent=4)
 
 
 def _config(targets: Sequence[TargetFit], headroom: float) -> None:

@@ -33,6 +33,8 @@ class Verification(Report):
     differences: list[Difference]
     """The first of each table, slot and tensor."""
     slots_compared: int = 0
+    followers_compared: int = 0
+    """They count among `tensors_compared` too."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -104,6 +106,7 @@ def compare(
         tables_compared=len(expected.tables),
         tensors_compared=len(others) + len(expected.followers),
         differences=differences,
+        followers_compared=len(expected.followers),
         slots_compared=sum(len(table.slots) for table in expected.tables),
         remarks=remarks,
     )

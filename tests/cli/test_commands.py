@@ -39,7 +39,9 @@ def test_inspect_shows_the_history_and_what_goes_by_the_ids(cli, tmp_path):
     (tmp_path / "new.txt").write_text("z\nx\ny\n")
     vocab = f"--vocab=user={tmp_path}/old.txt,{tmp_path}/new.txt"
     assert reshard.inspect(tmp_path / "a").history == []
-    assert cli("convert", tmp_path / "a", tmp_path / "b", vocab)[0] == 0
+    flags = vocab, "--follow", "user=bias", "--verify"
+    output = cli("convert", tmp_path / "a", tmp_path / "b", *flags)[1]
+    assert "Equal: 1 table with its slots and 1 follower, row by row." in output
     assert cli("convert", tmp_path / "b", tmp_path / "c", "--rename", "user=member")[0] == 0
     words = "inspect", tmp_path / "c", "--follow", "member=bias"
     lines = [" ".join(line.split()) for line in cli(*words)[1].splitlines()]
