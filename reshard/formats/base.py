@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from reshard.errors import RefusedError
 from reshard.layout import optimizers
 from reshard.layout.table import TableLayout
-from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
+from reshard.model.job_facts import JobFacts, NextJob
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, StackingHints
 from reshard.remarks import Remarks
@@ -55,15 +55,14 @@ class Format(ABC):
         """What one embedding of a layouts file means to this format's framework."""
         return layouts
 
-    def predict(
-        self,
-        tables: Sequence[EditedTable],
-        topology: Topology,
-        hints: StackingHints,
-        source: Checkpoint,
-        remarks: Remarks,
-    ) -> list[TableLayout]:
-        """The layouts that a job would choose for the tables of one embedding."""
+    def job_facts(
+        self, source: Checkpoint, tables: Sequence[Table], hints: StackingHints
+    ) -> JobFacts:
+        """Returns what a source in this format shows of the job that trained these tables."""
+        return JobFacts()
+
+    def predict(self, job: NextJob) -> list[TableLayout]:
+        """Returns the layouts that a job of this format's framework would choose."""
         raise RefusedError(f"The {self.name} format holds plain tables. Use --to unsharded.")
 
     def with_dense(

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from reshard.errors import DamagedError, RefusedError
+from reshard.layout.stacking import in_listed_order
 from reshard.layout.stored_stacks import StoredStacks, place_rows_alike, stack_shapes
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import CORES_PER_DEVICE, Topology
-from reshard.layout.torchrec_stacking import in_listed_order
 from reshard.model.checkpoint import ReadOptions
 from reshard.remarks import Remark
 from reshard.remarks.layouts import TYPED_LAYOUTS_IGNORED

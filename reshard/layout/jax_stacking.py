@@ -1,60 +1,56 @@
-"""The stacking rules of jax-tpu-embedding."""
+"""The stacking rules of jax-tpu-embedding, on which keras-rs and TorchRec build as well."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from reshard.layout.stacking import Candidate
-from reshard.layout.table import Shape, TableLayout, build_stack, pad_width
+from reshard.layout.stacking import Candidate, first_fit
+from reshard.layout.table import Shape, TableLayout, build_stack
 from reshard.layout.topology import Topology
 
 ACTIVATION_BYTES_LIMIT = 2 << 20
 _LONGEST_NAME = 50
 
 
-def stack_name(tables: Iterable[str], short: bool = True) -> str:
+def stack_name(tables: Iterable[str], short: bool = True, cut: str = "...") -> str:
+    """Joins the tables' names. A long name is shortened, with `cut` before a hash of the whole."""
     name = "_".join(tables)
     if not short or len(name) <= _LONGEST_NAME:
         return name
-    return f"{name[:_LONGEST_NAME]}...{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+    return f"{name[:_LONGEST_NAME]}{cut}{hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
 
 def auto_stack(tables: Iterable[Candidate], cores: int, limit: int) -> list[list[str]]:
-    """Takes tables in feature order, each into the first stack of its kind that has room for its
-    activations. `samples` counts those of all devices."""
-    stacks: list[list[str]] = []
-    loads: list[int] = []
-    by_kind: dict[Hashable, list[int]] = {}
-    for table in tables:
-        width = pad_width(table.shape[1])
-        load = table.samples // cores * width * 4
-        peers = by_kind.setdefault((width, table.group), [])
-        index = next((peer for peer in peers if loads[peer] + load <= limit), len(stacks))
-        if index == len(stacks):
-            peers.append(index)
-            stacks.append([])
-            loads.append(0)
-        stacks[index].append(table.name)
-        loads[index] += load
-    return stacks
+    """Stacks tables in the order given, up to `limit` bytes of activations on each of `cores`."""
+    return first_fit(tables, lambda table: (table.activation_bytes(cores),), (limit,))
 
 
 def lay_out(
-    stack: str, shapes: Mapping[str, Shape], topology: Topology, rotations: Iterable[int]
+    stack: str,
+    shapes: Mapping[str, Shape],
+    topology: Topology,
+    rotations: Iterable[int] | None = None,
 ) -> list[TableLayout]:
-    """Unlike in TensorFlow, tables of any width can share a stack, and rotate by any amount."""
+    """Lays out a stack whose tables, unlike TensorFlow's, may have any width and any rotation."""
     layouts = build_stack(stack, shapes, topology)
     width = max(layout.padded_shape[1] for layout in layouts)
+    if rotations is None:
+        rotations = [layout.rotation for layout in layouts]
     return [
-        replace(at, padded_shape=(at.padded_shape[0], width), rotation=rotation % topology.cores)
-        for at, rotation in zip(layouts, rotations, strict=True)
+        replace(
+            each, padded_shape=(each.padded_shape[0], width), rotation=rotation % topology.cores
+        )
+        for each, rotation in zip(layouts, rotations, strict=True)
     ]
 
 
 def rotation_step(stack: Sequence[TableLayout]) -> int | None:
-    """How much further each table of a stack of several is rotated, if that is constant."""
-    cores, step = stack[0].cores, stack[1].rotation % stack[0].cores
-    even = all((at.rotation - index * step) % cores == 0 for index, at in enumerate(stack))
-    return step if even else None
+    """Returns how much further each table of a stack of several is rotated, if that is constant."""
+    step = stack[1].rotation % stack[0].cores
+    return step if rotates_by(stack, step) else None
+
+
+def rotates_by(stack: Sequence[TableLayout], step: int) -> bool:
+    return all((each.rotation - index * step) % each.cores == 0 for index, each in enumerate(stack))

@@ -11,16 +11,17 @@ from reshard.formats.base import Format
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint
+from reshard.model.job_facts import NextJob
 from reshard.model.names import Names
 from reshard.model.target import EditedTable, StackingHints
 from reshard.remarks import Remarks
+from reshard.remarks.stacking import NOTE_ON_LIKE, SAME_TOPOLOGY
 from reshard.resolve.matching import Placed, fit_layouts
-from reshard.resolve.request import EDIT_FLAGS, GivenLayouts, Request
+from reshard.resolve.request import GivenLayouts, Request
 
 _CHOICES = (
     "--to SLICE, --to unsharded, --devices with --cores-per-device, --layouts, --like, --into"
 )
-_PREDICTION_FLAGS = ("--no-stacking", "--stack", "--batch-size", "--first-table", "--tf-version")
 
 Where = Topology | GivenLayouts | None
 """A topology whose layouts are to be predicted, exact layouts, or None for plain tables."""
@@ -39,7 +40,7 @@ def choose_place(
     request: Request, source: Checkpoint, like: Checkpoint | None, format: Format, remarks: Remarks
 ) -> Where:
     if like:
-        remarks.assumptions += [f"{note.message} (--like)" for note in Remarks(like.notes)]
+        remarks.extend(NOTE_ON_LIKE(note=note.message) for note in Remarks(like.notes))
         if not like.tables:
             raise RefusedError(f"--like: {like.path} has no tables to take layouts from.")
         return GivenLayouts(like.path, like.layouts())
@@ -48,7 +49,7 @@ def choose_place(
             raise RefusedError(
                 f"--layouts: {given.origin} describes no table. For a topology alone, use --to."
             )
-        remarks.assumptions += given.assumptions
+        remarks.extend(given.assumptions)
         layouts = {path: format.given_layouts(group) for path, group in given.by_embedding.items()}
         return replace(given, by_embedding=layouts)
     if request.topology or request.unsharded:
@@ -56,11 +57,10 @@ def choose_place(
     if not (format.prefers_stacks or (source.format == format.name and source.sharded)):
         return None
     topologies = {table.layout.topology for table in source.tables}
-    changes = request.given.intersection([*EDIT_FLAGS, *_PREDICTION_FLAGS, "--format", "--key"])
-    if len(topologies) != 1 or not (source.knows_devices and changes):
+    if len(topologies) != 1 or not (source.knows_devices and request.asks_for_change):
         raise RefusedError(f"Say where the tables are going: {_CHOICES}.")
     (topology,) = topologies
-    remarks.assumptions.append(f"The target is {topology or 'unsharded'}, as the source is (--to).")
+    remarks.add(SAME_TOPOLOGY(topology=topology or "unsharded"))
     return topology
 
 
@@ -76,10 +76,22 @@ def require_possible(request: Request, where: Where, format: Format) -> None:
             f"The {format.name} format holds plain tables. Add --format tf, orbax or dcp, or "
             "use --to unsharded."
         )
-    for flag in _PREDICTION_FLAGS:
-        cuts_sample = flag == "--batch-size" and request.ids
-        if flag in request.given and not (cuts_sample or isinstance(where, Topology)):
-            raise RefusedError(f"{flag} corrects predicted layouts, and this target needs none.")
+    hints = request.stacking
+    corrections = {
+        "--no-stacking": hints.no_stacking,
+        "--stack": hints.stacks,
+        # With --ids, the batch size also cuts the sample into batches.
+        "--batch-size": hints.batch_size and not request.ids,
+        "--first-table": hints.first_table is not None,
+        "--tf-version": hints.library_version,
+    }
+    given = [flag for flag, value in corrections.items() if value]
+    if given and not isinstance(where, Topology):
+        raise RefusedError(f"{given[0]} corrects predicted layouts, and this target needs none.")
+    if hints.library_version and format.container != "tf":
+        raise RefusedError(
+            f"--tf-version is for TensorFlow targets, and this one is {format.name}."
+        )
 
 
 def place(
@@ -99,7 +111,11 @@ def place(
     for embedding in dict.fromkeys(table.embedding for table in tables):
         members = {table.name: table for table in tables if table.embedding == embedding}
         hints = _hints_for(embedding, request.stacking, names)
-        layouts = format.predict(list(members.values()), where, hints, source, remarks)
+        origins = {table.source.embedding for table in members.values() if table.source}
+        stored = [table for table in source.tables if table.embedding in origins]
+        facts = formats.named(source.format).job_facts(source, stored, hints)
+        job = NextJob(list(members.values()), where, hints, source, facts, remarks)
+        layouts = format.predict(job)
         placed += [(members[layout.name], layout) for layout in layouts]
     return placed
 

@@ -65,7 +65,7 @@ class GivenLayouts:
     by_embedding: Mapping[str, Sequence[TableLayout]]
     topology: Topology | None = None
     optimizers: Mapping[str, str] = field(default_factory=dict)
-    assumptions: Sequence[str] = ()
+    assumptions: Sequence[Remark] = ()
 
     def describing(self, options: ReadOptions) -> ReadOptions:
         """The options for reading the checkpoint that they describe."""

@@ -11,6 +11,7 @@ from reshard.errors import RefusedError, suggestion
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.names import Names, expand_stars
+from reshard.remarks import Remark
 from reshard.resolve.ownership import judge
 from reshard.resolve.padding import check_typed_layouts
 from reshard.resolve.request import GivenLayouts, Request
@@ -47,7 +48,7 @@ def read_spec(given: Any, topology: Topology | None = None) -> GivenLayouts | No
     if not (is_message or storage.stat(origin)):
         return None
     data = given.SerializeToString() if is_message else storage.read_file(origin)
-    assumptions: list[str] = []
+    assumptions: list[Remark] = []
     if layouts := layouts_from_spec(data, origin, assumptions, topology):
         return GivenLayouts(origin, layouts, assumptions=assumptions)
     if is_message:

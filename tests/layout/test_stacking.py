@@ -6,8 +6,9 @@ import pytest
 from tensorflow.core.tpu.kernels import sparse_core_layout_pb2  # noqa: F401
 from tensorflow.python.tpu._pywrap_sparse_core_layout import SparseCoreLayoutStacker
 
+from reshard.conventions.tensorflow.stacking import infer_groups, stack_tables
 from reshard.layout import messages
-from reshard.layout.stacking import Candidate, infer_groups, stack_tables
+from reshard.layout.stacking import Candidate
 from reshard.layout.table import by_stack
 from reshard.layout.topology import Topology
 

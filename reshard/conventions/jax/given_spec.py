@@ -14,11 +14,12 @@ from reshard.layout.jax_stacking import rotation_step
 from reshard.layout.table import TableLayout, by_stack
 from reshard.layout.topology import CORES_PER_DEVICE, Topology
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec
+from reshard.remarks import Remark
 from reshard.remarks.jax import DEVICES_OF_SPEC
 
 
 def layouts_from_spec(
-    data: bytes, origin: str, assumptions: list[str], topology: Topology | None = None
+    data: bytes, origin: str, assumptions: list[Remark], topology: Topology | None = None
 ) -> dict[str, list[TableLayout]] | None:
     """Returns the layouts of a spec in binary, text or JSON, or None if the data is no spec.
 
@@ -60,11 +61,13 @@ def _parse(data: bytes, origin: str) -> EmbeddingSpec | None:
     return None
 
 
-def _likely_topology(layouts: list[TableLayout], origin: str, assumptions: list[str]) -> Topology:
+def _likely_topology(
+    layouts: list[TableLayout], origin: str, assumptions: list[Remark]
+) -> Topology:
     """Infers the devices from the rotations, which by default grow by one device a table."""
     cores = layouts[0].cores
     steps = {rotation_step(stack) for stack in by_stack(layouts).values() if stack[1:]}
     per_device = next((n for n in CORES_PER_DEVICE if steps == {n} and cores % n == 0), cores)
     topology = Topology(cores // per_device, per_device)
-    assumptions.append(DEVICES_OF_SPEC(path=origin, cores=cores, topology=topology).message)
+    assumptions.append(DEVICES_OF_SPEC(path=origin, cores=cores, topology=topology))
     return topology

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fractions import Fraction
 
-from reshard.conventions.jax.history import History, Specified
+from reshard.conventions.jax.source_job import SourceJob, Specified
 from reshard.conventions.jax.spec import count_feature_samples
 from reshard.layout import jax_stacking, optimizers
 from reshard.layout.table import TableLayout
@@ -18,13 +18,13 @@ _DEFAULT_IDS_PER_PARTITION = 256
 Member = tuple[EditedTable, TableLayout]
 
 
-def describe_stacks(stacks: Sequence[Stack], history: History) -> list[StackSpec]:
+def describe_stacks(stacks: Sequence[Stack], job: SourceJob) -> list[StackSpec]:
     """Returns the spec of one embedding's stacks, with stacks and tables in feature order."""
     members = [member for stack in stacks for member in stack.members]
-    last = len(history.ranks)
-    members.sort(key=lambda m: (not m[1].features, history.ranks.get(m[0].source, last)))
+    last = len(job.ranks)
+    members.sort(key=lambda m: (not m[1].features, job.ranks.get(m[0].source, last)))
     first, layout = members[0]
-    old = history.specs.get(first.source)
+    old = job.specs.get(first.source)
     samples, scale = old.samples if old else 0, Fraction(1)
     if layout.batch_per_core not in (0, samples // layout.cores):
         wanted = layout.batch_per_core * layout.cores
@@ -32,7 +32,7 @@ def describe_stacks(stacks: Sequence[Stack], history: History) -> list[StackSpec
     by_name: dict[str, list[Member]] = {}
     for member in members:
         by_name.setdefault(member[1].stack, []).append(member)
-    return [_stack(group, history, scale, samples) for group in by_name.values()]
+    return [_stack(group, job, scale, samples) for group in by_name.values()]
 
 
 def set_id_limits(spec: StackSpec, limits: IdLimits) -> None:
@@ -44,9 +44,9 @@ def set_id_limits(spec: StackSpec, limits: IdLimits) -> None:
         holder.max_unique_ids_per_partition = limits.max_unique_ids_per_partition
 
 
-def _stack(members: Sequence[Member], history: History, scale: Fraction, usual: int) -> StackSpec:
+def _stack(members: Sequence[Member], job: SourceJob, scale: Fraction, usual: int) -> StackSpec:
     layout = members[0][1]
-    olds = [history.specs.get(table.source) for table, _ in members]
+    olds = [job.specs.get(table.source) for table, _ in members]
     before = [old.stack for old in olds if old]
     stack = StackSpec(
         stack_name=layout.stack,

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from reshard.containers.dcp import METADATA, SUFFIX
 from reshard.containers.paths import files_ending, marked_folder
 from reshard.formats.base import Format
-from reshard.layout import torchrec_stacking
+from reshard.layout.stacking import in_listed_order
 from reshard.layout.table import TableLayout
-from reshard.layout.topology import Topology
-from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
+from reshard.model.job_facts import JobFacts, NextJob
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, StackingHints
-from reshard.remarks import Remarks
 from reshard.remarks.requests import LATEST_CHOSEN
 
 
@@ -48,19 +47,22 @@ class DistributedCheckpoint(Format):
         return rehome(tables, source, key)
 
     def given_layouts(self, layouts: Sequence[TableLayout]) -> Sequence[TableLayout]:
-        return torchrec_stacking.in_listed_order(layouts)
+        return in_listed_order(layouts)
 
-    def predict(
-        self,
-        tables: Sequence[EditedTable],
-        topology: Topology,
-        hints: StackingHints,
-        source: Checkpoint,
-        remarks: Remarks,
-    ) -> list[TableLayout]:
-        from reshard.conventions.torchrec.prediction import predict
+    def job_facts(
+        self, source: Checkpoint, tables: Sequence[Table], hints: StackingHints
+    ) -> JobFacts:
+        from reshard.conventions.torchrec.stacking import job_facts
+        from reshard.formats.dcp.reader import DcpCheckpoint
 
-        return predict(tables, topology, hints, source, remarks)
+        assert isinstance(source, DcpCheckpoint)
+        return job_facts(tables, source.lookup)
+
+    def predict(self, job: NextJob) -> list[TableLayout]:
+        from reshard.conventions.torchrec.stacking import predict
+        from reshard.formats.dcp.reader import DcpCheckpoint
+
+        return predict(job, isinstance(job.source, DcpCheckpoint) and bool(job.source.collections))
 
 
 FORMAT = DistributedCheckpoint()

@@ -9,11 +9,10 @@ from reshard.containers.hdf5 import LEGACY_SUFFIXES, SUFFIXES
 from reshard.containers.paths import files_ending
 from reshard.formats.base import Format
 from reshard.layout.table import TableLayout
-from reshard.layout.topology import Topology
-from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
+from reshard.model.job_facts import JobFacts, NextJob
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, StackingHints
-from reshard.remarks import Remarks
 
 
 class Keras(Format):
@@ -45,17 +44,19 @@ class Keras(Format):
 
         return rehome(tables, source, key)
 
-    def predict(
-        self,
-        tables: Sequence[EditedTable],
-        topology: Topology,
-        hints: StackingHints,
-        source: Checkpoint,
-        remarks: Remarks,
-    ) -> list[TableLayout]:
-        from reshard.conventions.keras_rs.prediction import predict
+    def job_facts(
+        self, source: Checkpoint, tables: Sequence[Table], hints: StackingHints
+    ) -> JobFacts:
+        from reshard.conventions.keras_rs.stacking import job_facts
+        from reshard.formats.keras.reader import KerasCheckpoint
 
-        return predict(tables, topology, hints, source, remarks)
+        assert isinstance(source, KerasCheckpoint)
+        return job_facts(tables, source.keras_layers)
+
+    def predict(self, job: NextJob) -> list[TableLayout]:
+        from reshard.conventions.keras_rs.stacking import predict
+
+        return predict(job)
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
         from reshard.conventions.keras_rs.names import initial_value

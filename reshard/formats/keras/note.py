@@ -10,9 +10,9 @@ from typing import Any
 from reshard.containers.hdf5.tree import Tree
 from reshard.containers.parsing import count, expect, json_object, parsing, text
 from reshard.conventions.keras_rs.names import OPTIMIZERS
-from reshard.conventions.keras_rs.stacking import lay_out_stack
 from reshard.conventions.keras_rs.stacks import DescribedStack
 from reshard.errors import RefusedError
+from reshard.layout import jax_stacking
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import find_fault
 from reshard.layout.topology import Topology
@@ -90,4 +90,6 @@ def _from_json(stack: Any) -> DescribedStack:
     shapes = {text(name): (count(rows), count(width)) for name, rows, width in stack["tables"]}
     if text(stack["optimizer"]) not in OPTIMIZERS:
         raise ValueError(f"keras-rs has no optimizer {stack['optimizer']!r}")
-    return DescribedStack(lay_out_stack(text(stack["name"]), shapes, topology), stack["optimizer"])
+    return DescribedStack(
+        jax_stacking.lay_out(text(stack["name"]), shapes, topology), stack["optimizer"]
+    )

@@ -8,11 +8,10 @@ from reshard.containers.orbax import steps
 from reshard.formats.base import Format
 from reshard.layout.optimizers import ACCUMULATORS
 from reshard.layout.table import TableLayout
-from reshard.layout.topology import Topology
-from reshard.model.checkpoint import Checkpoint, ReadOptions
+from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
+from reshard.model.job_facts import JobFacts, NextJob
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, StackingHints
-from reshard.remarks import Remarks
 
 
 class Orbax(Format):
@@ -43,22 +42,27 @@ class Orbax(Format):
             return rehome(tables, source.stored, source.homes, key)
         return rehome(tables, None, {}, key)
 
-    def predict(
-        self,
-        tables: Sequence[EditedTable],
-        topology: Topology,
-        hints: StackingHints,
-        source: Checkpoint,
-        remarks: Remarks,
-    ) -> list[TableLayout]:
-        from reshard.conventions.jax import prediction
-        from reshard.conventions.keras_rs import prediction as keras_rs
+    def job_facts(
+        self, source: Checkpoint, tables: Sequence[Table], hints: StackingHints
+    ) -> JobFacts:
+        from reshard.conventions.keras_rs import stacking as keras_rs
+        from reshard.formats.orbax.reader import StepCheckpoint
+
+        assert isinstance(source, StepCheckpoint)
+        names = {table.embedding for table in tables if table.layout.topology}
+        if any(source.homes[name].keras for name in names):
+            return keras_rs.job_facts(tables, source.keras_layers)
+        return source.job.facts(tables, all(source.descriptions[n].knows_devices for n in names))
+
+    def predict(self, job: NextJob) -> list[TableLayout]:
+        from reshard.conventions.jax import stacking as jax
+        from reshard.conventions.keras_rs import stacking as keras_rs
         from reshard.formats.orbax.homes import is_for_keras
         from reshard.formats.orbax.reader import StepCheckpoint
 
-        homes = source.homes if isinstance(source, StepCheckpoint) else {}
-        rules = keras_rs if is_for_keras(tables[0].embedding, homes) else prediction
-        return list(rules.predict(tables, topology, hints, source, remarks))
+        homes = job.source.homes if isinstance(job.source, StepCheckpoint) else {}
+        for_keras = is_for_keras(job.edited[0].embedding, homes)
+        return keras_rs.predict(job) if for_keras else jax.predict(job)
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
         return 0.1 if slot == ACCUMULATORS else 0.0

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from reshard.containers.orbax import steps
 from reshard.containers.orbax.items import Item
 from reshard.containers.orbax.reader import Step, read_step
 from reshard.containers.orbax.stored import parsing
 from reshard.conventions.jax import optimizer_state, spec, trees
+from reshard.conventions.jax.source_job import SourceJob
 from reshard.conventions.keras_rs import orbax_trees as keras_trees
 from reshard.conventions.keras_rs.names import parse_variable
 from reshard.conventions.keras_rs.stacking import LayerConfig
@@ -39,6 +41,14 @@ class StepCheckpoint(Checkpoint):
     """The entry in the model's config of each embedding that has one."""
     keras_config: str | None
     """That config, if it lists tables."""
+
+    @cached_property
+    def job(self) -> SourceJob:
+        tables = {(t.embedding, t.name): t for t in self.tables if not t.plain}
+        return SourceJob(
+            ([tables[name, layout.name] for layout in found.layouts], found.specs)
+            for name, found in self.descriptions.items()
+        )
 
     @property
     def items(self) -> Mapping[str, Item]:

@@ -12,7 +12,7 @@ from reshard.containers.orbax.stored import Json, TreePath
 from reshard.containers.orbax.writer import StepEdit
 from reshard.conventions.jax import trees
 from reshard.conventions.keras_rs import orbax_trees as keras_trees
-from reshard.conventions.keras_rs.prediction import require_buildable
+from reshard.conventions.keras_rs.stacking import require_buildable
 from reshard.errors import RefusedError, listing
 from reshard.formats.orbax.homes import Home, is_for_keras, split_embedding
 from reshard.formats.orbax.reader import StepCheckpoint

@@ -10,7 +10,7 @@ from google.protobuf import text_format
 from reshard.containers.orbax import steps
 from reshard.containers.orbax.stored import read_json, to_json
 from reshard.containers.orbax.writer import StepOutput
-from reshard.conventions.jax.history import History
+from reshard.conventions.jax.source_job import SourceJob
 from reshard.conventions.jax.spec_writer import describe_stacks, set_id_limits
 from reshard.conventions.keras_rs.config import edited_config
 from reshard.conventions.keras_rs.orbax_trees import CONFIG_FILE, CONFIG_KEY, RECORD_KEY
@@ -64,7 +64,8 @@ def _spec_files(
     if request.into and all(up_to_date):
         return _with_new_limits(base, file_of, trees) if base else {}, set(file_of)
     files = _remaining_specs(base, file_of, set(trees.vacated)) if base else {}
-    history, described = History(request.source), set()
+    source, described = request.source, set()
+    job = source.job if isinstance(source, StepCheckpoint) else SourceJob([])
     for number, (embedding, stacks) in enumerate(trees.stacks.items()):
         homes = [t.source.embedding for stack in stacks for t, _ in stack.members if t.source]
         file = next((file_of[name] for name in (embedding, *homes) if name in file_of), None)
@@ -74,7 +75,7 @@ def _spec_files(
             continue
         described.add(embedding)
         measured = {stack.name: stack.id_limits for stack in stacks}
-        for stack in describe_stacks(stacks, history):
+        for stack in describe_stacks(stacks, job):
             if limits := measured[stack.stack_name]:
                 set_id_limits(stack, limits)
             if files.setdefault(file, {}).setdefault(stack.stack_name, stack) != stack:

@@ -9,8 +9,8 @@ from reshard.conventions.tensorflow.slots import plain_name
 from reshard.formats.base import Format
 from reshard.formats.tensorflow import reader
 from reshard.layout.table import TableLayout
-from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
+from reshard.model.job_facts import JobFacts, NextJob
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, StackingHints
 from reshard.remarks import Remarks
@@ -53,17 +53,17 @@ class TensorFlow(Format):
 
         return with_dense(host, source, pairs, remarks)
 
-    def predict(
-        self,
-        tables: Sequence[EditedTable],
-        topology: Topology,
-        hints: StackingHints,
-        source: Checkpoint,
-        remarks: Remarks,
-    ) -> list[TableLayout]:
-        from reshard.conventions.tensorflow.prediction import predict
+    def job_facts(
+        self, source: Checkpoint, tables: Sequence[Table], hints: StackingHints
+    ) -> JobFacts:
+        from reshard.conventions.tensorflow.stacking import job_facts
 
-        return predict(tables, topology, hints, source, remarks)
+        return job_facts(source, tables, hints)
+
+    def predict(self, job: NextJob) -> list[TableLayout]:
+        from reshard.conventions.tensorflow.stacking import predict
+
+        return predict(job)
 
 
 FORMAT = TensorFlow()

@@ -10,10 +10,11 @@ from tensorflow.python.saved_model import registration
 import reshard
 from reshard.adapter.tensorflow.job import from_messages
 from reshard.containers.bundle import sstable
-from reshard.conventions.tensorflow.prediction import predict
+from reshard.conventions.tensorflow.stacking import job_facts, predict
 from reshard.errors import RefusedError
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.job_facts import NextJob
 from reshard.model.target import EditedTable, StackingHints
 from reshard.model.tensor import Tensor
 from reshard.remarks import Remarks
@@ -130,9 +131,10 @@ def test_a_job_with_stacking_off_gets_no_stacks_for_its_big_tables_either():
     source = Checkpoint(format="tf", path="", tables=tables, others={}, files={})
     edited = [EditedTable("e", t.name, t.shape, t, t.shape[0], {}) for t in tables]
     remarks = Remarks()
-    predicted = predict(edited, Topology(16, 4), StackingHints(), source, remarks)
+    facts = job_facts(source, tables, StackingHints())
+    predicted = predict(NextJob(edited, Topology(16, 4), StackingHints(), source, facts, remarks))
     assert set(predicted) == set(job_layouts(16))
-    assert any("stacking off" in assumption for assumption in remarks.assumptions)
+    assert any("stacking off" in remark.message for remark in remarks)
 
 
 def test_too_many_tables_for_one_stack(tmp_path):

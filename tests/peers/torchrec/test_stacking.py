@@ -10,13 +10,13 @@ from torchrec.experimental.torch_tpu.checkpoint.utils import serialize_stacked_c
 from torchrec.experimental.torch_tpu.modules import table_stacking
 
 from reshard.conventions.torchrec import marker
+from reshard.conventions.torchrec import stacking as torchrec_stacking
 from reshard.formats.dcp import FORMAT
-from reshard.formats.dcp.reader import DcpCheckpoint
-from reshard.layout import torchrec_stacking
 from reshard.layout.stacking import Candidate
 from reshard.layout.table import build_stack
 from reshard.layout.topology import Topology
-from reshard.model.checkpoint import Table
+from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.job_facts import NextJob
 from reshard.model.target import EditedTable, StackingHints
 from reshard.remarks import Remarks
 
@@ -66,19 +66,13 @@ def layouts_in(stored):
 
 
 def predicted(stored, topology, **hints):
-    tables = [Table("ebc", layout, {}) for layout in sorted(layouts_in(stored), key=str)]
-    source = DcpCheckpoint(
-        **{field: {} for field in ("others", "files", "tensors", "collections", "copies")},
-        kept=frozenset(),
-        format="dcp",
-        path="source",
-        tables=tables,
-        recorded=(),
-        metadata=None,
-        marker=marker.parse(stored, []),
-    )
+    lookups = dict(member for stack in marker.parse(stored, []).stacks.values() for member in stack)
+    tables = [Table("ebc", layout, {}) for layout in sorted(lookups, key=str)]
+    source = Checkpoint(format="dcp", path="source", tables=tables, others={}, files={})
     edited = [EditedTable("ebc", t.name, t.shape, t, t.shape[0], {}) for t in tables]
-    return set(FORMAT.predict(edited, topology, StackingHints(**hints), source, Remarks()))
+    hints = StackingHints(**hints)
+    facts = torchrec_stacking.job_facts(tables, lambda table: lookups[table.layout])
+    return set(FORMAT.predict(NextJob(edited, topology, hints, source, facts, Remarks())))
 
 
 @pytest.mark.parametrize("seed", range(4))
