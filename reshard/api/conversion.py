@@ -226,8 +226,11 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
     refreshes = history.refreshes(target.selected, request.edits)
     histories = history.table_histories(target.tables, target.source, target.base, refreshes)
     note = history.extended(target.source, target.base, histories.values(), target.remarks)
-    assets = new_assets(target.base, request.assets, target.tables, refreshes, target.remarks)
+    ours = {} if target.format.replaces_vocabularies else refreshes
+    assets = new_assets(target.base, request.assets, target.tables, ours, target.remarks)
     if request.into and target.base:
+        if target.format.replaces_vocabularies:
+            histories = {t: each for t, each in histories.items() if t.source not in refreshes}
         require_matching_assets(target.base, assets, histories, target.remarks)
     vocabularies = [
         VocabularyChange(table.name, refresh.old.tokens, refresh.new.tokens)

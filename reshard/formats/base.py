@@ -27,6 +27,8 @@ class Format(ABC):
     """Whether its tables are float32, and keep the source's topology when no target is named."""
     zero_accumulators = True
     """Whether its frameworks start Adagrad at zero, and add an epsilon before they divide."""
+    replaces_vocabularies = False
+    """Whether its writer decides by itself which stored vocabularies `--vocab` replaces."""
 
     @property
     def container(self) -> str:

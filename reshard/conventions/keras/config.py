@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from reshard.containers.parsing import objects
+from reshard.model.tensor import Extent, Memory
 
 Json = dict[str, Any]
 
@@ -82,6 +85,15 @@ class ModelConfig:
             if kind in _LOOKUPS
         ]
 
+    def listed_vocabularies(self) -> dict[str, Extent]:
+        """Returns the vocabularies in the config as assets, to be checked and replaced as such."""
+        found = {}
+        for lookup in self.lookups():
+            if name := lookup.listed_asset:
+                data = np.frombuffer(as_asset(lookup.tokens()), np.uint8)
+                found[name] = Extent(Memory(name, data), 0, data.size)
+        return found
+
     def embeddings_fed_by(self, name: str) -> set[str]:
         """Returns the layers that take a layer's output, if those are all embedding layers.
 
@@ -152,36 +164,37 @@ class Lookup:
         unknowns: list[str] = [str(unknown)] * self.settings.get("num_oov_indices", 1)
         return unknowns if mask is None else [str(mask), *unknowns]
 
-    def tokens(self, asset: bytes | None) -> list[str]:
-        """Returns the token of each id, or nothing if the vocabulary is in a file elsewhere."""
-        listed, reserved = self._listed, self._reserved
-        if listed is None:
-            lines = (asset or b"").decode(errors="surrogateescape").splitlines()
-            return [] if self.settings.get("vocabulary") else lines
-        return listed if listed[: len(reserved)] == reserved else [*reserved, *listed]
+    @property
+    def listed_asset(self) -> str | None:
+        """The name by which `--asset` knows a vocabulary of ids that lies in the settings."""
+        return f"config/{self.name}" if self.gives_ids and self._listed is not None else None
+
+    def tokens(self, asset: bytes | None = None) -> list[str]:
+        """Returns the token of each id, from an asset or else from the settings."""
+        found, reserved = self._listed or [], self._reserved
+        if asset is not None:
+            found = asset.decode("utf-8-sig", "surrogateescape").rstrip("\r\n").splitlines()
+        return found if found[: len(reserved)] == reserved else [*reserved, *found]
 
     def successor(self, tokens: list[str], old: list[str], new: Iterable[str]) -> list[str] | None:
         """Returns the tokens with `new` in place of `old`, or None if that cannot be done."""
-        first, reserved = tokens[: -len(old)], self._reserved
-        if (
-            not old
-            or [*first, *old] != tokens
-            or not set(first) <= set(reserved or _USUAL_RESERVED)
-        ):
+        first = tokens[: -len(old)]
+        if [*first, *old] != tokens or not set(first) <= set(self._reserved or _USUAL_RESERVED):
             return None
         result = [*first, *new]
-        own = result[len(reserved) :]
-        if result[: len(reserved)] != reserved or not set(reserved).isdisjoint(own):
-            return None
-        if self.is_integer and not all(map(_INTEGER.fullmatch, own)):
-            return None
-        # Keras splits an asset at any kind of line break.
-        if self._listed is None and "\n".join(result).splitlines() != result:
-            return None
-        return result
+        return result if old and self.can_hold(result) else None
 
-    def replace(self, tokens: Sequence[str]) -> bytes:
-        """Sets the token of each id. Returns the asset that a layer with no list would have."""
+    def can_hold(self, tokens: list[str]) -> bool:
+        reserved, own = self._reserved, tokens[len(self._reserved) :]
+        if tokens[: len(reserved)] != reserved or not set(reserved).isdisjoint(own):
+            return False
+        if self.is_integer:
+            return all(map(_INTEGER.fullmatch, own))
+        # Keras splits an asset at any kind of line break.
+        return self._listed is not None or "\n".join(tokens).splitlines() == tokens
+
+    def replace(self, tokens: Sequence[str]) -> None:
+        """Sets the token of each id in the settings, as far as they hold it or its size."""
         if self.settings.get("vocabulary_size") is not None:
             self.settings["vocabulary_size"] = len(tokens)
         if self.settings.get("max_tokens") is not None:
@@ -189,4 +202,8 @@ class Lookup:
         if self._listed is not None:
             own = tokens[len(self._reserved) :]
             self.settings["vocabulary"] = list(map(int, own)) if self.is_integer else list(own)
-        return "\n".join(tokens).encode(errors="surrogateescape")
+
+
+def as_asset(tokens: Iterable[str]) -> bytes:
+    """Returns a vocabulary as Keras stores it in a file."""
+    return "\n".join(tokens).encode(errors="surrogateescape")

@@ -7,9 +7,10 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from reshard.containers.parsing import parsing
-from reshard.conventions.keras.config import Lookup, ModelConfig
+from reshard.conventions.keras.config import Lookup, ModelConfig, as_asset
 from reshard.conventions.keras_rs.config import edited_config
 from reshard.engine.reader import Reader
+from reshard.errors import RefusedError
 from reshard.formats.keras.reader import KerasCheckpoint
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.followers import Role
@@ -85,11 +86,7 @@ class ConfigEditor:
             # Without the names of the tables' layers, the config cannot rule any lookup out.
             fed = set() if "" in layers else self._model.embeddings_fed_by(lookup.name)
             tables = {layers[layer] for layer in fed & layers.keys()}
-            if given := [self._request.assets[a] for a in assets if a in self._request.assets]:
-                # The layer's sizes, and any second copy of its asset, follow the file.
-                data = _read(given[0])
-                lookup.replace(lookup.tokens(data))
-                self.assets |= dict.fromkeys(assets, data)
+            if self._take_given_asset(lookup, assets):
                 continue
             may_feed_them = mapped and lookup.gives_ids and (tables or not fed)
             if may_feed_them and not self._replace_vocabulary(lookup, assets, tables):
@@ -101,7 +98,7 @@ class ConfigEditor:
     def _lookups(self) -> list[tuple[Lookup, list[str]]]:
         """Returns each lookup layer with the assets that hold its vocabulary."""
         assets: dict[str, list[str]] = {}
-        for asset in self._base.assets:
+        for asset in self._base.stored.assets:
             path, name = posixpath.split(asset)
             if name == _VOCABULARY:
                 # A TextVectorization stores it again for the lookup layer inside it.
@@ -111,12 +108,31 @@ class ConfigEditor:
         unlisted = assets.keys() - {lookup.name for lookup, _ in listed}
         return listed + [(Lookup.unlisted(name), assets[name]) for name in sorted(unlisted)]
 
+    def _take_given_asset(self, lookup: Lookup, assets: Sequence[str]) -> bool:
+        """Gives a lookup layer the file that `--asset` names for it. Returns whether one does."""
+        names = [name for name in (lookup.listed_asset, *assets) if name in self._request.assets]
+        if not (names and names[0]):
+            return False
+        file = self._request.assets[names[0]]
+        if not lookup.can_hold(tokens := lookup.tokens(_read(file))):
+            raise RefusedError(
+                f"--asset: layer {lookup.name!r} cannot load {file.file_name}, which has one of "
+                "its reserved tokens out of place, or a token of another type."
+            )
+        self._set_tokens(lookup, assets, tokens)
+        return True
+
+    def _set_tokens(self, lookup: Lookup, assets: Sequence[str], tokens: Sequence[str]) -> None:
+        lookup.replace(tokens)
+        self.assets |= dict.fromkeys(assets, as_asset(tokens))
+
     def _replace_vocabulary(self, lookup: Lookup, assets: Sequence[str], tables: set[str]) -> bool:
         """Gives a lookup layer NEW if it has OLD. Returns whether it now has NEW.
 
         `tables` are those that the layer is known to feed, if any.
         """
         texts = {_read(self._base.assets[asset]) for asset in assets}
+        # Copies that differ, or a file outside the model, leave the vocabulary unknown.
         tokens = lookup.tokens(texts.pop() if len(texts) == 1 else None)
         changes = [c for c in self._request.vocabularies if c.table in tables or not tables]
         results = {
@@ -129,7 +145,7 @@ class ConfigEditor:
             is_new = (lookup.successor(tokens, list(c.new()), c.new()) for c in changes)
             return self._request.into and any(is_new)
         ((new_tokens, table),) = results.items()
-        self.assets |= dict.fromkeys(assets, lookup.replace(new_tokens))
+        self._set_tokens(lookup, assets, new_tokens)
         self._remarks.add(kinds.LOOKUP_REPLACED(layer=lookup.name, table=table))
         return True
 

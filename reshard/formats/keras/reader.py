@@ -53,6 +53,7 @@ def read(path: str, options: ReadOptions) -> KerasCheckpoint:
     with parsing(stored.path, KIND):
         model = ModelConfig(stored.config)
         variables = ModelVariables(tree, stored.tensors, stored.variables(), model)
+        assets = stored.assets | model.listed_vocabularies()
     found = itertools.starmap(find_stacked_layer, variables.layers.items())
     possible = {layer.path: layer for layer in found if layer}
     layers = _stacked_layers(stored, variables, possible, configs, note, options)
@@ -79,7 +80,7 @@ def read(path: str, options: ReadOptions) -> KerasCheckpoint:
         others=others,
         claims=[claim for claim in claims if claim.part.tensor.key in others],
         files=stored.files,
-        assets=stored.assets,
+        assets=assets,
         history=tree.attribute("", HISTORY),
         bookkeeping=[opaque(name, extent) for name, extent in stored.companions.items()],
         step_counters=frozenset(join(layer, ITERATION) for layer in layers),

@@ -64,7 +64,8 @@ def _companions(
     request: WriteRequest, base: KerasCheckpoint, editor: TreeEditor
 ) -> dict[str, writer.Contents]:
     """Returns the files that the new model has beside its weights, by name."""
-    copied = {**base.stored.companions, **{ASSETS + n: e for n, e in request.assets.items()}}
+    given = {ASSETS + name: extent for name, extent in request.assets.items()}
+    copied = {name: given.get(name, extent) for name, extent in base.stored.companions.items()}
     companions: dict[str, writer.Contents] = {
         name: [Copy(extent) if extent.size else b""] for name, extent in copied.items()
     }

@@ -1,11 +1,14 @@
 """After --vocab, a whole model that real Keras loads gives each token its old vector."""
 
+import shlex
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
 import reshard
+from reshard.errors import RefusedError
 
 OLD, NEW = ["10", "20", "30", "40"], ["40", "50", "10", "30", "60"]
 KEPT = ["10", "30", "40", "99"]
@@ -85,6 +88,23 @@ def test_a_host_that_has_new_already_gets_no_warning(tmp_path):
     assert not warnings
     moved = keras.saving.load_model(out)
     np.testing.assert_array_equal(moved(tensor_of(KEPT)), model(tensor_of(KEPT)))
+
+
+@pytest.mark.parametrize(("kind", "file"), [("asset", "m.keras"), ("integers", "m.h5")])
+def test_a_host_in_old_gets_new_in_one_step_or_by_the_advised_flag(tmp_path, kind, file):
+    model, dtype = lookup_model(lookup := LOOKUPS[kind]())
+    model.save(tmp_path / file)
+    model.save(host := tmp_path / f"host-{file}")
+    reserved = lookup.vocabulary_size() - len(OLD)
+    warnings, refreshed = refresh(tmp_path, file, reserved, new=OLD[::-1], into=host)
+    assert not warnings
+    paths, flags = (refreshed, tmp_path / "shipped" / file), {"into": host, "table": "item=item"}
+    with pytest.raises(RefusedError, match="would serve wrong vectors") as refusal:
+        reshard.convert(*paths, **flags)
+    reshard.convert(*paths, asset=shlex.split(str(refusal.value).split("--asset")[1]), **flags)
+    for path in paths:
+        vectors = keras.saving.load_model(path)(tensor_of(KEPT, dtype))
+        np.testing.assert_array_equal(vectors, model(tensor_of(KEPT, dtype)))
 
 
 def test_an_equal_vocabulary_of_something_else_stays(tmp_path):
