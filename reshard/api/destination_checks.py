@@ -8,6 +8,7 @@ from reshard import formats, storage
 from reshard.containers import destinations, series
 from reshard.engine import origin, publish
 from reshard.errors import RefusedError, ReshardError
+from reshard.model.checkpoint import Checkpoint
 from reshard.model.output import Output
 from reshard.remarks import Remark, requests
 from reshard.resolve.target import Target
@@ -18,7 +19,7 @@ def check(
 ) -> list[Remark]:
     """Refuses a destination that is in the way. A dry run gets a warning instead."""
     for checkpoint in filter(None, (target.source, target.base)):
-        destinations.require_outside(output, checkpoint)
+        _require_outside(output, checkpoint)
     try:
         publish.require_free(output, overwrite, resume)
         if dry_run and isinstance(output, destinations.FolderOutput):
@@ -28,6 +29,20 @@ def check(
         if not dry_run:
             raise
         return [requests.WOULD_BE_REFUSED(refusal=refusal)]
+
+
+def _require_outside(output: Output, checkpoint: Checkpoint) -> None:
+    """Refuses a destination inside a checkpoint that is a folder, since that would change it."""
+    folder = checkpoint.path
+    model = folder.removesuffix("/variables/variables")
+    if model != folder and storage.stat(f"{model}/saved_model.pb"):
+        folder = model
+    inside = storage.canonical(output.path).startswith(f"{storage.canonical(folder)}/")
+    if inside and storage.is_folder(folder):
+        raise RefusedError(
+            f"{output.path} is inside the checkpoint {folder}, which is being read. "
+            "Choose a destination outside it."
+        )
 
 
 def becomes_latest(output: Output, target: Target, named: storage.PathLike) -> list[Remark]:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from abc import abstractmethod
 from collections.abc import Mapping
 
 from reshard import storage
 from reshard.engine.journal import Journal
 from reshard.errors import RefusedError, listing
-from reshard.model.checkpoint import Checkpoint
 from reshard.model.output import Checksums, Output, work_folder
 from reshard.storage import local, mounts, swap
 from reshard.storage.base import FileInfo
@@ -18,21 +16,6 @@ from reshard.storage.base import FileInfo
 _WORK_INSIDE = ".reshard"
 # A folder with only these in it counts as empty. A new volume comes with lost+found.
 _NO_CONTENT = (_WORK_INSIDE, "lost+found")
-_DRAFT_OF_A_PUT = re.compile(r"(.*/)?\.[^/]*\.[0-9a-f]+\.draft", re.DOTALL)
-
-
-def require_outside(output: Output, checkpoint: Checkpoint) -> None:
-    """Refuses a destination inside a checkpoint that is a folder, since that would change it."""
-    folder = checkpoint.path
-    model = folder.removesuffix("/variables/variables")
-    if model != folder and storage.stat(f"{model}/saved_model.pb"):
-        folder = model
-    inside = storage.canonical(output.path).startswith(f"{storage.canonical(folder)}/")
-    if inside and storage.is_folder(folder):
-        raise RefusedError(
-            f"{output.path} is inside the checkpoint {folder}, which is being read. "
-            "Choose a destination outside it."
-        )
 
 
 class FileOutput(Output):
@@ -150,7 +133,7 @@ class FolderOutput(Output):
     def _foreign_files(self) -> list[str]:
         ours = {file.path.removeprefix(f"{self.draft}/") for file in self.files}
         others = (name for name in self._files_there() if name not in ours)
-        return [name for name in others if not (self.owns(name) or _DRAFT_OF_A_PUT.fullmatch(name))]
+        return [name for name in others if not (self.owns(name) or local.is_draft(name))]
 
     def _holds_unfinished_run(self) -> bool:
         if self._in_place:

@@ -18,11 +18,3 @@ def latest_path(folder: str, names: Sequence[str]) -> str:
     if len(names) == 1:
         return f"{folder}/{names[0]}"
     raise RefusedError(f"{folder} holds several checkpoints. Name one of {listing(names)}.")
-
-
-def latest(folder: str, names: Sequence[str]) -> tuple[str, list[str]]:
-    return chosen(latest_path(folder, names), folder)
-
-
-def chosen(path: str, folder: str) -> tuple[str, list[str]]:
-    return path, [f"Using {path}, the latest checkpoint in {folder}."]

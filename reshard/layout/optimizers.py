@@ -12,9 +12,6 @@ PARAMETERS = "parameters"
 
 ACCUMULATORS = "accumulators"
 
-ROWWISE_ADAGRAD = "row-wise Adagrad state"
-"""How a reader's phrase for such state begins. It has one value for each row, so it is no slot."""
-
 SLOTS = {
     "sgd": (),
     "adagrad": (ACCUMULATORS,),

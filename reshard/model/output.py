@@ -14,6 +14,7 @@ from reshard.model.followers import Follower
 from reshard.model.target import EditedTable, Matrix, Stack
 from reshard.model.tensor import Algorithm, Extent, Tensor
 from reshard.remarks import Remarks
+from reshard.remarks.edits import DISPLACED
 from reshard.units import MIB, ceil_div
 
 
@@ -170,19 +171,12 @@ class WriteRequest:
     def _plain_keys(self) -> dict[str, str]:
         return {t.name: t.tensors[PARAMETERS].key for t in self.replaced if t.plain}
 
-    def keys_leaving(self) -> set[str]:
-        return set(self.removed)
-
     def warn_if_displaced(self, stack: Stack) -> None:
-        """For a stack that is written as an embedding's, though no flag asked for a new place."""
+        """Warns of a plain table that is written as an embedding's, though no flag moved it."""
         table = stack.members[0][0]
         key = self._plain_keys.get((table.source or table).name)
-        if key and not (stack.topology or self.into or self.key is not None):
-            self.remarks.warnings.append(
-                f"Table {table.name!r} is no longer at {key!r}, but in embedding "
-                f"{stack.embedding!r}, so the model that saved it will not find it. To keep it in "
-                "that model, use --into with a checkpoint of the new job."
-            )
+        if key and not (stack.topology or self.into or self.key_for(table.name) is not None):
+            self.remarks.add(DISPLACED(table=table.name, tensor=key, embedding=stack.embedding))
 
 
 class Output(ABC):

@@ -7,9 +7,6 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from reshard.remarks import Remark
-from reshard.remarks.core import log_warnings as warn
-
-__all__ = ["Report", "warn"]
 
 
 @dataclass(frozen=True)

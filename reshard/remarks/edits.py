@@ -59,6 +59,12 @@ NO_MEAN_OF_TABLE = warning(
     "New table {table} has no rows to average, so it gets the default initializer instead of "
     "--init mean.",
 )
+DISPLACED = warning(
+    "table-displaced",
+    "Table {table} is no longer at {tensor}, but in embedding {embedding!r}, so the model that "
+    "saved it will not find it. To keep it in that model, use --into with a checkpoint of the new "
+    "job.",
+)
 LEFT_BEHIND = change("left-behind", "Left behind, in the source only: {names}.")
 
 EDIT_CODES = {

@@ -60,10 +60,6 @@ def _rowwise_state(table: Table, edits: Edits) -> Tensor | None:
     )
 
 
-def as_column(state: Tensor) -> Tensor:
-    return as_matrix(state, 1)
-
-
 def chosen_slots(stored: Sequence[str], edits: Edits) -> tuple[Sequence[str], set[str]]:
     """Returns the slots that the edits give a table, and those that keep their stored values."""
     carried = () if edits.drop_slots else stored
