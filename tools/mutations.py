@@ -36,7 +36,7 @@ MUTATIONS = [
     ),
     (
         "skip a slot",
-        "formats/tensorflow/embeddings.py",
+        "conventions/tensorflow/embeddings.py",
         "for slot, tensor in in_order if tensor}",
         'for slot, tensor in in_order if tensor and slot != "linears"}',
         "formats/tensorflow",
@@ -50,14 +50,14 @@ MUTATIONS = [
     ),
     (
         "skip the checksum of the index",
-        "formats/tensorflow/sstable.py",
+        "containers/bundle/sstable.py",
         "!= checksum:",
         "< 0:",
         "test_damage.py",
     ),
     (
         "forget the batch size",
-        "formats/tensorflow/prediction.py",
+        "conventions/tensorflow/stacking.py",
         "batch_per_core=batch",
         "batch_per_core=0",
         "formats/tensorflow",

@@ -37,8 +37,8 @@ class TableFacts:
 class JobFacts:
     framework: str = ""
     """Feature order, and stacks that were made by hand, only carry over within a framework."""
-    stacked: Sequence[Table] = ()
-    """The tables on SparseCore, in the order of the job's features."""
+    in_order: Sequence[Table] = ()
+    """The tables on SparseCore, and any others with a known place, in the order of the features."""
     tables: Mapping[Table, TableFacts] = field(default_factory=dict)
     """Those tables of which anything is known."""
     stacking_off: bool = False
@@ -52,6 +52,10 @@ class JobFacts:
     """Whether the optimizers were only told apart by the stacks, and so within each width."""
     activation_limit: int | None = None
     knows_devices: bool = True
+
+    @cached_property
+    def stacked(self) -> list[Table]:
+        return [table for table in self.in_order if table.layout.topology]
 
     @cached_property
     def stacks(self) -> list[list[Table]]:
@@ -104,8 +108,8 @@ class NextJob:
 
     def in_order(self, as_before: bool) -> list[str]:
         """Returns the tables in feature order, which is that of the source or else by name."""
-        ranks = {self.new_names.get(table): rank for rank, table in enumerate(self.facts.stacked)}
-        last = len(self.facts.stacked)
+        ranks = {self.new_names.get(table): rank for rank, table in enumerate(self.facts.in_order)}
+        last = len(self.facts.in_order)
 
         def place(name: str) -> tuple[bool, int, str]:
             rank = ranks.get(name, last) if as_before else 0

@@ -27,10 +27,10 @@ STACKING_OFF = assumption(
     "The job has stacking off: no tables of the source share a stack, though some could have "
     "(--stack).",
 )
-GROUPS = assumption(
+GROUP = assumption(
     "stacking-assumed",
-    "Tables may share a stack (same optimizer, hyperparameters and padded width) in these groups: "
-    "{groups} (--stack, --no-stacking).",
+    "Tables may share a stack (same optimizer, hyperparameters and padded width) in this group: "
+    "{tables} (--stack, --no-stacking).",
 )
 AUTO_STACKING = assumption(
     "stacking-assumed", "The job {how} in the order {tables} (--stack, --no-stacking)."

@@ -49,8 +49,9 @@ class SourceJob:
                 self.ranks[table] = len(self.ranks)
 
     def facts(self, tables: Sequence[Table], knows_devices: bool) -> JobFacts:
-        stacked = sorted((t for t in tables if t.layout.topology), key=self.ranks.__getitem__)
-        known = {table: self.specs[table].facts for table in stacked if table in self.specs}
+        in_order = sorted((t for t in tables if t in self.ranks), key=self.ranks.__getitem__)
+        stacked = [table for table in in_order if table.layout.topology]
+        known = {table: self.specs[table].facts for table in in_order if table in self.specs}
         for table in stacked:
             if table.layout.features and table not in known:
                 samples = table.layout.batch_per_core * table.layout.cores
@@ -58,12 +59,12 @@ class SourceJob:
         by_hand = any(table.embedding in self._made_by_hand for table in stacked)
         return JobFacts(
             framework=FRAMEWORK,
-            stacked=stacked,
+            in_order=in_order,
             tables=known,
             stacking_off=by_hand and are_needlessly_alone(stacked, self._group),
             by_hand=stored_stacks(stacked) if by_hand else None,
             unexplained=by_hand,
-            activation_limit=self._limit(stacked),
+            activation_limit=self._limit(in_order),
             knows_devices=knows_devices,
         )
 

@@ -18,10 +18,9 @@ NamedStack = tuple[str, Sequence[str]]
 
 
 def predict(job: NextJob) -> list[TableLayout]:
-    # keras-rs stacks with this library, so its feature order and its stacks hold here too.
-    related = job.facts.framework in (FRAMEWORK, "keras-rs")
+    related = job.facts.framework == FRAMEWORK
     names = job.in_order(as_before=related)
-    tables = job.table_facts(names, keep_apart=related)
+    tables = job.table_facts(names)
     samples = job.samples(tables)
     if not job.hints.batch_size:
         first = samples[names[0]][0]

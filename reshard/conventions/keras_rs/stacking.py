@@ -88,7 +88,7 @@ def job_facts(tables: Sequence[Table], configs: Mapping[str, LayerConfig | None]
         stacks.sort(key=lambda stack: min(table.name for table in stack))
         in_order = [table for stack in stacks for table in stack]
         off = are_needlessly_alone(in_order, lambda _: None)
-        return JobFacts(framework=_FRAMEWORK, stacked=in_order, stacking_off=off, unexplained=True)
+        return JobFacts(framework=_FRAMEWORK, in_order=in_order, stacking_off=off, unexplained=True)
     known = {
         stacked[table.name]: TableFacts(table.group[:-1], table.group[-1:], samples=table.samples)
         for table in config.tables
@@ -98,7 +98,7 @@ def job_facts(tables: Sequence[Table], configs: Mapping[str, LayerConfig | None]
         by_hand = [[stacked[name] for name in names if name in stacked] for names in config.stacks]
     return JobFacts(
         framework=_FRAMEWORK,
-        stacked=list(known),
+        in_order=list(known),
         tables=known,
         stacking_off=by_hand is not None and all(len(stack) < 2 for stack in by_hand),
         by_hand=by_hand,

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from reshard.conventions.tensorflow.checkpoint import BundleCheckpoint
-from reshard.errors import RefusedError, listing
+from reshard.errors import RefusedError
 from reshard.layout.stacking import FLOAT_BYTES, Candidate, Load, combined, first_fit, fits
 from reshard.layout.table import TableLayout, build_stack, pad
 from reshard.layout.topology import Topology
@@ -24,7 +24,6 @@ from reshard.remarks import stacking as said
 _FRAMEWORK = "tensorflow"
 _FIRST_WITH_LAYOUTS = (2, 17)
 _FIRST_WITH_BATCH = (2, 21)
-_MOST_GROUPS_SHOWN = 8
 # A stack stays below 2**31 - 1 rows, 2 GiB on a device, and 2 MiB of activations on a core.
 _LIMITS = ((1 << 31) - 2, (2 << 30) - 1, (2 << 20) - 1)
 
@@ -110,7 +109,7 @@ def job_facts(source: Checkpoint, tables: Sequence[Table], hints: StackingHints)
     all_alone = len(stored_stacks(stacked)) == len(stacked)
     return JobFacts(
         framework=_FRAMEWORK,
-        stacked=stacked,
+        in_order=stacked,
         tables={table: TableFacts(optimizer) for table, optimizer in optimizers.items()},
         stacking_off=all_alone and are_needlessly_alone(one_per_group, keepers.get),
         optimizers_inferred=True,
@@ -183,10 +182,8 @@ def _groups(job: NextJob) -> dict[str, Hashable]:
             groups[name] = facts[name].optimizer
             kind = Candidate(name, job.tables[name].shape, groups[name]).kind
             guessed.setdefault(kind, []).append(name)
-        if guessed and len(names) > 1:
-            shown = [listing(group) for group in list(guessed.values())[:_MOST_GROUPS_SHOWN]]
-            more = ["..."] if len(guessed) > _MOST_GROUPS_SHOWN else []
-            job.remarks.add(said.GROUPS(groups="; ".join(shown + more)))
+        if len(names) > 1:
+            job.remarks.extend(said.GROUP(tables=group) for group in guessed.values())
     for index, stack in enumerate(job.hints.stacks):
         tables = [job.tables[name] for name in stack]
         if len({Candidate(t.name, t.shape, tuple(t.slots)).kind for t in tables}) > 1:

@@ -53,7 +53,7 @@ def job_facts(tables: Sequence[Table], lookup_of: Callable[[Table], Lookup | Non
     }
     return JobFacts(
         framework=_FRAMEWORK,
-        stacked=stacked,
+        in_order=stacked,
         tables=known,
         stacking_off=are_needlessly_alone(stacked, lambda table: _group(known.get(table))),
         unexplained=True,
