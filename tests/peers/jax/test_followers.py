@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import reshard
 from reshard.errors import RefusedError
 from tests.peers.jax.checks import assert_trees_equal, restore
-from tests.peers.jax.job import distinct
+from tests.peers.jax.job import TABLES, Job, distinct, stacks_of
 from tests.peers.jax.keras_job import keras, load, save
 
 ROWS, WIDTH = 20, 8
@@ -189,6 +189,18 @@ def test_sharded_followers_of_any_rank_and_type_restore(tmp_path, rows, settings
         np.testing.assert_array_equal(targeted[name], expected, strict=True)
         # No sharding over four devices can hold 23 rows.
         assert rows % 4 or untargeted[name].sharding == state[name].sharding
+
+
+def test_a_layer_follows_a_stacked_table_to_another_slice(tmp_path):
+    job, backwards = Job(tables=TABLES | {"zip": (8, 8)}), np.arange(8)[::-1]
+    model, _ = job.save(tmp_path / "in")
+    edit = {"row_map": {"zip": backwards}, "follow": ["zip=model/dense.kernel"], "verify": True}
+    assert reshard.convert(tmp_path / "in", tmp_path / "out", to="v6e-8", **edit).verification.ok
+    target = job.but(devices=8, cores=2)
+    moved, _ = target.restore(tmp_path / "out")
+    np.testing.assert_array_equal(moved.dense.kernel[...], model.dense.kernel[...][backwards])
+    old, new = job.values_of(stacks_of(model)), target.values_of(stacks_of(moved))
+    np.testing.assert_array_equal(new["zip"]["parameters"], old["zip"]["parameters"][backwards])
 
 
 KERAS_OPTIMIZERS = {
