@@ -14,14 +14,15 @@ from dataclasses import dataclass
 
 from reshard import limits, storage
 from reshard.containers.orbax.stored import (
+    KIND,
     MAPPING_KEY,
     SEQUENCE_KEY,
     Json,
     TreePath,
-    parsing,
     read_all,
 )
 from reshard.containers.orbax.zarr import parse_dtype
+from reshard.containers.parsing import parsing
 from reshard.errors import ReshardError
 from reshard.model.output import Copy, Part
 from reshard.model.tensor import Blob, Chunk, Extent, Tensor, numpy_dtype
@@ -98,7 +99,7 @@ def holds_arrays(path: str) -> bool:
 
 def read_tree(path: str, size: int) -> dict[TreePath, Value]:
     walker = _Walker(path, size)
-    with parsing(path):
+    with parsing(path, KIND):
         values = list(walker.values([]))
         if walker.position != size:
             raise ValueError("bytes follow the end of its tree")

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from reshard import storage
-from reshard.containers.orbax.stored import damaged, parsing, part_of, read_all
+from reshard.containers.orbax.stored import KIND, damaged, part_of, read_all
+from reshard.containers.parsing import parsing
 from reshard.errors import import_extra
 from reshard.model.tensor import Blob, Extent, Packed
 from reshard.units import KIB, MIB, ceil_div
@@ -79,7 +80,7 @@ class Blosc(Packed):
     stored: Extent
 
     def blocks(self) -> Iterator[bytes]:
-        with parsing(self.name):
+        with parsing(self.name, KIND):
             stream = _Stream(self.stored)
             header = part_of(self.stored, 0, _BLOSC_HEADER.size)
             settings, size, block, end = _BLOSC_HEADER.unpack(stream.read(header.size))

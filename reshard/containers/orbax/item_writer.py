@@ -9,7 +9,8 @@ from reshard.containers.orbax import aggregated, shardings, zarr
 from reshard.containers.orbax.chunking import ChunkStore, chunk_rows
 from reshard.containers.orbax.items import ARRAY_METADATA, Item, array_name, sharding_key
 from reshard.containers.orbax.steps import TREE_METADATA
-from reshard.containers.orbax.stored import Json, TreePath, parsing, read_json, to_json
+from reshard.containers.orbax.stored import KIND, Json, TreePath, read_json, to_json
+from reshard.containers.parsing import parsing
 from reshard.errors import RefusedError
 from reshard.model.output import Copy, NewTensor, OutputFile, Rows
 from reshard.model.target import Matrix
@@ -77,7 +78,7 @@ class ItemEdit:
         """Puts those kept arrays of `parent` whose mesh has just this axis on other devices."""
         for path in self.item.arrays.keys() - self._removed:
             old = self.item.sharding(path)
-            with parsing(self.item.label(shardings.FILE)):
+            with parsing(self.item.label(shardings.FILE), KIND):
                 on_mesh = path[:-1] == parent and shardings.count_mesh(old, axis)
             if on_mesh:
                 self._shardings[sharding_key(path)] = shardings.over_devices(devices, old)
@@ -139,7 +140,7 @@ class ItemEdit:
 
     def _array_metadata(self, file: str) -> bytes:
         stored, gone = read_json(file), set(map(array_name, self._removed))
-        with parsing(file):
+        with parsing(file, KIND):
             entries = stored["array_metadatas"]
             entries = [e for e in entries if e["array_metadata"]["param_name"] not in gone]
         for path, array in self._arrays.items():

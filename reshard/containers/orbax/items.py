@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from reshard.containers.orbax import aggregated, ocdbt, zarr
 from reshard.containers.orbax.shardings import FILE as SHARDING
 from reshard.containers.orbax.steps import TREE_METADATA
-from reshard.containers.orbax.stored import Json, TreePath, damaged, parsing, raw_bytes, read_json
+from reshard.containers.orbax.stored import KIND, Json, TreePath, damaged, raw_bytes, read_json
 from reshard.containers.orbax.zarr import ArrayReader, StoredArray
+from reshard.containers.parsing import parsing
 from reshard.errors import listing
 from reshard.model.tensor import Extent
 from reshard.storage.base import FileInfo
@@ -75,7 +76,7 @@ def read_item(step: str, name: str, files: Mapping[str, FileInfo]) -> Item:
     checksums = read_json(f"{folder}/{CHECKSUMS}") if CHECKSUMS in files else {}
     uses_ocdbt = settings.setdefault("use_ocdbt", ocdbt.MANIFEST in files)
     zarr3 = bool(settings.get("use_zarr3"))
-    with parsing(f"{folder}/{TREE_METADATA}"):
+    with parsing(f"{folder}/{TREE_METADATA}", KIND):
         elsewhere = {
             path: leaf["value_metadata"] for path, leaf in leaves.items() if path not in inline
         }
@@ -126,7 +127,7 @@ def _read_structure(
     if structure and TREE_METADATA not in files:
         return {}, {path: _leaf_of(value) for path, value in structure.items()}, structure
     settings = read_json(f"{folder}/{TREE_METADATA}")
-    with parsing(f"{folder}/{TREE_METADATA}"):
+    with parsing(f"{folder}/{TREE_METADATA}", KIND):
         leaves = _leaves(settings.pop("tree_metadata"))
     return settings, leaves, {path: value for path, value in structure.items() if path in leaves}
 

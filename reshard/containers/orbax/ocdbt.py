@@ -16,7 +16,8 @@ from fastcrc import crc32
 
 from reshard import limits, storage
 from reshard.containers.bundle.encoding import varint
-from reshard.containers.orbax.stored import damaged, in_memory, parsing, read_all
+from reshard.containers.orbax.stored import KIND, damaged, in_memory, read_all
+from reshard.containers.parsing import parsing
 from reshard.errors import DamagedError, import_extra
 from reshard.model.tensor import Extent
 from reshard.storage.base import FileInfo, truncated
@@ -58,7 +59,7 @@ def read_index(folder: str, files: Mapping[str, FileInfo]) -> dict[str, Extent]:
         return Extent(path, int(offset), int(size)), inherited + base
 
     manifest, values, seen = f"{folder}/{MANIFEST}", {}, set()
-    with parsing(manifest):
+    with parsing(manifest, KIND):
         root = decode(storage.read_file(manifest), manifest, False)["versions"][-1]["root"]
         level = [(*locate(root["location"], ""), b"")] if "location" in root else []
         while level:

@@ -11,7 +11,8 @@ from reshard import limits, storage
 from reshard.containers.orbax import aggregated, ocdbt, steps
 from reshard.containers.orbax.items import Item, read_item
 from reshard.containers.orbax.steps import PROTO_FILE, SPEC_ITEM, STEP_METADATA
-from reshard.containers.orbax.stored import Json, TreePath, damaged, parsing, raw_bytes, read_json
+from reshard.containers.orbax.stored import KIND, Json, TreePath, damaged, raw_bytes, read_json
+from reshard.containers.parsing import parsing
 from reshard.model.tensor import Extent, Tensor
 from reshard.storage.base import FileInfo
 
@@ -69,7 +70,7 @@ def read_step(path: str) -> Step:
         folder, _, rest = file.partition("/")
         if rest:
             by_folder.setdefault(folder, {})[rest] = info
-    with parsing(f"{path}/{STEP_METADATA}"):
+    with parsing(f"{path}/{STEP_METADATA}", KIND):
         stored = metadata.get("item_handlers") or {}
         handlers = {"": stored} if isinstance(stored, str) else dict(stored)
         trees = {name for name, handler in handlers.items() if handler.endswith(_TREE_HANDLERS)}

@@ -9,7 +9,8 @@ import json
 import math
 from collections.abc import Sequence
 
-from reshard.containers.orbax.stored import Json, parsing
+from reshard.containers.orbax.stored import KIND, Json
+from reshard.containers.parsing import parsing
 
 FILE = "_sharding"
 
@@ -27,7 +28,7 @@ def count_mesh(sharding: str | None, axis: str) -> int | None:
 
 def device_shape(shape: Sequence[int], sharding: str) -> list[int] | None:
     """Returns one device's share of an array, or None if the shape does not divide evenly."""
-    with parsing(FILE):
+    with parsing(FILE, KIND):
         parts = [count or 1 for count in _count_parts(json.loads(sharding))]
     parts += [1] * (len(shape) - len(parts))
     if len(parts) > len(shape) or any(size % n for size, n in zip(shape, parts, strict=True)):
@@ -37,7 +38,7 @@ def device_shape(shape: Sequence[int], sharding: str) -> list[int] | None:
 
 def over_devices(devices: int, old: str | None) -> str:
     """Returns a sharding like `old` on that many devices. With no `old`, it spreads the rows."""
-    with parsing(FILE):
+    with parsing(FILE, KIND):
         stored = json.loads(old or "{}")
         has_one_axis = len(stored.get("axis_names", ())) == 1
         if old and devices == (stored["shape"][0] if has_one_axis else count_devices(old)):

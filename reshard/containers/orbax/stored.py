@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from reshard import limits, storage
+from reshard.containers.parsing import parsing
 from reshard.errors import DamagedError
 from reshard.model.tensor import Blob, Chunk, Extent, Memory, Tensor
 
@@ -19,19 +19,8 @@ TreePath = tuple[str, ...]
 Path = TreePath
 Leaves = dict[str, dict[str, TreePath]]
 """Paths in groups, such as by stack and then by slot."""
+KIND = "as Orbax writes it"
 SEQUENCE_KEY, MAPPING_KEY = 1, 2
-
-
-@contextlib.contextmanager
-def parsing(what: str) -> Iterator[None]:
-    """Reports `what` as damaged if code that trusts its structure fails."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise damaged(what, cause) from error
-    except RecursionError as error:
-        raise damaged(what, "it is nested too deeply") from error
 
 
 def damaged(what: str, cause: str) -> DamagedError:
@@ -40,7 +29,7 @@ def damaged(what: str, cause: str) -> DamagedError:
 
 
 def read_json(path: str) -> Json:
-    with parsing(path):
+    with parsing(path, KIND):
         return {**json.loads(storage.read_file(path))}
 
 

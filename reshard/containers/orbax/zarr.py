@@ -15,7 +15,8 @@ from fastcrc import crc32
 
 from reshard import limits
 from reshard.containers.orbax import codecs
-from reshard.containers.orbax.stored import Json, damaged, parsing, part_of, read_all, to_json
+from reshard.containers.orbax.stored import KIND, Json, damaged, part_of, read_all, to_json
+from reshard.containers.parsing import parsing
 from reshard.errors import RefusedError
 from reshard.model.tensor import Checksum, Chunk, Extent, Tensor, numpy_dtype
 from reshard.units import ceil_div
@@ -177,7 +178,7 @@ class ArrayReader:
         arrays = {}
         for (name, key), description in zip(keys.items(), descriptions, strict=True):
             what = f"Array {name!r} in {self.folder}"
-            with parsing(what):
+            with parsing(what, KIND):
                 array = decode(description, self.zarr3, what)
                 starts = {f"{name}/{array.chunk_key(index)}": index for index in _grid(array, what)}
                 chunks = list(self._chunks(array, starts, labels[name]))

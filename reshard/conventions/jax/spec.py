@@ -11,7 +11,8 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from reshard import limits
-from reshard.containers.orbax.stored import damaged, parsing
+from reshard.containers.orbax.stored import KIND, damaged
+from reshard.containers.parsing import parsing
 from reshard.layout.table import TableLayout, find_fault
 from reshard.layout.topology import Topology
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, FeatureSpec, StackSpec, TableSpec
@@ -35,7 +36,7 @@ class SpecFile:
 
 
 def parse_spec(data: bytes, path: str) -> SpecFile:
-    with parsing(path):
+    with parsing(path, KIND):
         text = data.decode("utf-8-sig")
         try:
             return SpecFile(text_format.Parse(text, EmbeddingSpec()))
@@ -74,7 +75,7 @@ def count_samples(stack: StackSpec, table: TableSpec) -> int:
 
 def layouts_of(stacks: Sequence[StackSpec], devices: int, path: str) -> list[TableLayout]:
     """Returns the tables' layouts. As in TensorFlow, only the first one states the batch."""
-    with parsing(path):
+    with parsing(path, KIND):
         layouts = [_layout(s, table, devices) for s in stacks for table in s.table_specs]
     if fault := find_fault(layouts):
         raise damaged(path, fault)

@@ -12,7 +12,8 @@ from fastcrc import crc32
 from reshard.containers.orbax import shardings
 from reshard.containers.orbax.reader import Step
 from reshard.containers.orbax.steps import LAYOUTS_NOTE, PROTO_FILE, SPEC_ITEM, STEP_METADATA
-from reshard.containers.orbax.stored import damaged, parsing, read_json
+from reshard.containers.orbax.stored import KIND, damaged, read_json
+from reshard.containers.parsing import parsing
 from reshard.conventions.jax import spec
 from reshard.conventions.keras_rs.config import layer_configs
 from reshard.conventions.keras_rs.orbax_trees import CONFIG_FILE, CONFIG_KEY, RECORD_KEY
@@ -106,7 +107,7 @@ class StepLayouts:
             config = read_json(f"{step.path}/{CONFIG_FILE}").get(CONFIG_KEY)
         origin = f"{step.path}/{CONFIG_FILE}"
         listed = layer_configs(config, origin) if config and isinstance(config, str) else {}
-        with parsing(f"{step.path}/{STEP_METADATA}"):
+        with parsing(f"{step.path}/{STEP_METADATA}", KIND):
             if text := layers and (step.metadata.get("custom_metadata") or {}).get(RECORD_KEY):
                 record = text.encode()
         recorded = decode_note(record, f"{RECORD_KEY} in {step.path}/{STEP_METADATA}")
@@ -137,7 +138,7 @@ class StepLayouts:
         return False
 
     def _describe(self, name: str, home: Home) -> Description | None:
-        with parsing(f"{self._step.path}/{home.item.label(shardings.FILE)}"):
+        with parsing(f"{self._step.path}/{home.item.label(shardings.FILE)}", KIND):
             stacks = StoredStacks(embedding=name, shapes=home.shapes, devices=home.devices)
         readings = [] if home.keras else self._readings_of_specs(home, stacks.devices)
         if noted := self._note.get(name):

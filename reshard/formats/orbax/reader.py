@@ -9,7 +9,8 @@ from functools import cached_property
 from reshard.containers.orbax import steps
 from reshard.containers.orbax.items import Item
 from reshard.containers.orbax.reader import Step, read_step
-from reshard.containers.orbax.stored import parsing
+from reshard.containers.orbax.stored import KIND
+from reshard.containers.parsing import parsing
 from reshard.conventions.jax import optimizer_state, spec, trees
 from reshard.conventions.jax.source_job import SourceJob
 from reshard.conventions.keras_rs import orbax_trees as keras_trees
@@ -108,7 +109,7 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
     for name, tensor in _requested_tables(options, others, homes, descriptions, loose).items():
         tables.append(Table.from_tensor(name, tensor))
         others.pop(tensor.key, None)
-    with parsing(f"{step.path}/{steps.HISTORY_NOTE}"):
+    with parsing(f"{step.path}/{steps.HISTORY_NOTE}", KIND):
         history = (step.read(steps.HISTORY_NOTE) or b"").decode() or None
     return StepCheckpoint(
         format="orbax",
