@@ -35,6 +35,8 @@ class Table:
     """Optimizer state with no counterpart among slots, by a phrase that describes it."""
     external_slots: frozenset[str] = frozenset()
     """The slots that an optimizer keeps outside the table's own object. They stay its own."""
+    optional_slots: frozenset[str] = frozenset()
+    """Those of them that may stay behind, as `Slot.may_stay_behind` describes."""
     followers: Sequence[Follower] = ()
     """The other tensors that go by its ids."""
     settings: Mapping[str, Tensor] = field(default_factory=dict)

@@ -58,6 +58,8 @@ class Slot:
     name: str
     initial: float | None = None
     """The value that the optimizer starts it at, if the file states that."""
+    may_stay_behind: bool = False
+    """Whether an export of the plain table leaves it, unless the target has this slot too."""
 
 
 class Evidence(enum.Enum):

@@ -53,6 +53,22 @@ def leave_behind(table: EditedTable, edits: Edits, remarks: Remarks) -> EditedTa
     return table
 
 
+def leave_optional_slots(table: EditedTable, theirs: Table | None, remarks: Remarks) -> EditedTable:
+    """Exports a plain table without the optional slots that its counterpart `theirs` lacks."""
+    optional = (
+        table.source.optional_slots - set(theirs.slots if theirs else ()) if table.source else ()
+    )
+    lost = {
+        slot: old.key
+        for slot, c in table.contents.items()
+        if slot in optional and (old := c.source)
+    }
+    if not lost:
+        return table
+    remarks.add(state.STATE_STAYS(table=table.name, tensors=lost.values()))
+    return replace(table, contents={s: c for s, c in table.contents.items() if s not in lost})
+
+
 def carry_into_job(
     table: EditedTable, job_table: JobTable, loads: Container[str], edits: Edits
 ) -> EditedTable:

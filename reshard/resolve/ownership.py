@@ -96,8 +96,10 @@ class _Owners:
                 table = replace(table, followers=[*table.followers, part])
                 continue
             initial = {} if part.initial is None else {part.name: part.initial}
+            optional = {part.name} if part.may_stay_behind else set()
             table = replace(
                 table,
+                optional_slots=table.optional_slots | optional,
                 tensors={**table.tensors, part.name: part.tensor},
                 external_slots=table.external_slots | {part.name},
                 initial_values={**table.initial_values, **initial},

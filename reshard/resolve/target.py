@@ -99,9 +99,11 @@ def resolve(
     edited = apply_edits(source, selected, edits, remarks)
     for name in request.table_keys:
         Names(edited).find(name, "--key")
-    known = _layouts_in(result or host, edited)
+    known = _counterparts(result or host, edited)
     sharded = (
-        any(at.topology for at in known.values()) if result or host else placement.is_sharded(where)
+        any(t.layout.topology for t in known.values())
+        if result or host
+        else placement.is_sharded(where)
     )
     base = host or (source if source.format == format.container else None)
     peers = selected
@@ -111,9 +113,11 @@ def resolve(
             remarks.add(kinds.NOT_IN_OPTIMIZER(tables=added))
     tables = []
     for index, table in enumerate(edited):
-        is_sharded = bool(known[index].topology) if index in known else sharded
+        is_sharded = bool(known[index].layout.topology) if index in known else sharded
         rules = _rules(source, format, is_sharded, edits)
         tables.append(_filled(table, peers, edits, rules, remarks))
+        if not (base is source or is_sharded or edits.optimizer):
+            tables[-1] = followers.leave_optional_slots(tables[-1], known.get(index), remarks)
 
     if host:
         rules = _rules(source, format, sharded, edits)
@@ -221,17 +225,16 @@ def _rehomed(
     return [table for key, group in by_key.items() for table in format.rehome(group, source, key)]
 
 
-def _layouts_in(
-    checkpoint: Checkpoint | None, tables: Sequence[EditedTable]
-) -> dict[int, TableLayout]:
-    """Returns the layout that each table has in the checkpoint, by the table's position."""
+def _counterparts(checkpoint: Checkpoint | None, tables: Sequence[EditedTable]) -> dict[int, Table]:
+    """Returns the checkpoint's table for each of ours that it has, by the position of ours."""
     theirs = checkpoint.tables if checkpoint else ()
-    return {ours: theirs[index].layout for ours, index in pair_up(tables, theirs).items()}
+    return {ours: theirs[index] for ours, index in pair_up(tables, theirs).items()}
 
 
 def _as_in(result: Checkpoint | None, placed: list[Placed]) -> list[Placed]:
     """Gives the tables the layouts that they turn out to have, where there is a result."""
-    layouts = _layouts_in(result, [table for table, _ in placed])
+    known = _counterparts(result, [table for table, _ in placed])
+    layouts = {index: table.layout for index, table in known.items()}
     return [(table, layouts.get(index, layout)) for index, (table, layout) in enumerate(placed)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from reshard.containers.orbax.items import Item
 from reshard.containers.orbax.reader import Step
@@ -36,7 +37,12 @@ def find_claims(step: Step, tables: Sequence[Table], others: Collection[str]) ->
         own = {mirror: arrays[mirror.path] for mirror in mirrors.get((item.name, *path), ())}
         claims += optimizer_state.claims(weights, own, stacked)
         claims += _keras_claims(weights, item, keras_state[item].get(path, {}), stacked)
-    return [claim for claim in claims if claim.part.tensor.key in others]
+    # The state lies apart from the weights, so exporting only a table needs no flag.
+    return [
+        replace(claim, part=replace(claim.part, may_stay_behind=True))
+        for claim in claims
+        if claim.part.tensor.key in others
+    ]
 
 
 def _keras_claims(weights: Tensor, item: Item, leaves: Leaves, stacked: bool) -> Iterator[Claim]:

@@ -17,6 +17,7 @@ from reshard.errors import RefusedError
 from tests.peers.jax.checks import assert_trees_equal, restore
 from tests.peers.jax.job import TABLES, Job, distinct, stacks_of
 from tests.peers.jax.keras_job import keras, load, save
+from tests.support.values import read_values
 
 ROWS, WIDTH = 20, 8
 NEW_IDS = np.array([*range(ROWS - 1, -1, -1), -1, -1, -1, -1])
@@ -106,6 +107,26 @@ def test_adafactor_keeps_the_factor_of_the_columns(tmp_path, width):
     reshard.convert(saved(tmp_path, state), tmp_path / "out", **edit)
     moved = restore(tmp_path / "out/0", state)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), moved, expected)
+
+
+@pytest.mark.parametrize("name", ["adam", "momentum"])
+def test_a_plain_export_leaves_the_state_with_a_warning(tmp_path, name):
+    source, table = saved(tmp_path, state := start(OPTIMIZERS[name])), {"table": TABLE["table"]}
+    ocp.PyTreeCheckpointer().save(tmp_path / "host", start(optax.sgd(0.1)))
+    for out, options in (("words.npy", {}), ("out", {"into": tmp_path / "host"})):
+        report = reshard.convert(source, tmp_path / out, verify=True, **table, **options)
+        assert report.verification.ok
+        assert "state-left-behind" in [remark.code for remark in report.remarks]
+    np.testing.assert_array_equal(np.load(tmp_path / "words.npy"), words(state))
+
+
+def test_adam_comes_along_to_sparsecore(tmp_path):
+    state = train(start(OPTIMIZERS["adam"]), OPTIMIZERS["adam"], np.arange(12))
+    options = {"table": TABLE["table"], "format": "tf", "to": "v6e-4"}
+    reshard.convert(saved(tmp_path, state), tmp_path / "out/ckpt", **options)
+    found, adam = read_values(tmp_path / "out/ckpt")["words"], state["opt_state"][0]
+    np.testing.assert_array_equal(found["momenta"], adam.mu["words"]["embedding"])
+    np.testing.assert_array_equal(found["velocities"], adam.nu["words"]["embedding"])
 
 
 def test_the_state_of_an_nnx_optimizer(tmp_path):
