@@ -16,7 +16,6 @@ from reshard.model.tensor import Blob, Chunk, Extent, Memory, Tensor
 Json = dict[str, Any]
 TreePath = tuple[str, ...]
 """The keys that lead to a leaf of a tree."""
-Path = TreePath
 Leaves = dict[str, dict[str, TreePath]]
 """Paths in groups, such as by stack and then by slot."""
 KIND = "as Orbax writes it"

@@ -1,6 +1,5 @@
 """Conversions and their options. tests/peers/jax has the real library load the results."""
 
-import dataclasses
 import multiprocessing
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ import pytest
 import reshard
 from reshard import formats
 from reshard.errors import RefusedError
-from reshard.formats.orbax import writer
+from reshard.model.history import History
 from tests.formats.orbax.fixtures import FIXTURE, STEP, VALUES, layouts_file, open_array
 from tests.support.files import contents
 from tests.support.samples import sample
@@ -175,21 +174,13 @@ def test_an_unknown_array_in_a_stack_is_not_left_in_its_old_order(tmp_path):
         reshard.open(source, source_layouts=layouts_file(tmp_path))
 
 
-def test_the_history_note_is_replaced_and_is_no_tensor(tmp_path, monkeypatch):
-    source, write = STEP, writer.write
-    for number, history in enumerate(["première", "second", None]):
-
-        def with_history(request, history=history):
-            return write(dataclasses.replace(request, history=history))
-
-        monkeypatch.setattr(writer, "write", with_history)
-        for overwrite in (False, True):
-            report = reshard.convert(
-                source, tmp_path / str(number), to="v6e-4", overwrite=overwrite
-            )
-        source = report.destination
-        assert formats.read(source).history == history
-        assert formats.read(source).others.keys() == formats.read(str(STEP)).others.keys()
+def test_the_history_note_is_replaced_and_is_no_tensor(tmp_path):
+    first = reshard.convert(STEP, tmp_path / "première", to="v6e-4").destination
+    for overwrite in (False, True):
+        second = reshard.convert(first, tmp_path / "b", to="v6e-8", overwrite=overwrite).destination
+    result = formats.read(second)
+    assert History.of(result).origins[-1].source == first
+    assert result.others.keys() == formats.read(str(STEP)).others.keys()
 
 
 def test_messages_about_the_host_name_its_flag(tmp_path):
