@@ -10,7 +10,7 @@ from tests.peers.keras.job import TABLES, Job  # isort: skip
 import keras
 
 import reshard
-from reshard.adapter.keras_rs import restore_model
+from reshard.adapter.keras_rs import RecordLayouts, restore_model
 from tests.support import cpu_sparsecore
 from tests.support.training import (
     STEPS_AFTER,
@@ -36,6 +36,9 @@ class Ranker(keras.Model):
         super().__init__(name="ranker")
         self.embedding, self.head = job.layer(), keras.layers.Dense(1, name="head")
         self.embedding.build(dict.fromkeys(job.tables, (job.batch, 2)))
+
+    def get_config(self):
+        return {"name": self.name}
 
     def call(self, inputs):
         activations = keras.ops.concatenate(keras.tree.flatten(self.embedding(inputs)), axis=1)
@@ -109,6 +112,23 @@ def test_after_a_restore(unmoved):
     run = Run(unmoved.job.but(devices=2, cores=4, stacking=[["zip", "user"]]))
     restore_model(run.model, unmoved.path, source_layouts=unmoved.layouts)
     assert_same_losses(run.train(STEPS_AFTER), unmoved.later_losses)
+
+
+@pytest.mark.parametrize("name", ["m.weights.h5", "orbax"])
+def test_after_a_fit_that_recorded_its_layouts(tmp_path, name):
+    first = Run(job := Job(optimizer=OPTIMIZERS["adagrad"](0.1), batch=96))
+    path, model = str(tmp_path / name), first.model
+    if name == "orbax":
+        saver = keras.callbacks.OrbaxCheckpoint(path)
+    else:
+        saver = keras.callbacks.ModelCheckpoint(path, save_weights_only=True)
+    with job.machine():
+        steps = batches(TABLES, job.batch, 0, STEPS_BEFORE)
+        data = ((model.embedding.preprocess(ids), labels) for ids, labels in steps)
+        model.fit(data, callbacks=[saver, RecordLayouts(saver)], verbose=0)
+    second = Run(job.but(devices=8, cores=2))
+    restore_model(second.model, path)
+    assert_same_losses(second.train(STEPS_AFTER), first.train(STEPS_AFTER))
 
 
 def test_a_vocabulary_refresh_offline_and_while_restoring(unmoved, tmp_path):
