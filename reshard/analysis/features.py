@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from reshard import remarks
 from reshard.analysis.samples import Column
 from reshard.errors import RefusedError, listing, suggestion
 from reshard.layout.table import TableLayout
 from reshard.layout.topology import Topology
-from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.checkpoint import Table
 from reshard.model.names import Names
-from reshard.model.target import EditedTable
+from reshard.model.target import EditedTable, StackingHints
 from reshard.remarks.analysis import BATCH_IMPLIED, COLUMNS_NOT_COUNTED, LENGTH_ASSUMED
 from reshard.resolve.request import Request
 from reshard.resolve.target import Target
@@ -151,17 +152,20 @@ class Lookups:
     def _places_per_core(self, column: Column, table: EditedTable, batch: int) -> int | None:
         if self._target.format.name != "dcp":
             return None
-        length = _stored_length(self._target.source, table.source)
+        length = self._stored_lengths.get(table.source)
         if length is None and column.sequence_length:
             length = column.sequence_length
             self._target.remarks.add(LENGTH_ASSUMED(table=self.label(table), length=length))
         return length and batch * length // self._topology.cores
 
-
-def _stored_length(source: Checkpoint, table: Table | None) -> int | None:
-    """Returns the `max_seq_len` that a TorchRec checkpoint stores for a table."""
-    lookup = table and hasattr(source, "lookup") and source.lookup(table)
-    return lookup.length if lookup else None
+    @cached_property
+    def _stored_lengths(self) -> dict[Table | None, int | None]:
+        """The `max_seq_len` of each table, which only a TorchRec checkpoint stores."""
+        source = self._target.source
+        if source.format != "dcp":
+            return {}
+        facts = self._target.format.job_facts(source, source.tables, StackingHints())
+        return {table: known.length for table, known in facts.tables.items()}
 
 
 def count_batches(features: Sequence[Feature], cores: int, origin: str) -> int:

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from reshard.analysis.limits import StackFit
     from reshard.api.fitting import Fit, TargetFit
 
-_MOST_STACKS = 8
-"""For all targets together, as is the next."""
+_MOST_STACKS, _MOST_STACKS_SIDE_BY_SIDE = 8, 3
 _MOST_CONFIG_LINES = 36
+"""For all targets together."""
 _PICTURE_COLUMNS = 64
 _LINE_WIDTH = 80
 _FRAMEWORKS = {"orbax": "jax", "keras": "keras", "dcp": "torchrec"}
@@ -74,7 +74,8 @@ def _limits(target: TargetFit, targets: int) -> None:
     say()
     say(f"{target.slice}: limits per partition, observed -> suggested, busiest stacks first")
     headings = "Stack", "Ids", "Unique ids", "Buffer per core", "Imbalance"
-    render.table(headings, [*map(_limits_row, stacks)], max(3, _MOST_STACKS // targets))
+    most = _MOST_STACKS if targets == 1 else _MOST_STACKS_SIDE_BY_SIDE
+    render.table(headings, [*map(_limits_row, stacks)], most)
     for stack in stacks[: 2 if targets == 1 else 1]:
         _picture(stack)
 

@@ -1,6 +1,7 @@
 """What a pipeline relies on: codes, --strict, and errors as JSON."""
 
 import json
+import runpy
 
 import numpy as np
 import pytest
@@ -50,6 +51,13 @@ def test_strict_stops_a_conversion_before_it_writes_and_its_advice_works(cli, tm
     advice = errors.splitlines()[0].partition("accept them with ")[2].split()
     assert "retune-limits" in advice
     assert cli(*words, *advice)[0] == 0
+
+
+def test_the_manual_lists_the_codes_of_the_catalogue():
+    tool = runpy.run_path(str(ROOT / "tools/list_codes.py"))
+    page = tool["PAGE"].read_text(encoding="utf-8")
+    assert "`does-not-fit`" in page
+    assert page == tool["with_current_codes"](page), "Run tools/list_codes.py."
 
 
 def test_a_mistyped_code_is_refused(cli, nan):
