@@ -32,10 +32,11 @@ _STARTS_AT_ZERO = {
     *("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf"),
     *("square_avg", "grad_avg", "acc_delta"),
 }
-_BY_ROW = {*_STARTS_AT_ZERO, *_MOMENTS, "row_var", "exp_avg_sq_row", "prev_iter", "row_counter"}
+_VECTORS = ("exp_avg_sq_row", "exp_avg_sq_col")
+"""The Adafactor of transformers keeps these in place of torch.optim's `row_var` and `col_var`."""
+_BY_ROW = {*_STARTS_AT_ZERO, *_MOMENTS, "row_var", _VECTORS[0], "prev_iter", "row_counter"}
 """State whose first axis goes by the rows, and whose new entries are known."""
-_BY_COLUMN = ("col_var", "exp_avg_sq_col")
-"""The other half of Adafactor's state, in torch.optim and in transformers."""
+_BY_COLUMN = ("col_var", _VECTORS[1])
 _COUNTERS = ("step", "iter")
 _TABLE_WORDS = 3
 _LONGEST_KEY = 1000
@@ -106,8 +107,11 @@ def numbered_state(
     return {key: found[0] for key, found in claims.items() if key in copies and len(found) == 1}
 
 
-def _parameter_shape(state: Iterable[Tensor]) -> tuple[int, ...]:
+def _parameter_shape(state: Sequence[Tensor]) -> tuple[int, ...]:
     """Returns the shape that state spans. Adafactor stores just a column and a row of it."""
+    by_name = {name_of(tensor): tensor.shape for tensor in state}
+    if by_name.keys() >= set(_VECTORS):
+        return by_name[_VECTORS[0]] + by_name[_VECTORS[1]]
     shapes = [tensor.shape for tensor in state if len(tensor.shape) == 2]
     return tuple(map(max, zip(*shapes, strict=True)))
 
@@ -172,13 +176,15 @@ def classify(
 
 def _follower(table: Tensor, state: Tensor, siblings: Collection[str], start: float) -> Follower:
     name = name_of(state)
+    # Earlier releases converted such tables to other formats without a flag.
+    optional = set(siblings) == set(_VECTORS)
     if name in _BY_COLUMN:
-        return Follower(state, Role.STATE, axis=None)
+        return Follower(state, Role.STATE, axis=None, may_stay_behind=optional)
     if name not in _BY_ROW or state.dtype not in FLOAT_DTYPES or not _may_own(table, state):
         return Follower(state, Role.UNKNOWN_STATE)
     row_wise = name in _SUMS and len(siblings) == 1 and state.shape != table.shape
     role = Role.ROWWISE if row_wise else Role.STATE
-    return Follower(state, role, initial=start if name == "sum" else 0.0)
+    return Follower(state, role, initial=start if name == "sum" else 0.0, may_stay_behind=optional)
 
 
 def slot_names(state: Iterable[Tensor]) -> dict[str, str]:

@@ -40,6 +40,7 @@ from reshard.remarks.torch import ALL_RANKS, OTHER_INITIAL_SUM, RANKS_JOINED
 _SINGLES = ("pytorch_model.bin", "adapter_model.bin")
 """The weights of a Hugging Face model and of a PEFT adapter, where they are one file."""
 _SUFFIXES = (".pt", ".pth", ".pth.tar", *_SINGLES)
+_FILE_ENDINGS = (*_SUFFIXES, ".bin", ".ckpt")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -129,8 +130,8 @@ class TorchSave(Format):
         file = NewFile(first.archive if first else None)
         file.change(changes.put, changes.removed, changes.aliases)
         parts = file.parts(changes.notes)
-        one_file = not request.names_folder and bool(
-            posixpath.splitext(path)[1] or storage.stat(path)
+        one_file = not request.names_folder and (
+            path.endswith(_FILE_ENDINGS) or bool(storage.stat(path))
         )
         if companions := model_folder.companions(request, base.folder if base else None, one_file):
             return ModelFolder(path, changes, name, {name: parts}, None, companions, "crc32")

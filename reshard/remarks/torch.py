@@ -124,11 +124,12 @@ TRAINER_STATE_LEFT_OUT = warning(
     "result starts its optimizer afresh, and its learning-rate schedule from the beginning too.",
 )
 TRAINER_STATE_STALE = warning(
-    "trainer-state-stale", "{files} is copied as it is, with the old tables' state."
+    "stale-state", "{files} is copied as it is, with the old tables' state."
 )
 CONFIG_STALE = warning("config-stale", "{file} is copied as it is. Update its {fields}.")
 TOKENIZER_STALE = warning(
-    "tokenizer-stale",
+    "stale-vocabulary",
     "The ids of {tables} change, but the tokenizer's {files} is copied as it is, and still gives "
-    "the old ids. Save the new tokenizer into the result.",
+    "the old ids. Save the new tokenizer into the result, and correct any token ids in its "
+    "configs.",
 )

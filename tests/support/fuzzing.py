@@ -27,7 +27,7 @@ from tests.formats.orbax import fixtures as orbax
 
 DEMO = Path(reshard.__file__).parent / "cli/demo_checkpoint"
 _LAYOUTS_KEY = f"embedding/{graph.LAYOUTS}{graph.VALUE_SUFFIX}"
-_TORCH_FIXTURE = Path(__file__).parents[1] / "formats/pytorch/fixture"
+_TORCH_FIXTURE = Path(__file__).parents[1] / "formats/keyed/fixture"
 _SMALL = 1 << 20
 
 

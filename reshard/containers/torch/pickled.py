@@ -80,7 +80,7 @@ def made_by(value: object, *makers: str) -> Call:
 
 
 def attributes(value: object) -> dict[Any, Any]:
-    """The fields of an object, whether its class keeps them in a dict or in slots."""
+    """Returns the fields of an object, whether its class keeps them in a dict or in slots."""
     state = expect(value, Call).state
     parts = state if isinstance(state, tuple) else (state,)
     return {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}

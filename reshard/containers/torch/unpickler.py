@@ -23,7 +23,7 @@ _MOST_KEY_PARTS = 1000
 
 
 def unpickle(data: bytes) -> Any:
-    """Call it under `parsing`."""
+    """Returns the records that a pickle describes. Call it under `parsing`."""
     machine = _Machine()
     # Damage can look like an old text opcode, whose decoder warns.
     with warnings.catch_warnings():
@@ -103,7 +103,7 @@ class _Machine:
         raise ValueError(f"its pickle has the unexpected instruction {code}")
 
     def _discard(self, value: object) -> None:
-        """A call whose result is thrown away has set the state of its first argument."""
+        """Drops a value. A call whose result is dropped has set its first argument's state."""
         owner = self.stack[-1] if self.stack else None
         if isinstance(value, Call) and isinstance(owner, Call) and value.arguments[:1] == (owner,):
             owner.setter = value
@@ -132,7 +132,7 @@ def _name(module: object, name: object) -> Name:
 
 
 def _require_small(key: tuple[Any, ...]) -> None:
-    """Hashing tuples of tuples can take exponential time, or overflow the C stack."""
+    """Raises for a key whose hashing could take exponential time, or overflow the C stack."""
     pending = [key]
     for _ in range(_MOST_KEY_PARTS):
         pending += [part for part in pending.pop() if isinstance(part, tuple)]

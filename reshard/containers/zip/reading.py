@@ -20,7 +20,7 @@ _BATCH = 512
 
 
 def open_zips(extents: Sequence[Extent], kind: str, advice: str) -> Iterator[Zip]:
-    """Fetches the ends of many at once, which for a small archive hold all that there is to read.
+    """Opens zips in batches, fetching both ends of each, which is all of a small archive.
 
     `kind` says what they should be, and `advice` what to do about a compressed one.
     """
@@ -45,7 +45,7 @@ class _Window(io.RawIOBase):
         self._held: dict[int, bytearray] = {}
 
     def expect(self, start: int, size: int = _END_BYTES) -> tuple[str, int, memoryview]:
-        """The read that puts a range at hand."""
+        """Makes room for a range, and returns the read that fills it."""
         held = self._held[start] = bytearray(min(size, self.extent.size - start))
         return self.extent.file_name, self.extent.offset + start, memoryview(held)
 
@@ -55,7 +55,7 @@ class _Window(io.RawIOBase):
                 return bytes(self._held[first][start - first : start - first + size])
         return None
 
-    def at(self, start: int, size: int) -> bytes:
+    def bytes_at(self, start: int, size: int) -> bytes:
         held = self.holds(start, size)
         if held is None:
             return storage.read_range(self.extent.file_name, self.extent.offset + start, size)
@@ -70,7 +70,7 @@ class _Window(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         left = self.extent.size - self._position
-        data = self.at(self._position, left if size < 0 else min(size, left))
+        data = self.bytes_at(self._position, left if size < 0 else min(size, left))
         self._position += len(data)
         return data
 
@@ -92,19 +92,19 @@ class Zip:
             """By their full names."""
 
     def ignore_checksums(self) -> None:
-        """For a writer that can be told to leave them all zero."""
-        self.members = {name: replace(at, checksum=None) for name, at in self.members.items()}
+        """Drops the members' checksums, for a writer that can be told to leave them all zero."""
+        self.members = {name: replace(m, checksum=None) for name, m in self.members.items()}
 
     def _fetch_headers(self, starts: Sequence[int]) -> None:
         window = self._window
         if not all(0 <= start <= self.extent.size - _LOCAL_HEADER.size for start in starts):
             raise ValueError("its directory points outside it")
-        if absent := [at for at in starts if window.holds(at, _LOCAL_HEADER.size) is None]:
+        if absent := [start for start in starts if window.holds(start, _LOCAL_HEADER.size) is None]:
             with storage.store_for(self.path).reader() as reader:
-                reader.read([window.expect(at, _LOCAL_HEADER.size) for at in set(absent)])
+                reader.read([window.expect(start, _LOCAL_HEADER.size) for start in set(absent)])
 
     def _member(self, entry: zipfile.ZipInfo) -> Extent:
-        header = self._window.at(entry.header_offset, _LOCAL_HEADER.size)
+        header = self._window.bytes_at(entry.header_offset, _LOCAL_HEADER.size)
         magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(header)
         start = entry.header_offset + len(header) + name_bytes + extra_bytes
         if magic != b"PK\x03\x04" or start + entry.compress_size > self.extent.size:
@@ -113,9 +113,9 @@ class Zip:
         return Extent(self.path, self.extent.offset + start, entry.compress_size, checksum, owner)
 
     def read(self, name: str) -> bytes:
-        """A small member. Call it under `parsing`."""
+        """Returns a small member. Call it under `parsing`."""
         member = self.members[name]
-        data = self._window.at(member.offset - self.extent.offset, member.size)
+        data = self._window.bytes_at(member.offset - self.extent.offset, member.size)
         if member.checksum and member.checksum.value != zlib.crc32(data):
             raise ValueError(f"the checksum of its {name} is wrong")
         return data

@@ -42,7 +42,7 @@ class _Member:
     pieces: Sequence[_Piece]
 
     def crc(self, checksums: Mapping[int, int]) -> int:
-        crcs = [checksums[at.part] if at.checksum is None else at.checksum for at in self.pieces]
+        crcs = [checksums[p.part] if p.checksum is None else p.checksum for p in self.pieces]
         if len(crcs) == 1:
             return crcs[0]
         distances = np.array([piece.bytes_after for piece in self.pieces], np.int64)
@@ -73,7 +73,7 @@ class _Member:
 def zip_parts(
     contents: Mapping[str, Sequence[bytes | Rows | Copy]], first_part: int = 0
 ) -> list[Part]:
-    """The parts of one archive, for a file that sums crc32 and has `first_part` parts before."""
+    """Returns an archive's parts, for a file that sums crc32 and has `first_part` before them."""
     parts: list[Part] = []
     members, offset, blank = [], 0, defaultdict[int, int](int)
     for name, data in contents.items():

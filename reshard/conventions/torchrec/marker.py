@@ -43,7 +43,7 @@ class Lookup:
 
     @property
     def samples(self) -> int:
-        """For each example of a batch."""
+        """How many samples each example of a batch gives the table."""
         return len(self.features) * (self.length or 1)
 
 
@@ -57,7 +57,7 @@ class Marker:
 
 
 def parse(stored: object, unknown: list[str]) -> Marker:
-    """Adds the fields that it does not know to `unknown`. Call it under `parsing`."""
+    """Parses a marker, and adds unknown fields to `unknown`. Call it under `parsing`."""
     fields = _known(stored, _MARKER_FIELDS, unknown)
     devices, cores = count(fields["world_size"]), count(fields["num_sc_per_device"])
     if not 0 < devices * cores <= limits.CORES:

@@ -69,7 +69,7 @@ class Collection:
 
 
 def fused_name(stack: str, slot: str) -> tuple[str, str]:
-    """The parameter and its state, in the fused optimizer's state dict."""
+    """Returns the names of the parameter and its state in the fused optimizer's state dict."""
     return f"{stack}.weight", f"{stack}.weight.{SLOT_NAMES[slot][1]}"
 
 
@@ -84,7 +84,7 @@ def fused_entries(tensors: Mapping[str, Tensor]) -> list[FusedEntry]:
 
 
 def find_collections(tensors: Mapping[str, Tensor], marker: Marker | None) -> list[Collection]:
-    """Every collection that shows any sign of SparseCore."""
+    """Returns every collection that shows any sign of SparseCore."""
     candidates, entries = _candidates(tensors), fused_entries(tensors)
     found = [c for c in candidates if c.rates or any(len(s) > 1 for s in c.stacks.values())]
     # A job may leave keys out of its state dict, and then weaker signs must do.
@@ -121,7 +121,7 @@ def _is_padded(collection: Collection, marker: Marker) -> bool:
 
 
 def _owner(entry: FusedEntry, collections: list[Collection]) -> Collection | None:
-    """The collection that has the same values, or else the one that the entry's key names."""
+    """Returns the collection with the same values, or else the one that the entry's key names."""
 
     def likeness(collection: Collection) -> tuple[bool, bool, bool]:
         own = collection.stacks[entry.stack].get(entry.slot)

@@ -20,6 +20,7 @@ from reshard.formats.keyed.writing import Changes, KeyedFolder
 from reshard.model.output import Checksums, WriteRequest
 from reshard.model.tensor import Tensor
 
+_FUSED = re.compile(r"(.+?)\.state\.((?:.*\.)?([^.]+)\.weight)\.(\3\.[^.]+)", re.DOTALL)
 _NESTED = re.compile(r"(model)\.(.+)|(.+?)\.(state)\.(.*weight)\.(.+)", re.DOTALL)
 
 
@@ -90,6 +91,8 @@ class DcpOutput(KeyedFolder):
 
 def _nested_path(key: str, roots: set[str]) -> Path:
     """Returns where `dcp_to_torch_save` puts a key: {"model": ..., "optim": {"state": ...}}."""
+    if match := _FUSED.fullmatch(key):
+        return match[1], "state", match[2], match[4]
     if match := _NESTED.fullmatch(key):
         return tuple(filter(None, match.groups()))
     root, _, rest = key.partition(".")

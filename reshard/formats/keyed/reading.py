@@ -99,7 +99,9 @@ def find_tables(contents: Contents, options: ReadOptions, remarks: Sequence[Rema
     add_named(tables, named)
 
     free = {key: t for key, t in readable.items() if key not in in_record and key not in named_keys}
-    copies = _find_ties(tables, {*named_keys, *usable}, usable, free, contents.config)
+    copies = _find_ties(
+        tables, {*named_keys, *usable}, usable, free, contents.config, flagged_keys(options)
+    )
     spoken_for = {*in_record, *tables, *options.keep, *flagged_keys(options)}
     tables = {
         k: _with_slots_beside(t, tensors, spoken_for) for k, t in tables.items() if k in copies
@@ -242,6 +244,7 @@ def _find_ties(
     recorded: Mapping[str, Recorded],
     free: Mapping[str, Tensor],
     config: Mapping[str, Any] | None,
+    flagged: Collection[str],
 ) -> dict[str, list[str]]:
     """Returns the keys of the copies of each table that is no copy itself.
 
@@ -255,9 +258,11 @@ def _find_ties(
     }
 
     def hinted(other: str, key: str) -> bool:
-        return (other, key) in noted or (
-            key in chosen and huggingface.may_be_tied(other, key, config)
-        )
+        usual = key in chosen and huggingface.may_be_tied(other, key, config)
+        if not (usual or (other, key) in noted):
+            return False
+        # A flag that gives it rows of its own is not overruled by a mere sample.
+        return other not in flagged or ties.same_cells(weights[key], free[other])
 
     weights = {key: table.tensors[PARAMETERS] for key, table in tables.items()}
     leading = {key for _, key in noted}.union(filter(torchrec.TABLE_KEY.fullmatch, chosen))

@@ -5,12 +5,44 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torchsnapshot import Snapshot, StateDict
 
 import reshard
 from reshard.containers.torch import shards
 from tests.peers.torch.torchrec_job import KEY, Job, on_ranks, weights
 from tests.support.values import assert_same, load_npz, read_values
+
+
+def flatten(state):
+    return flatten_state_dict(state)[0]
+
+
+def _dcp_load(state, path):
+    dcp.load(state, checkpoint_id=path, no_dist=True)
+    return state
+
+
+def _snapshot_load(state, path):
+    parts = {name: StateDict(part) for name, part in state.items()}
+    Snapshot(str(path)).restore(parts)
+    return {name: dict(part) for name, part in parts.items()}
+
+
+STORES = {
+    "dcp": (lambda state, path: dcp.save(state, checkpoint_id=path, no_dist=True), _dcp_load),
+    "torch": (torch.save, lambda state, path: torch.load(path)),
+    "torchsnapshot": (
+        lambda state, path: Snapshot.take(str(path), {k: StateDict(v) for k, v in state.items()}),
+        _snapshot_load,
+    ),
+    "safetensors": (
+        lambda state, path: save_file(flatten(state), path),
+        lambda state, path: {key: load_file(path)[key] for key in flatten(state)},
+    ),
+}
 
 
 def save(path, ranks=3, seed=0, **job):
@@ -194,3 +226,42 @@ def test_torch_optim_state_moves_too(tmp_path):
     expected = {"momenta": moments["exp_avg"], "velocities": moments["exp_avg_sq"]}
     expected = {slot: t.detach().numpy() for slot, t in (expected | {"parameters": weight}).items()}
     assert_same(read_values(tmp_path / "in", table="t=model.words.weight"), {"t": expected})
+
+
+def test_ranks_that_differ_only_far_into_a_tensor_are_not_copies(tmp_path):
+    def work():
+        torch.serialization.set_crc32_options(False)
+        for name, last in {"same": 0, "differs": torch.distributed.get_rank()}.items():
+            table = torch.ones(40_000, 8)
+            table[-1, -1] = last
+            state = {"embedding_bags.t.weight": table}
+            dcp.save(state, checkpoint_id=tmp_path / name, use_collectives=False)
+
+    on_ranks(2, work)
+    assert read_values(tmp_path / "same")["t"]["parameters"].shape == (40_000, 8)
+    with pytest.raises(reshard.RefusedError, match="whose rows are which"):
+        read_values(tmp_path / "differs")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("format", STORES)
+def test_fused_state_that_is_no_slot_takes_its_tables_new_name(tmp_path, format):
+    """FBGEMM has no partial row-wise Adam for CPUs, so these are only its keys and shapes."""
+
+    def state(name, make, rows):
+        key = f"ebc.embedding_bags.{name}.weight"
+        moments = {f"{name}.momentum1": make(rows, 4), f"{name}.exp_avg_sq": make(rows)}
+        return {"model": {key: make(rows, 4)}, "optim": {"state": {key: moments}}}
+
+    old, new = state("user", torch.rand, 9), state("buyer", torch.ones, 12)
+    source, out, (save, load) = tmp_path / "in", tmp_path / "out", STORES[format]
+    save(old, source)
+    flags = {"rename": "user=buyer", "resize": "user=12"}
+    report = reshard.convert(source, out, verify=True, **flags)
+    assert report.verification.ok
+    assert reshard.verify(source, report.destination, **flags).ok
+    before, after = (flatten(each) for each in (old, load(new, report.destination)))
+    assert list(after) == [key.replace("user", "buyer") for key in before]
+    for (key, grown), cells in zip(after.items(), before.values(), strict=True):
+        assert torch.equal(grown[:9], cells)
+        assert key.endswith("weight") or not grown[9:].any()

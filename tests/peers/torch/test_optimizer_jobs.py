@@ -5,6 +5,8 @@ import random
 import numpy as np
 import pytest
 import torch
+import transformers.optimization
+from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 import reshard
 from tests.support.values import read_values
@@ -15,6 +17,12 @@ OPTIMIZERS = {
     "amsgrad": lambda parameters: torch.optim.AdamW(parameters, lr=0.1, amsgrad=True),
     "sparse_adam": lambda parameters: torch.optim.SparseAdam(parameters, lr=0.1),
     "momentum": lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9),
+}
+FACTORED = {
+    "adafactor": lambda parameters: torch.optim.Adafactor(parameters, lr=0.1),
+    "transformers": transformers.optimization.Adafactor,
+    "with_momentum": lambda parameters: transformers.optimization.Adafactor(parameters, beta1=0.9),
+    "rowwise": lambda parameters: RowWiseAdagrad(parameters, initial_accumulator_value=0.25),
 }
 
 
@@ -190,14 +198,9 @@ def test_dropped_state_is_said_to_need_a_new_optimizer(tmp_path):
     Job({"user": (20, 4)}, "adam").model.load_state_dict(torch.load(tmp_path / "out.pt")["model"])
 
 
-@pytest.mark.parametrize(
-    ("make", "sparse"),
-    [(torch.optim.Adafactor, False), (lambda p: torch.optim.SGD(p, momentum=0.9), True)],
-    ids=["factored", "sparse"],
-)
-def test_state_that_cannot_follow_its_rows_needs_consent(tmp_path, make, sparse):
-    table = torch.nn.Embedding(9, 4, sparse=sparse)
-    optimizer = make(table.parameters())
+def test_state_that_cannot_follow_its_rows_needs_consent(tmp_path):
+    table = torch.nn.Embedding(9, 4, sparse=True)
+    optimizer = torch.optim.SGD(table.parameters(), momentum=0.9)
     table(torch.arange(5)).sum().backward()
     optimizer.step()
     torch.save({"model": table.state_dict(), "optim": optimizer.state_dict()}, tmp_path / "in.pt")
@@ -206,6 +209,59 @@ def test_state_that_cannot_follow_its_rows_needs_consent(tmp_path, make, sparse)
         reshard.convert(tmp_path / "in.pt", tmp_path / "out.pt", **flags)
     reshard.convert(tmp_path / "in.pt", tmp_path / "out.pt", drop_slots=True, **flags)
     assert torch.equal(torch.load(tmp_path / "out.pt")["model"]["weight"], table.weight.flip(0))
+
+
+@pytest.mark.parametrize("optimizer", FACTORED)
+def test_state_with_a_value_for_each_row_follows_its_rows(tmp_path, monkeypatch, optimizer):
+    monkeypatch.setitem(OPTIMIZERS, optimizer, FACTORED[optimizer])
+    shapes, choose = {"user": (20, 4), "item": (30, 4)}, random.Random(1)
+    stayed = trained(shapes, optimizer, order=["item", "user"])
+    maps = {name: choose.sample(range(rows), rows) for name, (rows, _) in shapes.items()}
+    flags = {"table": table_flags(shapes), "row_map": maps, "verify": True}
+    report = reshard.convert(stayed.save(tmp_path / "in.pt"), tmp_path / "mapped.pt", **flags)
+    assert (report.verification.ok, report.warnings) == (True, [])
+    # The result's record finds the tables and their state again.
+    assert reshard.convert(
+        tmp_path / "mapped.pt", tmp_path / "out.pt", resize="user=30", verify=True
+    ).verification.ok
+    grown = Job(shapes | {"user": (30, 4)}, optimizer, order=["item", "user"])
+    for name, cells in grown.load(tmp_path / "out.pt").values("user").items():
+        if name != "weight" and np.shape(cells)[:1] == (30,):
+            assert (cells[20:] == (0.25 if name == "sum" else 0)).all()
+    assert grown.train([{"user": [29], "item": [0]}]).model["user"].weight.isfinite().all()
+
+    moved = Job(shapes, optimizer, order=["item", "user"]).load(tmp_path / "mapped.pt")
+    old_ids = batches(choose, maps)
+    stayed.train(old_ids)
+    moved.train([{t: [maps[t].index(i) for i in ids[t]] for t in ids} for ids in old_ids])
+    for name, row_map in maps.items():
+        torch.testing.assert_close(moved.model[name].weight, stayed.model[name].weight[row_map])
+
+
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_fresh_slots_stay_out_of_the_models_state_dict(tmp_path, has_optimizer):
+    model = torch.nn.ModuleDict({"words": torch.nn.Embedding(20, 4)})
+    optimizer = torch.optim.Adafactor(model.parameters())
+    model["words"](torch.arange(5)).sum().backward()
+    optimizer.step()
+    rest = {"optimizer": optimizer.state_dict()} if has_optimizer else {}
+    torch.save({"model": model.state_dict(), **rest}, tmp_path / "in.pt")
+    flags = {"table": "w=model.words.weight", "optimizer": "adam", "verify": True}
+    assert reshard.convert(tmp_path / "in.pt", tmp_path / "out.pt", **flags).verification.ok
+    model.load_state_dict(torch.load(tmp_path / "out.pt")["model"])
+    assert set(read_values(tmp_path / "out.pt")["w"]) == {"parameters", "momenta", "velocities"}
+
+
+def test_a_bare_state_dict_has_no_room_for_fresh_slots(tmp_path):
+    torch.save((table := torch.nn.Embedding(20, 4)).state_dict(), source := tmp_path / "in.pt")
+    flags = {"table": "w=weight", "optimizer": "adam"}
+    with pytest.raises(reshard.RefusedError, match="another --format") as refusal:
+        reshard.convert(source, tmp_path / "out.pt", **flags)
+    assert refusal.value.code == "no-place-for-slots"
+    reshard.convert(source, tmp_path / "out", format="dcp", **flags)
+    np.testing.assert_array_equal(
+        read_values(tmp_path / "out")["w"]["parameters"], table.weight.detach()
+    )
 
 
 def test_a_job_that_was_saved_whole(tmp_path):
@@ -260,8 +316,6 @@ def test_the_state_of_a_bare_layer_is_not_a_tables(tmp_path):
 
 
 def test_numbered_row_wise_state_is_not_left_behind_unsaid(tmp_path):
-    from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
-
     def save(*shapes):
         model = torch.nn.ModuleList(torch.nn.Embedding(*shape) for shape in shapes)
         optimizer = RowWiseAdagrad(model.parameters())
@@ -271,7 +325,7 @@ def test_numbered_row_wise_state_is_not_left_behind_unsaid(tmp_path):
     flags = {"table": "t=model.0.weight", "row_map": {"t": list(range(9))[::-1]}}
     save((9, 4), (7, 4))
     with pytest.raises(reshard.RefusedError, match="row-wise Adagrad"):
-        reshard.convert(source, tmp_path / "out.pt", **flags)
+        reshard.convert(source, tmp_path / "out.safetensors", **flags)
     save((9, 4), (9, 8))
     (warning,) = reshard.convert(source, tmp_path / "out.pt", **flags).warnings
     assert "'optim.state.0.sum', 'optim.state.1.sum'" in warning

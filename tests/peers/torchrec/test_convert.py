@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import torchrec
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torchrec.experimental.torch_tpu import SparseCoreLoadPlanner, SparseCoreSavePlanner
 
@@ -306,3 +307,34 @@ def test_saved_param_groups_are_said_to_name_the_old_stacks(tmp_path):
     dcp.load(state := new.state(), checkpoint_id=tmp_path / "out")
     optimizer.load_state_dict(state["optim"])
     assert_same(new.values(), values)
+
+
+def test_verify_compares_the_learning_rates(saved, tmp_path):
+    save(tmp_path / "same", 3, cores=4)
+    assert reshard.verify(saved[0], tmp_path / "same").ok
+    save(tmp_path / "faster", 3, cores=4, rate=0.5)
+    report = reshard.verify(saved[0], tmp_path / "faster")
+    assert not report.ok
+    assert all("learning_rates" in difference.tensor for difference in report.differences)
+
+
+@pytest.mark.parametrize("to", ["unsharded", "v6e-1"])
+def test_bags_and_sequences_are_exported_together(saved, tmp_path, to):
+    keys = [KEY, "wide=model.ec.embeddings.{table}.weight"]
+    convert(saved[0], plain := tmp_path / "plain", format="npy")
+    convert(plain, tmp_path / "out", format="dcp", to=to, key=keys)
+    bags = {name: shape for name, shape in SHAPES.items() if name != "wide"}
+    model = torch.nn.Module()
+    if to == "unsharded":
+        configs = [torchrec.EmbeddingBagConfig(*shape, name) for name, shape in bags.items()]
+        model.ebc = torchrec.EmbeddingBagCollection(configs)
+        model.ec = torchrec.EmbeddingCollection([torchrec.EmbeddingConfig(*SHAPES["wide"], "wide")])
+    else:
+        jobs = TpuJob(dict(sorted(bags.items()))), TpuJob({"wide": SHAPES["wide"]}, sequence=3)
+        model.ebc, model.ec = (job.collection for job in jobs)
+    dcp.load({"model": model.state_dict()}, checkpoint_id=tmp_path / "out", no_dist=True)
+    if to == "unsharded":
+        found = {k.split(".")[2]: {"parameters": t.numpy()} for k, t in model.state_dict().items()}
+        assert_same(found, weights(saved[1]))
+    else:
+        assert_same(jobs[0].values() | jobs[1].values(), saved[1])

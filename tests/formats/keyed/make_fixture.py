@@ -1,4 +1,4 @@
-"""Writes the seeds of the fuzz tests with PyTorch: python -m tests.formats.pytorch.make_fixture"""
+"""Writes the seeds of the fuzz tests with PyTorch: python -m tests.formats.keyed.make_fixture"""
 
 import argparse
 import collections

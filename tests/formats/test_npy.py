@@ -138,3 +138,24 @@ def test_an_interrupted_upload_is_no_checkpoint_and_resumes(saved, tmp_path, gcs
     reshard.convert(saved[0], out, format="npy", resume=True)
     reshard.convert(saved[0], tmp_path / "local", format="npy")
     assert contents(gcs_bucket.download("out", tmp_path / "out")) == contents(tmp_path / "local")
+
+
+def test_a_folder_with_slots_may_be_made_by_hand(tmp_path):
+    (tmp_path / "in/slots").mkdir(parents=True)
+    arrays = {"a.b": WORDS, "slots/a.b.accumulators": WORDS + 1, "slots/other.momenta": WORDS + 2}
+    for name, cells in arrays.items():
+        np.save(tmp_path / f"in/{name}.npy", cells)
+    expected = {"a.b": {"parameters": WORDS, "accumulators": WORDS + 1}}
+    assert_same(read_values(tmp_path / "in"), expected)
+    (remark,) = reshard.inspect(tmp_path / "in").remarks
+    assert (remark.code, remark.tensors) == ("slots-unclaimed", ("slots/other.momenta",))
+    assert not reshard.inspect(tmp_path / "in", slot="a.b:momenta=slots/other.momenta").remarks
+
+
+def test_an_array_follows_its_table_in_a_folder(tmp_path):
+    (tmp_path / "in").mkdir()
+    np.save(tmp_path / "in/words.npy", WORDS)
+    np.save(tmp_path / "in/counts.npy", np.arange(1, 51))
+    flags = {"row_map": {"words": [7, -1, 3]}, "follow": "words=counts", "verify": True}
+    assert reshard.convert(tmp_path / "in", tmp_path / "out", **flags).verification.ok
+    assert np.load(tmp_path / "out/counts.npy").tolist() == [8, 0, 4]

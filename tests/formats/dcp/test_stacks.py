@@ -10,6 +10,13 @@ from tests.support.values import assert_same, load_npz, read_values
 SHAPES = {"item": (100, 8), "user": (150, 5), "zip": (70, 8), "wide": (33, 12)}
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A real SparseCore checkpoint with Adagrad's slots, and its values."""
+    prefix = tmp_path_factory.mktemp("sparsecore") / "ckpt"
+    return prefix, Job(devices=3).save(prefix)
+
+
 def test_tensorflow_restores_a_torchrec_checkpoint(tmp_path):
     source = sample("torchrec_sparsecore/stacked_adagrad")
     flags = {"devices": 3, "cores_per_device": 4, "batch_size": 16, "first_table": "item"}

@@ -1,5 +1,6 @@
 """What holds for every format of keyed tensors. tests/peers/torch has PyTorch judge the files."""
 
+import posixpath
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -7,7 +8,9 @@ from multiprocessing import get_context
 import pytest
 
 import reshard
+from reshard import formats
 from reshard.containers.torch import shards
+from reshard.model.history import History
 from tests.support.files import contents
 from tests.support.stores import gcs_bucket  # noqa: F401
 from tests.support.tf_job import Job
@@ -124,3 +127,14 @@ def test_torchrec_has_no_ftrl(saved, cli, tmp_path, format):
 def test_a_key_must_tell_tables_apart(saved, cli, tmp_path, key):
     status, _, error = cli("convert", saved[0], tmp_path / "out", "--format=dcp", f"--key={key}")
     assert (status, "{table}" in error) == (2, True)
+
+
+@pytest.mark.parametrize("format", [*NAMES, "npy"])
+def test_each_result_has_its_own_history(saved, tmp_path, format):
+    first = reshard.convert(saved[0], tmp_path / "first", format=format).destination
+    second = reshard.convert(first, tmp_path / "second", resize="item=7").destination
+    origins = History.of(formats.read(second)).origins
+    assert [posixpath.basename(each.source) for each in origins] == [
+        "ckpt",
+        posixpath.basename(first),
+    ]
