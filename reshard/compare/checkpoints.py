@@ -131,15 +131,18 @@ def _compare_settings(
 
 
 def _key_in(actual: Checkpoint, follower: ExpectedFollower, stored: Collection[str]) -> str:
-    """Returns a follower's key. That of row-wise state may have changed with its table's name."""
-    for table in actual.tables if follower.role is Role.ROWWISE else ():
-        keys = [each.tensor.key for each in table.followers if each.role is Role.ROWWISE]
-        if (
-            table.name == follower.leader.name
-            and keys
-            and (table.embedding == follower.leader.embedding or follower.key not in stored)
-        ):
-            return keys[0]
+    """Returns a follower's key. That of fused state may have changed with its table's name."""
+
+    def kind(role: Role, key: str) -> object:
+        return role if role is Role.ROWWISE else (role, key.rpartition(".")[2])
+
+    leader, wanted = follower.leader, kind(follower.role, follower.key)
+    for table in actual.tables if follower.role.is_state else ():
+        is_leader = table.embedding == leader.embedding or follower.key not in stored
+        if table.name == leader.name and is_leader:
+            keys = [f.tensor.key for f in table.followers if kind(f.role, f.tensor.key) == wanted]
+            if len(keys) == 1:
+                return keys[0]
     return follower.key
 
 

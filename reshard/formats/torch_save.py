@@ -23,6 +23,7 @@ from reshard.containers.torch.reading import (
 )
 from reshard.containers.torch.writing import NewFile
 from reshard.conventions.torch_optim import Parameter, describe_parameters
+from reshard.conventions.torchrec.names import split_fused_key
 from reshard.errors import RefusedError, listing
 from reshard.formats.base import Format
 from reshard.formats.keyed import model_folder
@@ -128,7 +129,7 @@ class TorchSave(Format):
         if base and not request.into:
             _warn_of_initial_sums(request, base)
         file = NewFile(first.archive if first else None)
-        file.change(changes.put, changes.removed, changes.aliases)
+        _change_with_entries(file, changes)
         parts = file.parts(changes.notes)
         one_file = not request.names_folder and (
             path.endswith(_FILE_ENDINGS) or bool(storage.stat(path))
@@ -191,6 +192,20 @@ def _tensors_of_ranks(ranks: Sequence[SavedFile]) -> dict[str, list[Tensor]]:
     return saved
 
 
+def _change_with_entries(file: NewFile, changes: Changes) -> None:
+    """Applies the changes, and keeps a fused optimizer at one dict for each table of the model.
+
+    A renamed table needs a new one, and so does a table of which the first rank held no part.
+    """
+    for optimizer, parameter, _ in filter(None, map(split_fused_key, changes.put)):
+        file.add_dict(f"{optimizer}.state.", parameter)
+    file.change(changes.put, changes.removed, changes.aliases)
+    gone = changes.removed - {*changes.put, *changes.aliases}
+    for optimizer, parameter, _ in filter(None, map(split_fused_key, gone)):
+        if any(key.endswith(parameter) for key in gone):
+            file.remove_empty_dict(f"{optimizer}.state.", parameter)
+
+
 def _warn_of_initial_sums(request: WriteRequest, base: TorchCheckpoint) -> None:
     for table in (stack.members[0][0] for stack in request.stacks):
         sums = table.contents.get(ACCUMULATORS)
@@ -206,7 +221,8 @@ def _require_one_file_holds_all(base: TorchCheckpoint, changes: Changes) -> None
     first = base.saved[0]
     staying = {**base.tensors, **base.others}.keys() - changes.removed
     replaced = base.tensors.keys() & changes.put.keys()
-    lost = sorted((staying - first.tensors.keys()) | (replaced - {*first.tensors, *first.sharded}))
+    sharded = {key for rank in base.saved for key in rank.sharded}
+    lost = sorted((staying | (replaced - sharded)) - first.tensors.keys())
     if lost:
         raise RefusedError(
             f"One file cannot hold {listing(lost)}, which the ranks beside {base.path} share out. "

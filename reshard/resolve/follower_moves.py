@@ -56,7 +56,9 @@ def follower_moves(stacks: Iterable[Stack], keys_change: bool) -> list[FollowerM
         in_host = table.replaces not in (None, old)
         for key, follower in table.followers.items():
             is_known = follower.role is not Role.UNKNOWN_STATE
-            if in_host or follower.role is Role.COPY or (is_known and (is_altered or keys_change)):
+            # Ranks share out row-wise state as they do its table, and both are written whole.
+            always = follower.role in (Role.COPY, Role.ROWWISE)
+            if in_host or always or (is_known and (is_altered or keys_change)):
                 moves.append(_move(table, key, follower))
     return moves
 

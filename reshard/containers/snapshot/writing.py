@@ -132,7 +132,11 @@ def _insert(rank: dict[str, Entry], path: str, entry: Entry) -> None:
 
 
 def _remove(rank: dict[str, Entry], path: str) -> None:
+    """Removes an entry, and a dict that it leaves empty, such as a renamed parameter's state."""
     del rank[path]
     parent, _, name = path.rpartition("/")
     if "keys" in rank.get(parent, ()):
         rank[parent]["keys"] = [key for key in rank[parent]["keys"] if str(key) != unquote(name)]
+        # The first two levels are the job's app state and its state dicts, which a restore needs.
+        if not rank[parent]["keys"] and parent.count("/") > 1:
+            _remove(rank, parent)

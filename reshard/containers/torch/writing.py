@@ -28,6 +28,15 @@ class NewFile:
         self._overwritten: dict[Call, str] = {}
         self._staying: set[Call] = set()
 
+    def add_dict(self, parent: str, name: str) -> None:
+        """Makes sure that the dict whose keys begin with `parent`, if any, has a dict `name`."""
+        if (holder := self._tree.dicts.get(parent)) is not None and name not in holder:
+            self._tree.dicts[f"{parent}{name}."] = holder[name] = {}
+
+    def remove_empty_dict(self, parent: str, name: str) -> None:
+        if (holder := self._tree.dicts.get(parent)) and holder.get(name) == {}:
+            del holder[name]
+
     def change(
         self, put: Mapping[str, NewTensor], removed: Collection[str], aliases: Mapping[str, str]
     ) -> None:

@@ -18,6 +18,7 @@ FUSED_STATE = {
 }
 """The fused optimizers' name for each slot. Other optimizers have no counterpart."""
 
+_FUSED_KEY = re.compile(r"(.+?)\.state\.((?:.*\.)?([^.]+)\.weight)\.(\3\.[^.]+)", re.DOTALL)
 _REMAPPED = re.compile(
     r"(?P<head>.*?)_managed_collision_collection\._managed_collision_modules\.(?P<name>[^./]+)\..*"
     r"|(?P<pruner>.*?)_itep_module\.(?P<pruned>[^./]+)_itp_address_lookup",
@@ -67,6 +68,12 @@ def id_maps(tensors: Mapping[str, Tensor]) -> dict[str, str]:
         for (head, name), map_key in maps.items()
         if name == table["name"] and key.startswith(head)
     }
+
+
+def split_fused_key(key: str) -> tuple[str, str, str] | None:
+    """Splits a key of fused state into the optimizer's key, the parameter and the state's name."""
+    match = _FUSED_KEY.fullmatch(key)
+    return (match[1], match[2], match[4]) if match else None
 
 
 def state_head(table: Table) -> tuple[str, str] | None:

@@ -12,6 +12,7 @@ from reshard.containers.dcp import METADATA, SUFFIX
 from reshard.containers.dcp.reading import MARKER, Metadata
 from reshard.containers.dcp.writing import NewCheckpoint, Written
 from reshard.conventions.torchrec import marker as markers
+from reshard.conventions.torchrec.names import split_fused_key
 from reshard.errors import RefusedError
 from reshard.formats.dcp.reader import LAYOUTS, DcpCheckpoint
 from reshard.formats.dcp.stacks import DEFAULT_RATE, Path, StackKeys, optimizer_root
@@ -20,7 +21,6 @@ from reshard.formats.keyed.writing import Changes, KeyedFolder
 from reshard.model.output import Checksums, WriteRequest
 from reshard.model.tensor import Tensor
 
-_FUSED = re.compile(r"(.+?)\.state\.((?:.*\.)?([^.]+)\.weight)\.(\3\.[^.]+)", re.DOTALL)
 _NESTED = re.compile(r"(model)\.(.+)|(.+?)\.(state)\.(.*weight)\.(.+)", re.DOTALL)
 
 
@@ -91,8 +91,8 @@ class DcpOutput(KeyedFolder):
 
 def _nested_path(key: str, roots: set[str]) -> Path:
     """Returns where `dcp_to_torch_save` puts a key: {"model": ..., "optim": {"state": ...}}."""
-    if match := _FUSED.fullmatch(key):
-        return match[1], "state", match[2], match[4]
+    if fused := split_fused_key(key):
+        return fused[0], "state", *fused[1:]
     if match := _NESTED.fullmatch(key):
         return tuple(filter(None, match.groups()))
     root, _, rest = key.partition(".")

@@ -115,6 +115,14 @@ class Changes:
         if key != old_key:
             self.moved_keys[old_key] = key
         is_copy = follower.role is Role.COPY
+        is_shared = is_copy and self._style.shares_storage
+        is_reordered = (tensor or not self._request.into) and follower.role is not Role.WEIGHTS
+        if table.replaces.row_index and is_reordered and not is_shared:
+            raise RefusedError(
+                f"The {follower} of table {table.name!r} is in the order of "
+                f"{table.replaces.row_index.key!r}, and cannot be reordered. Save the table "
+                "without it, or drop optimizer state with --drop-slots."
+            )
         is_rewritten = tensor or ties.storage_of(weights) == ties.storage_of(follower.tensor)
         if is_copy and tensor and not ties.same_cells(weights, follower.tensor):
             raise RefusedError(
@@ -122,7 +130,7 @@ class Changes:
                 f"--keep {key} leaves it as it is, and --follow {table.name}={key} moves its own "
                 "rows with the table's."
             )
-        if is_copy and is_rewritten and self._style.shares_storage:
+        if is_shared and is_rewritten:
             self.aliases[key] = table_key
             self.removed.add(key)
         elif tensor:

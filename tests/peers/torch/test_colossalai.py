@@ -89,3 +89,13 @@ def test_the_cache_alone_is_refused(make_bag, cli, tmp_path, flags):
     torch.save(make_bag(True).state_dict(), tmp_path / "in.pt")
     status, _, error = cli("convert", tmp_path / "in.pt", tmp_path / "out.pt", *flags)
     assert (status, "flush()" in error, "idx_map" in error) == (2, True, True)
+
+
+def test_state_in_the_stored_order_does_not_stay_under_rows_in_id_order(make_bag, tmp_path):
+    bag = make_bag(by_frequency=True)
+    table = {"weight": bag.weight, "idx_map": bag.cache_weight_mgr.idx_map}
+    torch.save({"user": table, "state": {0: {"sum": torch.rand(ROWS, 1)}}}, tmp_path / "in.pt")
+    with pytest.raises(reshard.RefusedError, match="--drop-slots"):
+        reshard.convert(tmp_path / "in.pt", tmp_path / "out.pt")
+    reshard.convert(tmp_path / "in.pt", tmp_path / "out.pt", drop_slots=True)
+    assert torch.equal(torch.load(tmp_path / "out.pt")["user"]["weight"], lookups(bag))

@@ -260,7 +260,11 @@ def test_fused_state_that_is_no_slot_takes_its_tables_new_name(tmp_path, format)
     report = reshard.convert(source, out, verify=True, **flags)
     assert report.verification.ok
     assert reshard.verify(source, report.destination, **flags).ok
-    before, after = (flatten(each) for each in (old, load(new, report.destination)))
+    loaded = load(new, report.destination)
+    if format != "safetensors":
+        (entry,) = loaded["optim"]["state"].values()
+        assert list(entry) == ["buyer.momentum1", "buyer.exp_avg_sq"]
+    before, after = flatten(old), flatten(loaded)
     assert list(after) == [key.replace("user", "buyer") for key in before]
     for (key, grown), cells in zip(after.items(), before.values(), strict=True):
         assert torch.equal(grown[:9], cells)

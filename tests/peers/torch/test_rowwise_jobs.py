@@ -42,6 +42,7 @@ def run(rows, batches, load=None, save=None):
             losses.append(loss.tolist())
         if save:
             dcp.save(state, checkpoint_id=save)
+            torch.save(state, f"{save}_rank{dist.get_rank()}.pt")
         return losses
 
     return np.array(on_ranks(RANKS, work))
@@ -151,3 +152,15 @@ def test_expansion_starts_a_column_wise_table_afresh(job, tmp_path):
     assert not sums.pop("item").any()
     for name, cells in sums.items():
         np.testing.assert_array_equal(cells, before[name].T.repeat(WIDTH, 1))
+
+
+def test_the_ranks_own_files_are_joined_with_the_state_of_every_table(job, tmp_path):
+    report = reshard.convert(
+        f"{job[0]}_rank0.pt", tmp_path / "out.pt", resize="item=30", verify=True
+    )
+    assert report.verification.ok
+    state = torch.load(tmp_path / "out.pt")["optim"]["state"]
+    for name, before in state_of(job[0]).items():
+        expected = np.pad(before, [(0, 0), (0, 4 * (name == "item"))]).ravel()
+        found = state[f"ebc.embedding_bags.{name}.weight"][f"{name}.momentum1"]
+        np.testing.assert_array_equal(found, expected)
