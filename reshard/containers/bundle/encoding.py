@@ -32,7 +32,7 @@ def varint(value: int) -> bytes:
 
 
 def read_varint(data: bytes, position: int) -> tuple[int, int]:
-    """The value and the position after it. Raises IndexError where there is none."""
+    """Returns a varint and the position after it. Raises IndexError if there is none."""
     value = 0
     for shift in range(0, 70, 7):
         byte = data[position]
@@ -44,7 +44,7 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
 
 
 def slice_key(name: bytes, extents: Iterable[tuple[int, int]]) -> bytes:
-    """The index key of a slice, from its start and length on each axis."""
+    """Returns the index key of a slice, from its start and length on each axis."""
     numbers = [_ordered_signed(number) for extent in extents for number in extent]
     escaped = b"\x00\xff".join(part.replace(b"\xff", b"\xff\x00") for part in name.split(b"\x00"))
     rank = len(numbers) // 2
@@ -53,14 +53,14 @@ def slice_key(name: bytes, extents: Iterable[tuple[int, int]]) -> bytes:
 
 
 def _ordered_signed(number: int) -> bytes:
-    """Two's complement in n bytes, with the first n bits flipped, which sorts as numbers do."""
+    """Encodes a number so that bytes sort as numbers do: n bytes, with the first n bits flipped."""
     size = (~number if number < 0 else number).bit_length() // 7 + 1
     header = ((1 << size) - 1) << 7 * size
     return ((number % (1 << 8 * size)) ^ header).to_bytes(size, "big")
 
 
 def encode_string(value: bytes) -> tuple[bytes, int]:
-    """The stored bytes of a scalar string, and their checksum."""
+    """Returns the stored bytes of a scalar string, and their checksum."""
     stored = varint(len(value)) + struct.pack("<I", mask(crc32.iscsi(_length(len(value))))) + value
     return stored, string_checksum(1, [memoryview(stored)])
 
@@ -74,7 +74,10 @@ def _length(size: int) -> bytes:
 
 
 def string_checksum(count: int, blocks: Iterable[memoryview]) -> int:
-    """Lengths are stored as varints, and summed as fixed-width numbers. -1 if malformed."""
+    """Returns the checksum of `count` stored strings, or -1 if they are malformed.
+
+    Their lengths are stored as varints, but enter the checksum as fixed-width numbers.
+    """
     stream, crc = _Stream(blocks), 0
     try:
         for _ in range(count):
@@ -85,7 +88,10 @@ def string_checksum(count: int, blocks: Iterable[memoryview]) -> int:
 
 
 def variant_checksum(count: int, blocks: Iterable[memoryview]) -> int:
-    """Each element is a varint length, its bytes and four bytes of checksum. -1 if malformed."""
+    """Returns the checksum of `count` stored variants, or -1 if they are malformed.
+
+    Each is stored as a varint length, its bytes, and four bytes of checksum.
+    """
     stream, crc = _Stream(blocks), 0
     try:
         for _ in range(count):

@@ -36,13 +36,13 @@ def join(path: str, name: str) -> str:
 
 
 def slot_key(variable_key: str, optimizer_path: str, name: str) -> str:
-    """Where TensorFlow stores a slot that an optimizer keeps for a variable."""
+    """Returns the key at which TensorFlow stores a slot that an optimizer keeps for a variable."""
     variable_path = variable_key.removesuffix(VALUE_SUFFIX)
     return f"{variable_path}/.OPTIMIZER_SLOT/{optimizer_path}/{escape(name)}{VALUE_SUFFIX}"
 
 
 class Graph:
-    """Nodes go by their positions; the root is 0."""
+    """An object graph that can be edited. A node is known by its position, and the root is 0."""
 
     def __init__(self, data: bytes = b"", origin: str = "") -> None:
         self._origin = origin
@@ -60,20 +60,20 @@ class Graph:
         return {child.local_name: child.node_id for child in self.nodes[node].children}
 
     def value_key(self, node: int) -> str | None:
-        """The key of a variable's tensor."""
+        """Returns the key of a variable's tensor, or None for any other object."""
         return next(
             (a.checkpoint_key for a in self.nodes[node].attributes if a.name == VALUE), None
         )
 
     def full_name(self, node: int) -> str:
-        """The name that a variable had in its program. It need not be unique."""
+        """Returns the name that a variable had in its program. It need not be unique."""
         return next((a.full_name for a in self.nodes[node].attributes if a.name == VALUE), "")
 
     def keys(self) -> set[str]:
         return {attribute.checkpoint_key for node in self.nodes for attribute in node.attributes}
 
     def variables(self) -> dict[str, int]:
-        """The node of each variable, by its key."""
+        """Returns the node of each variable, by its key."""
         keys = ((self.value_key(node), node) for node in range(len(self.nodes)))
         return {key: node for key, node in keys if key is not None}
 
@@ -89,11 +89,11 @@ class Graph:
         return parents
 
     def reachable(self) -> list[int]:
-        """The nodes that children lead to from the root, nearest first."""
+        """Returns the nodes that children lead to from the root, nearest first."""
         return list(self._parents)
 
     def path_to(self, node: int) -> str:
-        """The shortest path to a reachable node, as TensorFlow spells it in keys."""
+        """Returns the shortest path to a reachable node, as TensorFlow spells it in keys."""
         names: list[str] = []
         while node:
             node, name = self._parents[node]
@@ -108,7 +108,7 @@ class Graph:
         return node
 
     def embeddings(self) -> dict[str, int]:
-        """Every embedding object, by its path."""
+        """Returns the node of every embedding object, by its path."""
         signs = {LAYOUTS, EMBEDDING_SIGN, STACKING_SIGN}
         return {self.path_to(n): n for n in self.reachable() if signs & self.children(n).keys()}
 
@@ -128,7 +128,7 @@ class Graph:
                 del children[position]
 
     def without(self, removed: set[int]) -> Graph:
-        """A copy that lacks these nodes and all that only they lead to, numbered from the root."""
+        """Returns a renumbered copy that lacks these nodes and all that only they lead to."""
         order, seen = [0], {0} | removed
         for node in order:
             for child in self.nodes[node].children:

@@ -98,16 +98,18 @@ def state_claims(
             part = parts.get(tensor)
             if part is None or not (is_in_order or isinstance(part, Slot)):
                 part = Slot(tensor, named.get(tensor, tensor.key))
-            if isinstance(part, Slot) and tensor.key in others:
+            if tensor.key not in others:
+                continue
+            if isinstance(part, Slot):
                 choices = (part.name, f"{part.name}@{kept.path}", tensor.key)
                 part = replace(part, name=next(name for name in choices if name not in taken))
                 taken.add(part.name)
-            if tensor.key in others:
-                yield Claim(weights, part)
+            # State that only its shape or position shows does not hold up an export of the table.
+            yield Claim(weights, replace(part, may_stay_behind=tensor not in kept.names))
 
 
 def _require_known_encoding(prefix: str, bundle: Bundle, tensors: Iterable[Tensor]) -> None:
-    """Other tensors are copied with their entries, so only the tables' must be understood."""
+    """Raises if an entry has unknown fields. That only matters for tensors that are rewritten."""
     for key in sorted({tensor.key for tensor in tensors}):
         if any(has_unknown_fields(bundle.entries[name]) for name in bundle.entry_keys(key)):
             raise RefusedError(
