@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1breshard/protos/bundle.proto\x12\x07reshard\"\xcd\x01\n\x0c\x42undleHeader\x12\x12\n\nnum_shards\x18\x01 \x01(\x05\x12\x12\n\nendianness\x18\x02 \x01(\x05\x12.\n\x07version\x18\x03 \x01(\x0b\x32\x1d.reshard.BundleHeader.Version\x12\x1e\n\x0freshard_history\x18\xd1\x8c\x01 \x01(\x0cH\x00\x88\x01\x01\x1a\x31\n\x07Version\x12\x10\n\x08producer\x18\x01 \x01(\x05\x12\x14\n\x0cmin_consumer\x18\x02 \x01(\x05\x42\x12\n\x10_reshard_history\"\xf3\x02\n\x0b\x42undleEntry\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12)\n\x05shape\x18\x02 \x01(\x0b\x32\x1a.reshard.BundleEntry.Shape\x12\x10\n\x08shard_id\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06\x63rc32c\x18\x06 \x01(\x07\x12*\n\x06slices\x18\x07 \x03(\x0b\x32\x1a.reshard.BundleEntry.Slice\x1aI\n\x05Shape\x12+\n\x03\x64im\x18\x02 \x03(\x0b\x32\x1e.reshard.BundleEntry.Shape.Dim\x1a\x13\n\x03\x44im\x12\x0c\n\x04size\x18\x01 \x01(\x03\x1as\n\x05Slice\x12\x31\n\x06\x65xtent\x18\x01 \x03(\x0b\x32!.reshard.BundleEntry.Slice.Extent\x1a\x37\n\x06\x45xtent\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x10\n\x06length\x18\x02 \x01(\x03H\x00\x42\x0c\n\nhas_length\"\x9f\x01\n\x0f\x43heckpointState\x12\x1d\n\x15model_checkpoint_path\x18\x01 \x01(\t\x12\"\n\x1a\x61ll_model_checkpoint_paths\x18\x02 \x03(\t\x12\'\n\x1f\x61ll_model_checkpoint_timestamps\x18\x03 \x03(\x01\x12 \n\x18last_preserved_timestamp\x18\x04 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1breshard/protos/bundle.proto\x12\x07reshard\"\x99\x01\n\x0c\x42undleHeader\x12\x12\n\nnum_shards\x18\x01 \x01(\x05\x12\x12\n\nendianness\x18\x02 \x01(\x05\x12.\n\x07version\x18\x03 \x01(\x0b\x32\x1d.reshard.BundleHeader.Version\x1a\x31\n\x07Version\x12\x10\n\x08producer\x18\x01 \x01(\x05\x12\x14\n\x0cmin_consumer\x18\x02 \x01(\x05\"\xf3\x02\n\x0b\x42undleEntry\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12)\n\x05shape\x18\x02 \x01(\x0b\x32\x1a.reshard.BundleEntry.Shape\x12\x10\n\x08shard_id\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06\x63rc32c\x18\x06 \x01(\x07\x12*\n\x06slices\x18\x07 \x03(\x0b\x32\x1a.reshard.BundleEntry.Slice\x1aI\n\x05Shape\x12+\n\x03\x64im\x18\x02 \x03(\x0b\x32\x1e.reshard.BundleEntry.Shape.Dim\x1a\x13\n\x03\x44im\x12\x0c\n\x04size\x18\x01 \x01(\x03\x1as\n\x05Slice\x12\x31\n\x06\x65xtent\x18\x01 \x03(\x0b\x32!.reshard.BundleEntry.Slice.Extent\x1a\x37\n\x06\x45xtent\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x10\n\x06length\x18\x02 \x01(\x03H\x00\x42\x0c\n\nhas_length\"\x9f\x01\n\x0f\x43heckpointState\x12\x1d\n\x15model_checkpoint_path\x18\x01 \x01(\t\x12\"\n\x1a\x61ll_model_checkpoint_paths\x18\x02 \x03(\t\x12\'\n\x1f\x61ll_model_checkpoint_timestamps\x18\x03 \x03(\x01\x12 \n\x18last_preserved_timestamp\x18\x04 \x01(\x01\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'reshard.protos.bundle_pb2', globals())
@@ -21,19 +21,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
   _BUNDLEHEADER._serialized_start=41
-  _BUNDLEHEADER._serialized_end=246
-  _BUNDLEHEADER_VERSION._serialized_start=177
-  _BUNDLEHEADER_VERSION._serialized_end=226
-  _BUNDLEENTRY._serialized_start=249
-  _BUNDLEENTRY._serialized_end=620
-  _BUNDLEENTRY_SHAPE._serialized_start=430
-  _BUNDLEENTRY_SHAPE._serialized_end=503
-  _BUNDLEENTRY_SHAPE_DIM._serialized_start=484
-  _BUNDLEENTRY_SHAPE_DIM._serialized_end=503
-  _BUNDLEENTRY_SLICE._serialized_start=505
-  _BUNDLEENTRY_SLICE._serialized_end=620
-  _BUNDLEENTRY_SLICE_EXTENT._serialized_start=565
-  _BUNDLEENTRY_SLICE_EXTENT._serialized_end=620
-  _CHECKPOINTSTATE._serialized_start=623
-  _CHECKPOINTSTATE._serialized_end=782
+  _BUNDLEHEADER._serialized_end=194
+  _BUNDLEHEADER_VERSION._serialized_start=145
+  _BUNDLEHEADER_VERSION._serialized_end=194
+  _BUNDLEENTRY._serialized_start=197
+  _BUNDLEENTRY._serialized_end=568
+  _BUNDLEENTRY_SHAPE._serialized_start=378
+  _BUNDLEENTRY_SHAPE._serialized_end=451
+  _BUNDLEENTRY_SHAPE_DIM._serialized_start=432
+  _BUNDLEENTRY_SHAPE_DIM._serialized_end=451
+  _BUNDLEENTRY_SLICE._serialized_start=453
+  _BUNDLEENTRY_SLICE._serialized_end=568
+  _BUNDLEENTRY_SLICE_EXTENT._serialized_start=513
+  _BUNDLEENTRY_SLICE_EXTENT._serialized_end=568
+  _CHECKPOINTSTATE._serialized_start=571
+  _CHECKPOINTSTATE._serialized_end=730
 # @@protoc_insertion_point(module_scope)

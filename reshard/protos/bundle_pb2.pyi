@@ -46,7 +46,7 @@ class BundleEntry(_message.Message):
     def __init__(self, dtype: _Optional[int] = ..., shape: _Optional[_Union[BundleEntry.Shape, _Mapping]] = ..., shard_id: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., crc32c: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[BundleEntry.Slice, _Mapping]]] = ...) -> None: ...
 
 class BundleHeader(_message.Message):
-    __slots__ = ["endianness", "num_shards", "reshard_history", "version"]
+    __slots__ = ["endianness", "num_shards", "version"]
     class Version(_message.Message):
         __slots__ = ["min_consumer", "producer"]
         MIN_CONSUMER_FIELD_NUMBER: _ClassVar[int]
@@ -56,13 +56,11 @@ class BundleHeader(_message.Message):
         def __init__(self, producer: _Optional[int] = ..., min_consumer: _Optional[int] = ...) -> None: ...
     ENDIANNESS_FIELD_NUMBER: _ClassVar[int]
     NUM_SHARDS_FIELD_NUMBER: _ClassVar[int]
-    RESHARD_HISTORY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     endianness: int
     num_shards: int
-    reshard_history: bytes
     version: BundleHeader.Version
-    def __init__(self, num_shards: _Optional[int] = ..., endianness: _Optional[int] = ..., version: _Optional[_Union[BundleHeader.Version, _Mapping]] = ..., reshard_history: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, num_shards: _Optional[int] = ..., endianness: _Optional[int] = ..., version: _Optional[_Union[BundleHeader.Version, _Mapping]] = ...) -> None: ...
 
 class CheckpointState(_message.Message):
     __slots__ = ["all_model_checkpoint_paths", "all_model_checkpoint_timestamps", "last_preserved_timestamp", "model_checkpoint_path"]

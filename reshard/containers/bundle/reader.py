@@ -137,7 +137,11 @@ def _bounds(piece: BundleEntry.Slice) -> list[tuple[int, int]]:
 
 def read_index(prefix: str) -> tuple[BundleHeader, dict[bytes, BundleEntry]]:
     path = f"{prefix}.index"
-    items = sstable.parse(storage.read_file(path), path)
+    return _parse_index(storage.read_file(path), path)
+
+
+def _parse_index(data: bytes, path: str) -> tuple[BundleHeader, dict[bytes, BundleEntry]]:
+    items = sstable.parse(data, path)
     try:
         header = BundleHeader.FromString(items.pop(b""))
         entries = {key: BundleEntry.FromString(value) for key, value in items.items()}
@@ -152,7 +156,8 @@ def read_index(prefix: str) -> tuple[BundleHeader, dict[bytes, BundleEntry]]:
 def read_bundle(prefix: str) -> Bundle:
     path = f"{prefix}.index"
     index_info = storage.stat(path)
-    header, entries = read_index(prefix)
+    index = storage.read_file(path)
+    header, entries = _parse_index(index, path)
     paths = [data_path(prefix, shard, header.num_shards) for shard in range(header.num_shards)]
     found = storage.stat_all(paths)
     extents: dict[bytes, Extent] = {}
@@ -195,7 +200,7 @@ def read_bundle(prefix: str) -> Bundle:
         tensors[name] = Tensor.of(name, dtype, itemsize, shape, chunks)
     _require_disjoint(extents, path)
     files = {file: info for file, info in {path: index_info, **found}.items() if info}
-    history = header.reshard_history.decode("utf-8", "surrogateescape") or None
+    history = sstable.parse_note(index, path).decode("utf-8", "surrogateescape") or None
     return Bundle(tensors, entries, extents, files, parts=parts, history=history)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
 from collections.abc import Iterator, Mapping
@@ -19,19 +20,37 @@ _PLAIN, _SNAPPY = 0, 1
 _MOST_SNAPPY_GROWTH = 32
 _BLOCK_BYTES = 256 << 10
 _RESTART_INTERVAL = 16
+_NOTE = b"reshard.history.1"
 
 
 def parse(data: bytes, path: str) -> dict[bytes, bytes]:
-    try:
+    with _parsing(data, path):
         return _parse(data, path)
+
+
+def parse_note(data: bytes, path: str) -> bytes:
+    """Returns the note that `serialize` was given.
+
+    It lies in a meta block, which TensorFlow neither reads nor copies when it saves again.
+    """
+    with _parsing(data, path):
+        offset, size, _ = _handle(data[-_FOOTER_BYTES:], 0)
+        handle = dict(_entries(_block(data, offset, size, path), path)).get(_NOTE)
+        return _block(data, *_handle(handle, 0)[:2], path) if handle else b""
+
+
+@contextlib.contextmanager
+def _parsing(data: bytes, path: str) -> Iterator[None]:
+    try:
+        if len(data) < _FOOTER_BYTES or not data.endswith(_MAGIC):
+            raise ValueError("it is truncated, or it is not a checkpoint's index")
+        yield
     except (ValueError, IndexError, struct.error) as error:
         cause = str(error) if isinstance(error, ValueError) else "an offset leads outside it"
         raise DamagedError(f"{path} is damaged: {cause}. Use another copy of it.") from error
 
 
 def _parse(data: bytes, path: str) -> dict[bytes, bytes]:
-    if len(data) < _FOOTER_BYTES or not data.endswith(_MAGIC):
-        raise ValueError("it is truncated, or it is not a checkpoint's index")
     footer = data[-_FOOTER_BYTES:]
     index_at = _handle(footer, 0)[2]
     items: dict[bytes, bytes] = {}
@@ -95,11 +114,11 @@ def _entries(block: bytes, path: str) -> Iterator[tuple[bytes, bytes]]:
         yield key, block[start:position]
 
 
-def serialize(items: Mapping[bytes, bytes]) -> bytes:
+def serialize(items: Mapping[bytes, bytes], note: bytes = b"") -> bytes:
     file, index = bytearray(), []
 
-    def append_block(entries: list[tuple[bytes, bytes]]) -> bytes:
-        block = _encode_block(entries) + bytes([_PLAIN])
+    def append_block(contents: bytes) -> bytes:
+        block = contents + bytes([_PLAIN])
         handle = varint(len(file)) + varint(len(block) - 1)
         file.extend(block + struct.pack("<I", mask(crc32.iscsi(block))))
         return handle
@@ -109,9 +128,10 @@ def serialize(items: Mapping[bytes, bytes]) -> bytes:
         pending.append((key, value))
         size += len(key) + len(value)
         if size >= _BLOCK_BYTES or count == len(items):
-            index.append((key, append_block(pending)))
+            index.append((key, append_block(_encode_block(pending))))
             pending, size = [], 0
-    handles = append_block([]) + append_block(index)
+    meta_blocks = [(_NOTE, append_block(note))] if note else []
+    handles = append_block(_encode_block(meta_blocks)) + append_block(_encode_block(index))
     return bytes(file) + handles.ljust(_FOOTER_BYTES - len(_MAGIC), b"\0") + _MAGIC
 
 

@@ -152,10 +152,9 @@ class BundleWriter:
                 if isinstance(part, Rows) or key in self._unsummed:
                     entry.crc32c = encoding.mask(checksums(file, index))
         header = BundleHeader(num_shards=len(self.files), version={"producer": bundle.VERSION})
-        if self._history:
-            header.reshard_history = self._history.encode("utf-8", "surrogateescape")
         items = {key: entry.SerializeToString() for key, entry in self._entries.items()}
-        return sstable.serialize({b"": header.SerializeToString(), **items})
+        note = (self._history or "").encode("utf-8", "surrogateescape")
+        return sstable.serialize({b"": header.SerializeToString(), **items}, note)
 
 
 def _deal_by_device(matrices: Sequence[Matrix]) -> list[list[Rows]]:
