@@ -25,7 +25,7 @@ def of_result(plan: Plan) -> str:
     """Returns a digest of the result, which is the same however the work is cut into tasks."""
     describer = _Describer()
     files = [
-        (file.path, file.offsets, [_digest(part) for part in file.parts if isinstance(part, bytes)])
+        (file.path, file.offsets, _digest(*(p for p in file.parts if isinstance(p, bytes))))
         for file in plan.phases[-1].files
     ]
     return _digest([files, [describer.move(move) for move in plan.moves]])
@@ -42,8 +42,11 @@ def of_tasks(plan: Plan) -> str:
     return digest.hexdigest()
 
 
-def _digest(facts: object) -> str:
-    return hashlib.sha256(facts if isinstance(facts, bytes) else repr(facts).encode()).hexdigest()
+def _digest(*facts: object) -> str:
+    digest = hashlib.sha256()
+    for fact in facts:
+        digest.update(fact if isinstance(fact, bytes) else repr(fact).encode())
+    return digest.hexdigest()
 
 
 class _Describer:

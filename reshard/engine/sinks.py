@@ -10,7 +10,8 @@ from reshard.engine.checksums import Ledger
 from reshard.engine.journal import Journal, TaskId
 from reshard.engine.tasks import Outcome
 from reshard.engine.writer import Writer
-from reshard.plan.parts import part_extent
+from reshard.model.output import Trailer
+from reshard.plan.parts import part_extent, put_step
 from reshard.plan.steps import Scan
 from reshard.plan.work import Phase, Task
 from reshard.storage import local
@@ -81,17 +82,20 @@ class FileSink(Sink):
         self._saved_at = time.monotonic()
 
     def finish(self, phase: Phase, written: Ledger) -> None:
+        """Writes the fixed bytes and the trailers of the files that were not streamed."""
+        unsynced = {file.path for file in phase.files if not file.size}
         with Writer() as writer:
-            for trailer in phase.trailers:
-                writer.put(trailer, written)
+            for file in phase.files:
+                is_streamed = not storage.store_for(file.path).seekable
+                for index, part in enumerate(file.parts):
+                    if isinstance(part, bytes | Trailer) and not is_streamed:
+                        writer.put(put_step(file, index, part), written)
+                        unsynced.add(file.path)
+                    else:
+                        # Asking for a total proves that every byte of the part was written once.
+                        written.total(part_extent(file, index))
         written.merge(writer.tally.settle().shares())
-        # Asking for a total proves that every byte of the part was written once.
-        for file in phase.files:
-            for index in range(len(file.parts)):
-                written.total(part_extent(file, index))
         if not phase.scratch:
-            unsynced = {trailer.target.file_name for trailer in phase.trailers}
-            unsynced |= {file.path for file in phase.files if not file.size}
             _sync(unsynced | {file.path.rpartition("/")[0] or "/" for file in phase.files})
 
 

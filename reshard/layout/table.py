@@ -57,8 +57,9 @@ class TableLayout:
 
     def locate(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """The stack rows that hold these logical rows."""
-        depth, lane = np.divmod(rows, self.cores)
-        core = (lane + self.rotation) % self.cores
+        # NumPy divides by a constant several times as fast as it finds a remainder.
+        depth, core = rows // self.cores, rows + self.rotation
+        core -= core // self.cores * self.cores
         return np.asarray(core * self.stack_rows_per_core + self.offset + depth, np.int64)
 
     def ids_by_core(self) -> NDArray[np.int64]:

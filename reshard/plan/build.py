@@ -14,7 +14,6 @@ from reshard.plan.budget import phase_of
 from reshard.plan.checking import Checker
 from reshard.plan.parts import matrix_tensors
 from reshard.plan.scratch_passes import Scratch
-from reshard.plan.steps import Put
 from reshard.plan.sweeps import Sweep
 from reshard.plan.work import Move, Moves, Phase, Plan
 
@@ -146,14 +145,13 @@ def _phase(
     workers: int,
     is_last: bool,
 ) -> Phase:
-    trailers: list[Put] = []
     if scratch.distant:
         tasks = streaming.tasks(moves, files, checker, memory)
     else:
-        tasks, trailers = seeking.tasks(moves, files, checker)
+        tasks = seeking.tasks(moves, files, checker)
     sweeps = [step for task in tasks for step in task.steps if isinstance(step, Sweep)]
     scatters = any(s.move.target_layout.cores // s.stride > _MANY_LANES for s in sweeps)
     read = (t for move in _every(moves) for t in (move.contents.source, *move.lookups) if t)
     checks = checker.check(read, (extent for file in files for extent in file.also_checked))
     phase = phase_of([*tasks, *seeking.pack(checks)], memory, workers, files, not is_last)
-    return replace(phase, trailers=trailers, scatters=scatters)
+    return replace(phase, scatters=scatters)

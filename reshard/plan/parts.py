@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from reshard.model.output import Copy, OutputFile, Rows, Trailer
@@ -9,11 +10,13 @@ from reshard.model.target import Matrix
 from reshard.model.tensor import Checksum, Chunk, Extent, Tensor
 from reshard.plan.steps import Put
 
+_to_be_computed = functools.cache(Checksum)
+
 
 def part_extent(file: OutputFile, index: int) -> Extent:
     start, stop = file.offsets[index : index + 2]
     summed = isinstance(file.parts[index], Rows | Copy)
-    checksum = Checksum(file.algorithm) if summed and file.algorithm else None
+    checksum = _to_be_computed(file.algorithm) if summed and file.algorithm else None
     return Extent(file.path, start, stop - start, checksum)
 
 

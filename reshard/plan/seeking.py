@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from reshard.layout.table import TableLayout
-from reshard.model.output import Copy, OutputFile, Trailer
+from reshard.model.output import Copy, OutputFile
 from reshard.model.target import Initializer, SlotSource
 from reshard.model.tensor import Tensor
 from reshard.plan.checking import Checker
 from reshard.plan.decoding import cuts_at_chunks
-from reshard.plan.parts import part_extent, put_step
-from reshard.plan.steps import Put, Step
+from reshard.plan.parts import part_extent
+from reshard.plan.steps import Step
 from reshard.plan.sweeps import Sweep
 from reshard.plan.work import Move, Moves, Task
 from reshard.units import GIB, KIB, MIB, ceil_div, round_up
@@ -29,24 +29,17 @@ _CLASS_BYTES = MIB
 _LANE_BYTES = 256 * KIB
 
 
-def tasks(
-    moves: Moves, files: Sequence[OutputFile], checker: Checker
-) -> tuple[list[Task], list[Put]]:
-    """Returns the tasks, and the trailers to write after them."""
+def tasks(moves: Moves, files: Sequence[OutputFile], checker: Checker) -> list[Task]:
+    """Returns the tasks for the Rows and Copy parts. `FileSink` writes the others afterwards."""
     size = task_bytes(sum(file.size for file in files))
     steps: list[Step] = [
         sweep for group in moves.values() for move in group for sweep in sweeps(move, size)
     ]
-    trailers = []
     for file in files:
         for index, part in enumerate(file.parts):
             if isinstance(part, Copy):
                 steps += checker.copy(part.extent, part_extent(file, index))
-            elif isinstance(part, Trailer):
-                trailers.append(put_step(file, index, part))
-            elif isinstance(part, bytes):
-                steps.append(put_step(file, index, part))
-    return pack(steps), trailers
+    return pack(steps)
 
 
 def task_bytes(total: int) -> int:

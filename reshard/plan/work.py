@@ -16,7 +16,7 @@ from reshard.model.tensor import Extent, Tensor
 from reshard.storage.base import Upload
 
 if TYPE_CHECKING:
-    from reshard.plan.steps import ExtentSpan, Put, Step
+    from reshard.plan.steps import ExtentSpan, Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,8 +157,6 @@ class Phase:
     files: Sequence[OutputFile]
     tasks: Sequence[Task]
     workers: int
-    trailers: Sequence[Put] = ()
-    """The steps that run once all the tasks are done."""
     scratch: bool = False
     """Whether only a later phase needs the files."""
     scatters: bool = False

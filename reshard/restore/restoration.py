@@ -27,7 +27,6 @@ from reshard.restore.filling import Movers
 from reshard.restore.shards import Shards
 from reshard.restore.variables import Variable
 from reshard.storage import PathLike
-from reshard.units import MIB
 
 
 @dataclass(frozen=True)
@@ -180,14 +179,7 @@ class Restoration:
 
     def shards(self, variable: Variable, devices: Iterable[int]) -> Iterator[tuple[int, Array]]:
         """Yields the rows of each of these devices. A plain table is all on device 0."""
-        shards = Shards(variable, self.movers, self.memory)
-        shard_bytes = max(1, variable.matrix.nbytes // shards.count)
-        at_once = max(1, self.memory * 3 // 4 // shard_bytes)
-        for group in _consecutive(sorted(devices), at_once):
-            spare = max(MIB, self.memory - (len(group) - 1) * shard_bytes)
-            made = shards.make(group, {}, spare)
-            for device in group:
-                yield device, made.pop(device)
+        return Shards(variable, self.movers, self.memory).of_devices(devices)
 
     def follower_value(self, key: str) -> Array:
         """Returns the whole of a follower, in its table's new order."""
@@ -208,11 +200,3 @@ class Restoration:
             seconds=round(time.monotonic() - self._started, 3),
             remarks=list(self.remarks),
         )
-
-
-def _consecutive(devices: Sequence[int], most: int) -> list[range]:
-    groups: list[range] = []
-    for device in devices:
-        joins = groups and groups[-1].stop == device and len(groups[-1]) < most
-        groups.append(range(groups.pop().start if joins else device, device + 1))
-    return groups

@@ -65,9 +65,6 @@ class Shards:
             for device in list(made):
                 yield device, made.pop(device)
 
-    def make(self, shards: range, handed: Mapping[Tensor, Tensor], memory: int) -> dict[int, Array]:
-        return next(self._make([shards], handed))
-
     def take(self, rows: range) -> Array:
         parts = []
         for shard in self._covering(rows):
