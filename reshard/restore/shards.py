@@ -47,17 +47,15 @@ class Shards:
         """
         needed = self._covering(rows)
         self._held = {}
-        groups = self._groups(range(needed.start, self.count)) if ahead else []
-        if not groups or len(groups[0]) < len(needed):
-            groups = [needed]
-        if handed or groups != self._coming:
+        groups, self._coming = self._coming, []
+        if handed or not (groups and _holds(groups[0], needed)):
+            all_fit = self.count * self._shard_bytes <= self._memory
+            groups = self._groups(range(0 if all_fit else needed.start, self.count))
+            if not (ahead and _holds(groups[0], needed)):
+                groups = [needed]
             self._making = self._make(groups[:1] if handed else groups, handed)
+        self._held = next(self._making)
         self._coming = [] if handed else groups[1:]
-        try:
-            self._held = next(self._making)
-        except BaseException:
-            self._coming = []
-            raise
 
     def of_devices(self, devices: Iterable[int]) -> Iterator[tuple[int, Array]]:
         """Yields the shard of each of these devices. A plain table is all on device 0."""
@@ -142,6 +140,10 @@ class Shards:
                 if shard in shards:
                     dealt = values[lane + depth * layout.cores - top :: layout.cores]
                     shards[shard][place : place + count, :width] = dealt[:count, :width]
+
+
+def _holds(group: range, shards: range) -> bool:
+    return group.start <= shards.start and shards.stop <= group.stop
 
 
 def _aligned(shape: tuple[int, int], dtype: np.dtype[np.generic]) -> Array:

@@ -45,11 +45,15 @@ def bytes_read(pid):
 
 def bytes_on_sockets(pid):
     """Sent and received on the connections that a process has open."""
+    return on_sockets(pid, "bytes_sent") + on_sockets(pid, "bytes_received")
+
+
+def on_sockets(pid, counter):
+    """The sum of one of the counters that `ss` shows, over a process's open connections."""
     listing = subprocess.check_output(
         ["ss", "--tcp", "--info", "--processes", "--oneline"], text=True
     )
     fields = (
         word for line in listing.splitlines() if f"pid={pid}," in line for word in line.split()
     )
-    counts = (word for word in fields if word.startswith(("bytes_sent:", "bytes_received:")))
-    return sum(int(word.partition(":")[2]) for word in counts)
+    return sum(int(word.partition(":")[2]) for word in fields if word.startswith(f"{counter}:"))

@@ -1,13 +1,10 @@
 """`fit` beside the library's preprocessing, and `--stats` and `diff` beside `verify`."""
 
 import json
-import subprocess
 import sys
 
-from tools.benchmarks.harness import GIB, RESHARD, ROOT, Bench, measure
+from tools.benchmarks.harness import DEMO, GIB, NO_DEMO_TABLES, RESHARD, Bench, jax_python, measure
 
-DEMO = ROOT / "reshard/cli/demo_checkpoint/ckpt-1000"
-NO_DEMO_TABLES = [f"--drop={name}" for name in ("country", "item", "query", "user")]
 SIDE = ["-m", "tools.benchmarks.analysis_side"]
 TABLES, ROWS, IDS_PER_SAMPLE = 8, 10_000_000, 10
 DEVICES, CORES, PER_DEVICE = 64, 4, 512
@@ -31,8 +28,7 @@ def _fit(bench: Bench) -> None:
     detail = f"{ids / 1e6:.0f}M ids in {ours.seconds:.2f} s, {ours.peak_mib:.0f} MiB"
     bench.report("fit", ids / ours.seconds / 1e6, "M ids a second", detail, at_least=5)
 
-    subprocess.run([ROOT / "tests/peers/jax/setup"], check=True)
-    python = ROOT / ".venv-jax/bin/python"
+    python = jax_python()
     seconds, most = json.loads(measure([python, *SIDE, "preprocess", sample, batches]).output)
     (stack,) = json.loads(ours.output)["targets"][0]["stacks"]
     if stack["max_ids_per_partition"] != most:

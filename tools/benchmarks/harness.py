@@ -1,13 +1,14 @@
 """Measures whole processes. Linux only, since it reads /proc."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -17,6 +18,12 @@ RESHARD = str(Path(sys.executable).with_name("reshard-checkpoint"))
 ENVIRONMENT = {name: value for name, value in os.environ.items() if "WRITEBYTECODE" not in name}
 ENVIRONMENT |= {"TF_CPP_MIN_LOG_LEVEL": "3", "JAX_PLATFORMS": "cpu"}
 ENVIRONMENT |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+
+DEMO = ROOT / "reshard/cli/demo_checkpoint/ckpt-1000"
+NO_DEMO_TABLES = [f"--drop={name}" for name in ("country", "item", "query", "user")]
+CAPPED = ["sh", "-c", 'ulimit -v 1048576 && exec "$@"', "sh"]
+"""Put before a command, it limits the command's address space to 1 GiB."""
+_TMPFS = "/dev/shm"
 
 Command = Sequence[object]
 
@@ -52,6 +59,21 @@ def measure(command: Command, environment: Mapping[str, str] | None = None) -> S
         return Sample(seconds, usage.ru_maxrss / 1024, bytes_read, output.read())
 
 
+def jax_python() -> Path:
+    python = ROOT / ".venv-jax/bin/python"
+    if not python.exists():
+        subprocess.run([ROOT / "tests/peers/jax/setup"], check=True)
+    return python
+
+
+def write_tables(folder: Path, shapes: Mapping[str, tuple[int, int]], *flags: str) -> Path:
+    """Writes new Adagrad tables for 8 devices of 4 cores, with `convert` and no framework."""
+    tables = [f"--add={name}={rows}x{width}" for name, (rows, width) in shapes.items()]
+    target = ["--to=v5p-16", "--batch-size=128", *flags]
+    measure([RESHARD, "convert", DEMO, f"{folder}/", *NO_DEMO_TABLES, *tables, *target])
+    return folder
+
+
 def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
@@ -69,6 +91,12 @@ class Bench:
         """Where a measured command writes. It is emptied before each run."""
         return self.folder / "out"
 
+    @contextlib.contextmanager
+    def on_tmpfs(self) -> Iterator["Bench"]:
+        """Yields a bench whose folder is in memory, and which adds to the same figures."""
+        with tempfile.TemporaryDirectory(prefix="reshard-bench-", dir=_TMPFS) as folder:
+            yield replace(self, folder=Path(folder))
+
     def wants(self, case: str) -> bool:
         return self.only in case
 
@@ -78,7 +106,7 @@ class Bench:
         os.sync()
 
     def copy(self, source: Path) -> Command:
-        """The baseline: `cp` + `sync` of a folder."""
+        """Returns the baseline: `cp` + `sync` of a folder."""
         return ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync', source, self.out]
 
     def once(self, command: Command | Callable[[], Sample]) -> Sample:
@@ -116,14 +144,18 @@ class Bench:
         missed = (at_most is not None and value > at_most) or (
             at_least is not None and value < at_least
         )
-        bar = f"at most {at_most:g}" if at_most else f"at least {at_least:g}" if at_least else ""
+        bar = f"at least {at_least:g}" if at_least is not None else ""
+        bar = f"at most {at_most:g}" if at_most is not None else bar
         verdict = f"[{bar}: {'MISSED' if missed else 'met'}]" if bar else ""
         print(f"{case}: {value:,.2f} {unit} {verdict} {detail}", flush=True)
         figure = {"case": case, "value": round(value, 3), "unit": unit, "bar": bar}
         self.figures.append(figure | {"missed": missed, "detail": detail})
 
     def against_copy(self, case: str, source: Path, command: Command, at_most: float) -> Sample:
-        baseline, ours = self.race(self.copy(source), command)
-        detail = f"{ours.seconds:.2f} s against {baseline.seconds:.2f} s, {ours.peak_mib:.0f} MiB"
-        self.report(case, ours.seconds / baseline.seconds, "x cp + sync", detail, at_most=at_most)
+        copy, ours = self.race(self.copy(source), command)
+        self.report_against(case, ours, copy, at_most)
         return ours
+
+    def report_against(self, case: str, ours: Sample, copy: Sample, at_most: float | None) -> None:
+        detail = f"{ours.seconds:.2f} s against {copy.seconds:.2f} s, {ours.peak_mib:.0f} MiB"
+        self.report(case, ours.seconds / copy.seconds, "x cp + sync", detail, at_most)

@@ -1,31 +1,61 @@
-"""`convert` of an Orbax checkpoint beside the library's converter, and what zstd would buy."""
+"""A compressed Orbax checkpoint: beside a copy, TensorStore and the library's own converter."""
 
-import subprocess
+import json
+import sys
 import time
 
 import zstandard
 
-from tools.benchmarks.harness import MIB, RESHARD, ROOT, Bench, Sample, measure
+from tools.benchmarks.harness import GIB, MIB, RESHARD, Bench, Sample, jax_python, measure, size_of
 
-LIBRARY = [ROOT / ".venv-jax/bin/python", "-m", "tools.benchmarks.jax_side"]
+_SIDE = ["-m", "tools.benchmarks.jax_side"]
+_TENSORSTORE = [sys.executable, "-m", "tools.benchmarks.tensorstore_side"]
+COMPRESSED = "tmpfs, compressed Orbax"
 CASE = "1 GB Orbax, 8 to 16 devices"
 
 
 def run(bench: Bench) -> None:
-    if not bench.wants(CASE):
-        return
-    subprocess.run([ROOT / "tests/peers/jax/setup"], check=True)
-    source = bench.folder / "source"
-    measure([*LIBRARY, "write", source, int(1e9 * bench.scale)])
-    theirs = bench.once([*LIBRARY, "convert", source, bench.out])
-    convert = [RESHARD, "convert", source, bench.out, "--to", "v5p-32"]
+    if bench.wants(COMPRESSED):
+        with bench.on_tmpfs() as in_memory:
+            _compressed(in_memory)
+    if bench.wants(CASE):
+        _beside_the_library(bench)
+
+
+def _compressed(bench: Bench) -> None:
+    source, result, case = bench.folder / "source", bench.folder / "result", COMPRESSED
+    # In whole MiB, the tables have no padding on either side, which keeps the rival's script plain.
+    measure(
+        [jax_python(), *_SIDE, "write", source, max(1, int(2 * GIB * bench.scale) // MIB) * MIB]
+    )
+    convert = [RESHARD, "convert", source, f"{bench.out}/", "--to=v5p-32", "--json"]
     copy, ours = bench.race(bench.copy(source), convert)
+    bench.out.rename(result)
+    bench.report_against(f"{case}, to 16 devices", ours, copy, at_most=2)
+    scratch = json.loads(ours.output)["scratch_bytes"] / MIB
+    bench.report(f"{case}, scratch", scratch, "MiB", at_most=0)
+
+    (verify,) = bench.race([RESHARD, "verify", source, result])
+    bench.report_against(f"{case}, verify", verify, copy, at_most=2)
+    share = verify.bytes_read / (size_of(source) + size_of(result))
+    bench.report(f"{case}, verify, bytes read", share, "x both checkpoints", at_most=1.05)
+
+    (theirs,) = bench.race([*_TENSORSTORE, "reshard", source, bench.out], repeats=2)
+    measure([*_TENSORSTORE, "compare", result, bench.out])
+    detail = f"{ours.seconds:.2f} s against {theirs.seconds:.2f} s and {theirs.peak_mib:.0f} MiB"
+    bench.report(case, theirs.seconds / ours.seconds, "x faster than TensorStore", detail)
+
+
+def _beside_the_library(bench: Bench) -> None:
+    source = bench.folder / "source"
+    measure([jax_python(), *_SIDE, "write", source, int(1e9 * bench.scale)])
+    theirs = bench.once([jax_python(), *_SIDE, "convert", source, bench.out])
+    (ours,) = bench.race([RESHARD, "convert", source, bench.out, "--to", "v5p-32"])
     measure([RESHARD, "verify", source, bench.out])
     detail = f"{ours.seconds:.2f} s against {theirs.seconds:.1f} s and {theirs.peak_mib:.0f} MiB"
     speedup = theirs.seconds / ours.seconds
     bench.report(CASE, speedup, "x faster than jax-tpu-embedding", detail, at_least=5)
     bench.report(f"{CASE}, peak memory", ours.peak_mib, "MiB", at_most=400)
-    bench.report(f"{CASE}, with decoding", ours.seconds / copy.seconds, "x cp + sync")
     _report_compression(bench, ours)
 
 

@@ -1,11 +1,9 @@
 """A JAX job that restores on another topology, beside the library's own two ways to restore."""
 
 import json
-import subprocess
 
-from tools.benchmarks.harness import GIB, MIB, ROOT, Bench, measure
+from tools.benchmarks.harness import GIB, MIB, Bench, jax_python, measure
 
-PYTHON = [ROOT / ".venv-jax/bin/python", "-m"]
 PLAIN_CASE = "JAX restore, 1 GiB, 8 to 16 devices"
 # On 16 CPU devices the library's way needs over 30 times the tables' size in memory.
 LIBRARY_CASE = "JAX restore, 128 MiB, 8 to 16 devices"
@@ -23,11 +21,11 @@ def run(bench: Bench) -> None:
 
 def _race(bench: Bench, size: int, rival: str, repeats: int) -> tuple[float, str]:
     """Our time over the rival's, and the figures of both."""
-    subprocess.run([ROOT / "tests/peers/jax/setup"], check=True)
+    python = [jax_python(), "-m"]
     # The library fails unless a table's rows divide over the devices, as they do in whole MiB.
     job = [bench.folder / rival, max(1, int(size * bench.scale) // MIB) * MIB]
-    measure([*PYTHON, "tools.benchmarks.jax_side", "write", *job])
-    restore = [*PYTHON, "tools.benchmarks.jax_restore_side", *job]
+    measure([*python, "tools.benchmarks.jax_side", "write", *job])
+    restore = [*python, "tools.benchmarks.jax_restore_side", *job]
     outputs = (measure([*restore, way, repeats]).output for way in ("ours", rival))
     ours, theirs = (json.loads(output.splitlines()[-1]) for output in outputs)
     figures = (

@@ -19,6 +19,8 @@ def run(bench: Bench) -> None:
     for old, new in (4, 3), (8, 16):
         if bench.wants(case := f"pod, 1 GiB, {old} to {new} devices"):
             _compare(bench, case, int(GIB * bench.scale), old, new)
+    if bench.wants(case := "pod, counts"):
+        _counts(bench, case)
     if bench.wants(case := "pod, one shard of 2.1 GiB"):
         coordinator = _coordinator(bench, int(LARGE_SHARD * bench.scale), old=2, new=1, slots=0)
         _, ours = _race([*coordinator, 1, DEFAULT_MEMORY])
@@ -38,6 +40,20 @@ def _compare(bench: Bench, case: str, size: int, old: int, new: int) -> None:
     bench.report(f"{case}, workers read", read, "x the source", at_most=2)
     allowed = (TIGHT_MEMORY + stored / (2 * old)) / MIB
     bench.report(f"{case}, extra memory", tight["extra_mib"], "MiB on a worker", at_most=allowed)
+
+
+def _counts(bench: Bench, case: str) -> None:
+    """Reports what carries over to a real pod, at two sizes whose slices are many blocks."""
+    messages = []
+    for size in 32 * MIB, 256 * MIB:
+        coordinator = _coordinator(bench, int(size * bench.scale), old=4, new=3, slots=1)
+        _, ours = _race([*coordinator, 1, 16 * MIB])
+        messages.append(ours["messages"])
+    share = ours["between_workers"] / size_of(bench.folder / "source")
+    bench.report(f"{case}, bytes between workers", share, "x the source", at_most=1)
+    growth, detail = messages[1] / messages[0], f"{messages[1]} against {messages[0]}"
+    unit = "x with 8 times the rows"
+    bench.report(f"{case}, the coordinator's messages", growth, unit, detail, at_most=1.25)
 
 
 def _coordinator(bench: Bench, size: int, old: int, new: int, slots: int) -> Command:
@@ -81,7 +97,10 @@ def main(
 
     def counts() -> list[float]:
         ours = pod.bytes_read(os.getpid()) + pod.bytes_on_sockets(os.getpid())
-        return [time.perf_counter(), ours, sum(map(pod.bytes_read, workers))]
+        messages = pod.on_sockets(os.getpid(), "data_segs_out")
+        sent = sum(pod.on_sockets(pid, "bytes_sent") for pid in workers)
+        sent -= pod.on_sockets(os.getpid(), "bytes_received")
+        return [ours, sum(map(pod.bytes_read, workers)), messages, sent]
 
     def on_each_shard(work) -> list:
         results = []
@@ -96,13 +115,16 @@ def main(
         for pid in workers:
             Path(f"/proc/{pid}/clear_refs").write_text("5")
         held, before = [_status_mib(pid, "VmRSS") for pid in workers], counts()
+        started = time.perf_counter()
         tf.train.Checkpoint(embedding=model).read(prefix).assert_consumed()
         tf.test.experimental.sync_devices()
+        seconds = time.perf_counter() - started
         spent = [after - was for after, was in zip(counts(), before, strict=True)]
         extra = max(_status_mib(pid, "VmHWM") - was for pid, was in zip(workers, held, strict=True))
         digest = on_each_shard(lambda shard: tf.fingerprint(shard[None]).numpy().tobytes().hex())
-        names = "seconds", "by_coordinator", "by_workers", "extra_mib", "digest"
-        return dict(zip(names, (*spent, extra, digest), strict=True))
+        names = "by_coordinator", "by_workers", "messages", "between_workers"
+        found = {"seconds": seconds, "extra_mib": extra, "digest": digest}
+        return found | dict(zip(names, spent, strict=True))
 
     def fastest(prefix: str) -> dict:
         _, *runs = [restore(prefix) for _ in range(int(repeats) + 1)]

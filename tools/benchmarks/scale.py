@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tools.benchmarks import tf_side
-from tools.benchmarks.harness import GIB, RESHARD, Bench, Command, measure
+from tools.benchmarks.harness import CAPPED, GIB, RESHARD, Bench, Command, measure
 
 # Tables, their width, and the source's and the target's cores. One core means unsharded.
 SHAPES = {
@@ -16,7 +16,6 @@ SHAPES = {
     "width 8": (4, 8, 32, 64),
     "500 small tables": (500, 64, 32, 64),
 }
-CAPPED = ["sh", "-c", 'ulimit -v 1048576 && exec "$@"', "sh"]
 
 
 def convert(source: Path, target: Path, cores: int, *edits: str) -> Command:

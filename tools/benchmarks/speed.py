@@ -2,36 +2,40 @@
 
 import shutil
 import sys
-import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from tools.benchmarks import dlrm, tf_side
-from tools.benchmarks.harness import GIB, RESHARD, ROOT, Bench, Command, Sample, measure, size_of
-
-_TMPFS = "/dev/shm"
-_DEMO_TABLES = ("country", "item", "query", "user")
+from tools.benchmarks.harness import (
+    GIB,
+    RESHARD,
+    Bench,
+    Command,
+    Sample,
+    measure,
+    size_of,
+    write_tables,
+)
 
 
 def run(bench: Bench) -> None:
     size = 2 * GIB * bench.scale
     plain, model = bench.folder / "plain", bench.folder / "dlrm"
-    tf_side.write_checkpoint(plain, size)
-    edits = [f"--drop={name}" for name in _DEMO_TABLES]
-    edits += [f"--add={name}={rows}x{width}" for name, (rows, width) in dlrm.shapes(size).items()]
-    measure(_convert(ROOT / "reshard/cli/demo_checkpoint", model, 8, *edits))
-    with tempfile.TemporaryDirectory(prefix="reshard-bench-", dir=_TMPFS) as folder:
-        # Both share one list of figures.
-        for store, here in ("tmpfs", replace(bench, folder=Path(folder))), ("disk", bench):
+    with bench.on_tmpfs() as in_memory:
+        for store, here in ("tmpfs", in_memory), ("disk", bench):
             for name, original, case in ("plain", plain, _plain), ("DLRM", model, _dlrm):
-                if bench.wants(f"{store}, {name}"):
-                    source = here.folder / original.name
-                    if source != original:
-                        shutil.copytree(original, source)
-                    case(here, store, source)
-                    shutil.rmtree(source)
+                if not bench.wants(f"{store}, {name}"):
+                    continue
+                if not original.exists() and name == "plain":
+                    tf_side.write_checkpoint(plain, size)
+                elif not original.exists():
+                    write_tables(model, dlrm.shapes(size))
+                source = here.folder / original.name
+                if source != original:
+                    shutil.copytree(original, source)
+                case(here, store, source)
+                shutil.rmtree(source)
     if bench.wants("planning DLRM"):
         _plan_dlrm(bench)
 
@@ -43,11 +47,6 @@ def _convert(source: Path, result: Path, devices: int, *flags: str) -> Command:
 
 def _time(bench: Bench, command: Command, repeats: int = 0) -> Sample:
     return bench.race(command, repeats=repeats)[0]
-
-
-def _report(bench: Bench, case: str, ours: Sample, copy: Sample, at_most: float | None) -> None:
-    detail = f"{ours.seconds:.2f} s against {copy.seconds:.2f} s, {ours.peak_mib:.0f} MiB"
-    bench.report(case, ours.seconds / copy.seconds, "x cp + sync", detail, at_most)
 
 
 def _plain(bench: Bench, store: str, source: Path) -> None:
@@ -72,7 +71,7 @@ def _plain(bench: Bench, store: str, source: Path) -> None:
         ("verify", verify, None, 1.25, 1.25),
     ]:
         samples[case] = _time(bench, command)
-        _report(bench, f"{store}, {case}", samples[case], copy, targets[not in_memory])
+        bench.report_against(f"{store}, {case}", samples[case], copy, targets[not in_memory])
         if edits is not None:
             measure([RESHARD, "verify", source, bench.out, *edits])
     share = samples["verify"].bytes_read / (size_of(source) + size_of(result))
@@ -115,7 +114,7 @@ def _serial_share(bench: Bench, case: str, command: Command) -> None:
 
 def _dlrm(bench: Bench, store: str, source: Path) -> None:
     copy, ours = _time(bench, bench.copy(source)), _time(bench, _convert(source, bench.out, 16))
-    _report(bench, f"{store}, DLRM to 16 devices", ours, copy, at_most=1.25)
+    bench.report_against(f"{store}, DLRM to 16 devices", ours, copy, at_most=1.25)
     measure([RESHARD, "verify", source, bench.out])
     bench.clear()
 

@@ -29,15 +29,19 @@ def _prepare(bench: Bench, tokens: int) -> list[object]:
     return _convert(bench, "--vocab", f"t={bench.folder}/old.txt,{bench.folder}/new.txt")
 
 
-def _reading(bench: Bench) -> Sample:
-    sample = measure([sys.executable, *SIDE, "read", bench.folder])
+def _reading(bench: Bench, way: str = "read") -> Sample:
+    sample = measure([sys.executable, *SIDE, way, bench.folder])
     return replace(sample, seconds=float(sample.output))
 
 
 def _at_full_size(bench: Bench) -> None:
-    ours = bench.once(_prepare(bench, TOKENS))
-    detail = f"in {ours.seconds:.1f} s"
-    bench.report("50M tokens, peak memory", ours.peak_mib, "MiB", detail, at_most=2048)
+    whole = bench.once(_prepare(bench, TOKENS))
+    detail = f"the whole conversion takes {whole.seconds:.1f} s"
+    bench.report("50M tokens, peak memory", whole.peak_mib, "MiB", detail, at_most=1280)
+    ours, theirs = _reading(bench), _reading(bench, "index_in")
+    detail = f"{ours.seconds:.1f} s against {theirs.seconds:.1f} s and {theirs.peak_mib:.0f} MiB"
+    ratio = ours.seconds / theirs.seconds
+    bench.report("50M tokens, matching", ratio, "x pyarrow.compute.index_in", detail, at_most=2)
 
 
 def _beside_keras(bench: Bench) -> None:

@@ -1,12 +1,15 @@
 """Makes a variable's shards on the workers of a pod, so that no stored row meets the coordinator.
 
 Each stored slice is read once, by one worker, which sends every row to the worker of its device.
+The coordinator makes a few calls for each slice, however many rows that has.
 """
 
 from __future__ import annotations
 
+import math
+import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -46,12 +49,14 @@ class WorkerShards:
         self._variable, self._prefix, self._memory = variable, prefix, memory
         self._hosts = list(map(host_of, devices))
         self._depth = variable.matrix.shape[0] // len(devices)
-        self._routes = [Route(variable, tensor, len(devices)) for tensor in variable.sources]
         # Every other worker may be sending to one at the same time.
         in_flight = _COPIES_OF_A_BLOCK + 2 * len(set(self._hosts))
         block = int(memory * (1 - _STAGED_SHARE)) // in_flight
         block = max(_SMALLEST_BLOCK, min(block, _LARGEST_BLOCK))
         self._block_rows = max(1, block // (variable.matrix.row_bytes + _INDEX_BYTES_PER_ROW))
+        self._routes = [
+            Route(variable, tensor, len(devices), self._block_rows) for tensor in variable.sources
+        ]
         self._staged: dict[int, Any] = {}
         self._taken: set[int] = set()
 
@@ -80,14 +85,15 @@ class WorkerShards:
 
     def _make(self, group: Sequence[int]) -> None:
         staged: dict[int, Any] = {}
-        readings = self._readings()
+        readings = self._readings(group)
 
         def allocate(host: str) -> None:
             staged.update({at: self._blank(at) for at in group if self._hosts[at] == host})
 
         def read(host: str) -> None:
-            for route, rows in readings[host]:
-                self._distribute(host, route, rows, staged)
+            for route, rows, receivers in readings[host]:
+                with tf.device(host):
+                    route.deliver(self._prefix, rows, {shard: staged[shard] for shard in receivers})
 
         _on_threads(allocate, readings)
         try:
@@ -109,30 +115,19 @@ class WorkerShards:
         with tf.device(self._hosts[shard]):
             return tf.Variable(tf.fill(shape, np.float32(padding)), trainable=False).handle
 
-    def _readings(self) -> dict[str, list[tuple[Route, range]]]:
-        """Shares the slices out evenly, each if possible to a worker that keeps some of it."""
-        readings: dict[str, list[tuple[Route, range]]] = {host: [] for host in self._hosts}
+    def _readings(self, group: Sequence[int]) -> dict[str, list[tuple[Route, range, list[int]]]]:
+        """Returns the slices that each worker reads, with the shards of the group that they feed.
+
+        They are shared out evenly, each if possible to a worker that keeps some of it.
+        """
+        readings: dict[str, list[tuple[Route, range, list[int]]]] = {at: [] for at in self._hosts}
         for route in self._routes:
             for rows in route.slices():
-                keepers = {self._hosts[place // self._depth] for place in route.some_places(rows)}
-                host = min(readings, key=lambda at: len(readings[at]) + 1.5 * (at not in keepers))
-                readings[host].append((route, rows))
+                if receivers := sorted(route.receivers(rows).intersection(group)):
+                    keepers = {self._hosts[shard] for shard in receivers}
+                    host = min(readings, key=lambda h: len(readings[h]) + 1.5 * (h not in keepers))
+                    readings[host].append((route, rows, receivers))
         return readings
-
-    def _distribute(self, host: str, route: Route, rows: range, staged: dict[int, Any]) -> None:
-        tensor = route.tensor
-        with tf.device(host):
-            (stored,) = tf.raw_ops.RestoreV2(
-                prefix=self._prefix,
-                tensor_names=[tensor.key],
-                shape_and_slices=[slice_spec(tensor.shape, rows)],
-                dtypes=[tf.as_dtype(tensor.dtype)],
-            )
-            for top in range(0, len(rows), self._block_rows):
-                span = np.array([rows.start, top, min(top + self._block_rows, len(rows))], np.int64)
-                counts, places, cells = route.split(stored, tf.constant(span))
-                for shard in staged.keys() & np.flatnonzero(counts).tolist():
-                    self._put(staged, shard, places[shard], cells[shard])
 
     def _put(self, staged: dict[int, Any], shard: int, rows: Any, cells: Any) -> None:
         with tf.device(self._hosts[shard]):
@@ -171,7 +166,7 @@ class Route:
     as large as a narrow table itself.
     """
 
-    def __init__(self, variable: Variable, tensor: Tensor, shards: int) -> None:
+    def __init__(self, variable: Variable, tensor: Tensor, shards: int, block_rows: int) -> None:
         self.tensor, self._target = tensor, variable.stack.layouts[0]
         members = [
             (table.source.layout, table, layout)
@@ -190,14 +185,10 @@ class Route:
             ],
             np.int64,
         ).T
-        self._shards = shards
-        # As one function, a block costs one request to its worker, and not one for each op.
-        inputs = [
-            tf.TensorSpec([None, tensor.shape[1]], tensor.dtype),
-            tf.TensorSpec([3], tf.int64),
-        ]
-        with tf.device(None):
-            self.split = tf.function(self._split, autograph=False).get_concrete_function(*inputs)
+        self._shards, self._block_rows = shards, block_rows
+        self._functions: dict[int, Any] = {}
+        """`_scatter` as a graph, by the number of shards that it feeds."""
+        self._tracing = threading.Lock()
 
     def slices(self) -> list[range]:
         """Returns the runs of stored rows. TensorFlow reads all of them to give any one."""
@@ -206,29 +197,70 @@ class Route:
         starts = sorted({chunk.start[0] for chunk in self.tensor.chunks}) or list(usual)
         return list(map(range, starts, [*starts[1:], height]))
 
-    def some_places(self, rows: range) -> list[int]:
-        """Returns where a few rows of a slice go, to choose a worker that needs it."""
+    def receivers(self, rows: range) -> set[int]:
+        """Returns the shards that may get some of these stored rows."""
         old, new = self._source, self._target
-        _, rotation, _, offset, new_rotation, _ = self._facts[:, -1]
-        first = (rows.start // old.stack_rows_per_core - rotation) % old.cores
-        ids = first + old.cores * np.arange(8)
-        return list((ids + new_rotation) % new.cores * new.stack_rows_per_core + offset)
+        # Two cores share rows only if their ids are equal modulo this.
+        classes = math.gcd(old.cores, new.cores)
+        first, last = (row // old.stack_rows_per_core for row in (rows[0], rows[-1]))
+        turns = np.unique((self._facts[4, 1:] - self._facts[1, 1:]) % classes)
+        fed = np.unique((np.arange(first, last + 1)[:, None] + turns) % classes)
+        cores = fed[:, None] + np.arange(0, new.cores, classes)
+        return set(np.unique(cores * self._shards // new.cores).tolist())
 
-    def _split(self, stored: Any, span: Any) -> tuple[Any, list[Any], list[Any]]:
-        """For each shard: how many rows of a block it gets, their places in it, and their cells.
-
-        `span` has the first row of the slice `stored`, and where the block starts and stops in it.
-        """
-        first, start, stop = tf.unstack(span)
-        places, tables = self._places(tf.range(first + start, first + stop))
-        depth = self._target.stack_shape[0] // self._shards
-        # Rows that are not kept have the place -1, and so fall into part 0.
-        parts, count = tf.cast(places // depth + 1, tf.int32), self._shards + 1
-        return (
-            tf.math.bincount(parts, minlength=count, dtype=tf.int64)[1:],
-            tf.dynamic_partition(places % depth, parts, count)[1:],
-            tf.dynamic_partition(self._finish(stored[start:stop], tables), parts, count)[1:],
+    def deliver(self, prefix: str, rows: range, staged: Mapping[int, Any]) -> None:
+        """Has the current device read a slice, and send its rows into these shards' variables."""
+        (stored,) = tf.raw_ops.RestoreV2(
+            prefix=prefix,
+            tensor_names=[self.tensor.key],
+            shape_and_slices=[slice_spec(self.tensor.shape, rows)],
+            dtypes=[tf.as_dtype(self.tensor.dtype)],
         )
+        parts = np.zeros(self._shards + 1, np.int32)
+        parts[np.array(list(staged)) + 1] = np.arange(len(staged)) + 1
+        span = np.array([rows.start, len(rows)], np.int64)
+        scatter = self._function(len(staged))
+        # Fetching the result waits for the workers, and raises their errors.
+        scatter(stored, tf.constant(span), tf.constant(parts), *staged.values()).numpy()
+
+    def _function(self, receivers: int) -> Any:
+        inputs = [
+            tf.TensorSpec([None, self.tensor.shape[1]], self.tensor.dtype),
+            tf.TensorSpec([2], tf.int64),
+            tf.TensorSpec([self._shards + 1], tf.int32),
+            *[tf.TensorSpec([], tf.resource)] * receivers,
+        ]
+        with self._tracing, tf.device(None):
+            if receivers not in self._functions:
+                function = tf.function(self._scatter, autograph=False)
+                self._functions[receivers] = function.get_concrete_function(*inputs)
+        return self._functions[receivers]
+
+    def _scatter(self, stored: Any, span: Any, part_of_shard: Any, *variables: Any) -> Any:
+        """Sends the rows of a slice to their variables, one block after another.
+
+        `span` has the slice's first row and its number of rows. Shard s is the variable of part
+        `part_of_shard[s + 1]`. Part 0 is dropped, and takes the rows that have the place -1.
+        """
+        first, height = tf.unstack(span)
+        depth = self._target.stack_shape[0] // self._shards
+
+        def send_block(top: Any) -> list[Any]:
+            bottom = tf.minimum(top + self._block_rows, height)
+            places, tables = self._places(tf.range(first + top, first + bottom))
+            parts, count = tf.gather(part_of_shard, places // depth + 1), len(variables) + 1
+            rows = tf.dynamic_partition(places % depth, parts, count)[1:]
+            cells = tf.dynamic_partition(self._finish(stored[top:bottom], tables), parts, count)[1:]
+            sent = [
+                tf.raw_ops.ResourceScatterUpdate(resource=variable, indices=some, updates=values)
+                for variable, some, values in zip(variables, rows, cells, strict=True)
+            ]
+            # The next block waits for this one to arrive, which bounds the memory.
+            with tf.control_dependencies(sent):
+                return [tf.identity(bottom)]
+
+        start = [tf.constant(0, tf.int64)]
+        return tf.while_loop(lambda top: top < height, send_block, start, parallel_iterations=1)[0]
 
     def _places(self, stored: Any) -> tuple[Any, Any]:
         """For each of these stored rows: its row in the variable or -1, and its table's number."""

@@ -40,7 +40,7 @@ WAYS = pytest.mark.parametrize("way", ["unbuilt", "built", "restore_tables"])
 @WAYS
 @pytest.mark.parametrize("job", [Job(3), Job(3, 2, stacking=False, cores_per_replica=2)])
 def test_every_row_and_slot_reaches_its_worker(source, job, way, monkeypatch):
-    monkeypatch.delattr("reshard.restore.shards.Shards.make")
+    monkeypatch.delattr("reshard.restore.shards.Shards._make")
     embedding = restored(job, source[0], way, memory="64KiB")
     assert_same(values_of(embedding), source[1])
     shards = next(iter(embedding._variables.values()))["parameters"].values
@@ -87,6 +87,20 @@ def test_rows_do_not_pass_through_the_coordinator(tmp_path, workers):
     by_coordinator, by_workers = (counts() - before) / size
     assert 0 < by_coordinator < 0.05 and 0.99 < by_workers < 2
     assert_same(values_of(embedding), values)
+
+
+def test_the_coordinator_s_calls_do_not_grow_with_the_rows(tmp_path):
+    messages = []
+    for rows in 4_000, 64_000:
+        tables = dict.fromkeys("abc", (rows, 16))
+        values = Job(tables=tables).save(tmp_path / str(rows))
+        embedding = build(Job(3, tables=tables).embedding())
+        before = pod.on_sockets(os.getpid(), "data_segs_out")
+        # With this memory, a slice of the larger tables is a hundred blocks.
+        reshard.restore_tables(embedding, tmp_path / str(rows), memory="1MiB")
+        messages.append(pod.on_sockets(os.getpid(), "data_segs_out") - before)
+        assert_same(values_of(embedding), values)
+    assert 0 < messages[1] < 1.3 * messages[0]
 
 
 def test_workers_check_the_checksums(tmp_path):
