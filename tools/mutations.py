@@ -44,7 +44,7 @@ MUTATIONS = [
     (
         "skip the checksums of data",
         "engine/run.py",
-        "require_intact(phase.checked, read, self.written)",
+        "require_intact(self._plan.checked, self.read, self.written)",
         "pass",
         "api",
     ),
@@ -75,6 +75,27 @@ MUTATIONS = [
         'header["plan"] != plan',
         "False",
         "engine/test_resume.py",
+    ),
+    (
+        "name any row that differs",
+        "compare/differences.py",
+        "return min(filter(None, (first, second))",
+        "return max(filter(None, (first, second))",
+        "engine/test_mover.py",
+    ),
+    (
+        "take a chunk's cores in any order",
+        "plan/decoding.py",
+        "sorted(group, key=lambda pair: pair[0])",
+        "group",
+        "plan/test_decoding.py",
+    ),
+    (
+        "trust the scratch files of a shuffle",
+        "plan/build.py",
+        "[*checker.checked, *scratch.extents]",
+        "checker.checked",
+        "plan/test_shuffling.py",
     ),
     (
         "compare nothing",

@@ -17,7 +17,7 @@ from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Table
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Array, Tensor, numpy_dtype
-from reshard.plan.shuffle_steps import Delivery
+from reshard.plan.shuffle_steps import Reply
 from reshard.plan.steps import ExtentSpan, Ids, Picks, row_spans
 from reshard.units import ceil_div
 
@@ -80,7 +80,7 @@ class StoredRows:
     """The edited table, if it has a row map. Then `look_up` takes the ids of that table."""
     checks: bool = False
     """Whether `read` also reads the padding among its ids, and checksums all that it reads."""
-    deliveries: dict[range, Delivery | None] = field(default_factory=dict)
+    replies: dict[range, Reply | None] = field(default_factory=dict)
     """Where a shuffle leaves the rows for each range of ids."""
 
     @property
@@ -108,7 +108,7 @@ class StoredRows:
         """Returns the rows of a scattered table, and which of the first ids have one."""
         rows, found = np.empty((0, self.tensor.row_bytes), np.uint8), np.empty(0, bool)
         if picks := self.picks(ids):
-            picked = pick(reader, picks, self.deliveries.get(ids), None)
+            picked = pick(reader, picks, self.replies.get(ids), None)
             rows, found = picked.take(slice(None)), ~picked.missing
             rows = rows if found.all() else rows[found]
         return rows.view(numpy_dtype(self.tensor.dtype))[:, : self.table.shape[1]], found

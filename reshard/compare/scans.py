@@ -12,7 +12,7 @@ from typing import Any
 
 from reshard.compare.rows import StoredRows
 from reshard.engine.reader import Reader
-from reshard.engine.run import Resources, Run
+from reshard.engine.run import Execution, Resources
 from reshard.engine.sinks import ResultSink
 from reshard.engine.temporary import TemporaryScratch
 from reshard.model.tensor import Tensor
@@ -21,7 +21,7 @@ from reshard.plan.build import Unpacked, unpacking_where_needed
 from reshard.plan.checking import Checker
 from reshard.plan.decoding import cuts_at_chunks
 from reshard.plan.seeking import pack, worthwhile_stride
-from reshard.plan.shuffle_steps import Delivery
+from reshard.plan.shuffle_steps import Reply
 from reshard.plan.shuffling import with_shuffles
 from reshard.plan.steps import ExtentSpan, Needs, Picks, Scan, distant_stores
 from reshard.plan.work import Plan
@@ -90,11 +90,11 @@ class RowScan(Scan):
         blocks = self._blocks(budget) if any(side.scattered for side in self.sides) else ()
         return [picks for ids in blocks for side in self.sides if (picks := side.picks(ids))]
 
-    def served(self, budget: int, deliveries: Sequence[Delivery | None]) -> RowScan:
-        sides, given = [replace(side, deliveries={}) for side in self.sides], iter(deliveries)
+    def served(self, budget: int, replies: Sequence[Reply | None]) -> RowScan:
+        sides, given = [replace(side, replies={}) for side in self.sides], iter(replies)
         for ids in self._blocks(budget):
             for side in (side for side in sides if side.picks(ids)):
-                side.deliveries[ids] = next(given)
+                side.replies[ids] = next(given)
         return replace(self, sides=tuple(sides))
 
     def _blocks(self, budget: int) -> Iterator[range]:
@@ -145,7 +145,7 @@ def run_scans(
         if scratch.create_files(plan):
             # Other machines cannot see our temporary folder.
             resources = replace(resources, executor=None)
-        Run(plan, resources, sink).execute()
+        Execution(plan, resources, sink).execute()
     by_scan: dict[object, list[Any]] = {}
     # The parts finish in any order, and merging floats in that order would vary the last digits.
     for step in (step for task in plan.phases[-1].tasks for step in task.steps):

@@ -79,7 +79,7 @@ def _size(tensor: Tensor, chunk: Chunk) -> int:
 
 
 def _cut_alike(ours: Tensor, theirs: Tensor) -> bool:
-    """Whether equal tensors would have equal bytes, chunk by chunk."""
+    """Returns whether equal tensors would have equal bytes, chunk by chunk."""
     cuts = [[(c.start, c.shape, _size(side, c)) for c in side.chunks] for side in (ours, theirs)]
     return cuts[0] == cuts[1] and not any(c.strides for c in (*ours.chunks, *theirs.chunks))
 

@@ -34,7 +34,7 @@ class Share(NamedTuple):
 
 
 def advance(algorithm: Algorithm, crcs: Words, distances: NDArray[np.int64]) -> Words:
-    """What each CRC contributes to that of a message with `distance` more bytes."""
+    """Returns what each CRC contributes to that of a message with `distance` more bytes."""
     bits = int(np.bitwise_or.reduce(distances, initial=0))
     for power in range(bits.bit_length()):
         if bits >> power & 1:
@@ -45,7 +45,7 @@ def advance(algorithm: Algorithm, crcs: Words, distances: NDArray[np.int64]) -> 
 
 @functools.cache
 def _advance_table(algorithm: Algorithm, power: int) -> Words:
-    """For each byte of a CRC, what it becomes after 2**power zero bytes."""
+    """Returns what each byte of a CRC becomes after 2**power zero bytes."""
     if power:
         half = _advance_table(algorithm, power - 1)
         return _apply(half, half)
@@ -76,7 +76,7 @@ class Ledger:
         return list(self._sums.values())
 
     def total(self, extent: Extent) -> int:
-        """The extent's checksum. Proves, too, that the right number of bytes went by."""
+        """Returns the extent's checksum. Raises unless just its number of bytes went by."""
         share = self._sums.get(extent.address) if extent.size else None
         crc, size = (share.crc, share.size) if share else (0, 0)
         if size != extent.size:
@@ -116,7 +116,7 @@ class Tally:
 
 
 def require_intact(extents: Iterable[Extent], read: Ledger, written: Ledger | None = None) -> None:
-    """Holds what was read to the stored checksum, or, for scratch files, to what was written."""
+    """Raises unless what was read has the stored checksum or, for scratch, that of the writes."""
     for extent in extents:
         expected = extent.checksum.value if extent.checksum else None
         if expected is None and written:

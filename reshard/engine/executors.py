@@ -24,7 +24,7 @@ Waves = Generator[list[tuple[int, Result]], None, None]
 
 
 def default_workers(distant: bool) -> int:
-    """Requests to a distant store wait on the network rather than on a core."""
+    """Returns the number of threads. Requests wait on the network, and need no core each."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return 8 if distant else min(usable or 1, 8)
 
@@ -32,8 +32,10 @@ def default_workers(distant: bool) -> int:
 def run_calls(
     calls: Sequence[Callable[[], Result]], workers: int, executor: Executor | None
 ) -> Waves[Result]:
-    """Closing the generator stops the calls. The first failure is raised, after the results that
-    came before it."""
+    """Runs the calls, and yields their results. Closing the generator stops them.
+
+    The first failure is raised after the results that came before it.
+    """
     return _on_executor(calls, executor) if executor else _on_threads(calls, workers)
 
 
@@ -115,7 +117,7 @@ def _lost() -> StorageError:
 
 
 def _drain(items: queue.SimpleQueue[Result]) -> list[Result]:
-    """Empty if nothing comes for a while, which lets the caller catch up on its journal."""
+    """Returns all that is queued, or nothing after a while, so that the caller can journal."""
     try:
         drained = [items.get(timeout=_IDLE_SECONDS)]
     except queue.Empty:
@@ -128,7 +130,7 @@ def _drain(items: queue.SimpleQueue[Result]) -> list[Result]:
 
 @contextlib.contextmanager
 def connect(dask: str | None, executor: Any) -> Iterator[Executor | None]:
-    """An executor from a scheduler's address, a Dask client, or an executor itself."""
+    """Yields an executor for a scheduler's address, a Dask client, or an executor itself."""
     if dask or hasattr(executor, "get_executor"):
         from reshard.engine import cluster
 

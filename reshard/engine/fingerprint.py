@@ -56,7 +56,7 @@ class _Describer:
     def step(self, step: Step) -> object:
         if isinstance(step, Sweep):
             where = (step.stride, step.residues, step.start, step.stop, step.cores, step.checks)
-            shuffled = [_digest(d.places.counts.tolist()) for d in step.deliveries if d]
+            shuffled = [_digest(d.places.counts.tolist()) for d in step.replies if d]
             return self.move(step.move), where, *shuffled
         if isinstance(step, Sort):
             return _layout(step.blocks.layout), step.region_rows, _digest(step.counts.tobytes())

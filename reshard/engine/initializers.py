@@ -21,7 +21,7 @@ Words = NDArray[np.uint64]
 def new_cells(
     initializer: Initializer, rows: NDArray[np.int64], width: int, first_column: int = 0
 ) -> NDArray[np.float32]:
-    """The columns from `first_column` on, of these rows of a table that is `width` wide."""
+    """Returns the columns from `first_column` on, of these rows of a table that is `width` wide."""
     shape = (len(rows), width - first_column)
     if initializer.kind == "constant":
         return np.broadcast_to(np.float32(initializer.value), shape)
@@ -52,7 +52,7 @@ def _draw_outliers_again(values: NDArray[np.float64], states: Words) -> None:
 
 
 def _mix(states: Words) -> Words:
-    """SplitMix64's finalizer, in place. NumPy's generators cannot jump to scattered positions."""
+    """Applies SplitMix64's finalizer in place. NumPy's generators cannot jump to any cell."""
     states ^= states >> np.uint64(30)
     states *= np.uint64(0xBF58476D1CE4E5B9)
     states ^= states >> np.uint64(27)
@@ -62,7 +62,7 @@ def _mix(states: Words) -> Words:
 
 
 def _normal(states: Words) -> NDArray[np.float64]:
-    """Box-Muller, on the two halves of each word."""
+    """Returns normal values, by Box-Muller on the two halves of each word."""
     low, high = states.view("<u4").reshape(-1, 2).T
     radius = np.sqrt(-2 * np.log((high + 0.5) * 2.0**-32))
     return np.asarray(radius * np.cos(low * (2 * np.pi / 2**32)), np.float64)

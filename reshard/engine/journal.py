@@ -56,7 +56,7 @@ class Journal:
         return storage.stat(f"{self._folder}/publishing.json") is not None
 
     def load(self, source: str, plan: str, tasks: str) -> dict[TaskId, Outcome]:
-        """The finished tasks. Refuses a journal of another source or another plan."""
+        """Returns the finished tasks. Refuses a journal of another source or another plan."""
         header = self._get(_HEADER)
         if header is None:
             raise RefusedError(f"Cannot resume: {self._folder} is damaged. {_START_OVER}")

@@ -34,7 +34,7 @@ class Mover:
         self._piece_rows = piece_rows(sweep.move, budget)
         self._buffers: dict[str, NDArray[np.uint8]] = {}
         self._indexes: dict[object, Ids] = {}
-        self._deliveries = iter(sweep.deliveries)
+        self._replies = iter(sweep.replies)
 
     def run(self) -> None:
         for tile in self._sweep.tiles(self._budget):
@@ -71,7 +71,7 @@ class Mover:
             return
         picks = self._sweep.mapped(tile, runs)
         room = self._buffer("read", picks.count)
-        picked, done = pick(self._reader, picks, next(self._deliveries, None), room), 0
+        picked, done = pick(self._reader, picks, next(self._replies, None), room), 0
         for lanes, depths in self._pieces(runs):
             count = len(runs[lanes]) * (depths.stop - depths.start)
             piece = slice(done, done + count)

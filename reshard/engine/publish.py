@@ -12,7 +12,7 @@ from reshard.engine import fingerprint
 from reshard.engine.journal import Journal, TaskId
 from reshard.engine.origin import note_origin
 from reshard.engine.row_transform import Overflow
-from reshard.engine.run import Resources, Run
+from reshard.engine.run import Execution, Resources
 from reshard.engine.sinks import FileSink
 from reshard.engine.tasks import Outcome
 from reshard.errors import DamagedError, RefusedError, StorageError, StrictError
@@ -69,11 +69,11 @@ def write_checkpoint(
     is_finished: Callable[[], bool],
     before_publishing: Callable[[Mapping[str, int]], None] = lambda _: None,
 ) -> tuple[int, Mapping[str, int]]:
-    """Writes and publishes. Returns the bytes that an earlier run moved, and `Run.not_finite`.
+    """Writes and publishes. Returns the bytes that an earlier run moved, and the counts of NaNs.
 
     `origin` is the source checkpoint's path. `marker_before` is the marker as it was when `output`
     was made. `is_finished` tells whether the destination already holds just this result.
-    `before_publishing` is given `Run.not_finite`, and may raise StrictError to discard the result.
+    `before_publishing` is given those counts, and may raise StrictError to discard the result.
     """
     journal = Journal(output.work)
     with lock(output.work) as require_lock:
@@ -126,12 +126,12 @@ def _execute(
     resources: Resources,
     journal: Journal,
     resume: bool,
-) -> Run:
+) -> Execution:
     """Runs the tasks that are not done yet."""
     done = _start(plan, output, sources, journal, resume)
     if not done:
         note_origin(output, origin)
-    run = Run(plan, resources, FileSink(journal, done))
+    run = Execution(plan, resources, FileSink(journal, done))
     try:
         run.execute()
         _require_unchanged(sources)

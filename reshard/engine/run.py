@@ -30,7 +30,7 @@ class Resources:
     progress: Progress | None = None
 
 
-class Run:
+class Execution:
     """One execution of a plan. It skips the tasks that the sink already has."""
 
     def __init__(self, plan: Plan, resources: Resources, sink: Sink) -> None:

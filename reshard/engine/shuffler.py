@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from reshard.engine.reader import Reader, flat
 from reshard.errors import DamagedError
 from reshard.model.tensor import Array
-from reshard.plan.shuffle_steps import Delivery, Gather, Merge, Runs, ShuffleStep, Sort
+from reshard.plan.shuffle_steps import Gather, Merge, Reply, Runs, ShuffleStep, Sort
 from reshard.plan.steps import Ids, Picks
 from reshard.storage import interruption
 from reshard.units import MIB
@@ -41,15 +41,15 @@ class Picked(NamedTuple):
         return self.rows.take(self.places[picks], axis=0, out=out, mode="clip")
 
 
-def pick(reader: Reader, picks: Picks, delivery: Delivery | None, room: Array | None) -> Picked:
+def pick(reader: Reader, picks: Picks, reply: Reply | None, room: Array | None) -> Picked:
     """Reads the rows from where a shuffle left them, or else from the table.
 
     `room` is a buffer to reuse, with a row for each pick.
     """
     if room is None:
         room = np.empty((picks.count, picks.tensor.row_bytes), np.uint8)
-    if delivery:
-        return _receive(reader, delivery, room)
+    if reply:
+        return _receive(reader, reply, room)
     positions = picks.positions(reader)
     places = np.flatnonzero(positions >= 0)
     reader.take_into(picks.tensor, positions[places], room, places)
@@ -117,8 +117,8 @@ def _gather(step: Gather, reader: Reader, budget: int) -> Iterator[Array]:
 
 
 def _merge(step: Merge, reader: Reader, budget: int) -> Iterator[Array]:
-    room = np.empty((step.height, step.delivery.rows.tensor.row_bytes), np.uint8)
-    picked = _receive(reader, step.delivery, room)
+    room = np.empty((step.height, step.reply.rows.tensor.row_bytes), np.uint8)
+    picked = _receive(reader, step.reply, room)
     assert picked.places is not None
     return _in_pieces(picked.rows, picked.places, budget)
 
@@ -133,10 +133,10 @@ def _in_pieces(rows: Array, places: Array, budget: int) -> Iterator[Array]:
         yield rows.take(some, axis=0, out=piece[: len(some)], mode="clip")
 
 
-def _receive(reader: Reader, delivery: Delivery, room: Array) -> Picked:
-    places = _read_indexes(reader, delivery.places)
-    _read(reader, delivery.rows, room, checks=True)
-    return Picked(room, places, places >= delivery.rows.rows)
+def _receive(reader: Reader, reply: Reply, room: Array) -> Picked:
+    places = _read_indexes(reader, reply.places)
+    _read(reader, reply.rows, room, checks=True)
+    return Picked(room, places, places >= reply.rows.rows)
 
 
 def _read_indexes(reader: Reader, runs: Runs) -> Array:

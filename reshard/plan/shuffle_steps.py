@@ -43,7 +43,7 @@ class Runs:
 
 
 @dataclass(frozen=True, eq=False)
-class Delivery:
+class Reply:
     """Where the passes leave the rows that one request asked for."""
 
     rows: Runs
@@ -135,6 +135,6 @@ class Gather(ShuffleStep):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Merge(ShuffleStep):
-    """Writes the rows of a delivery in the order in which they were asked for."""
+    """Writes the rows of a reply in the order in which they were asked for."""
 
-    delivery: Delivery
+    reply: Reply

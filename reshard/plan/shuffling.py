@@ -32,9 +32,9 @@ from reshard.plan.budget import phase_of
 from reshard.plan.scratch_passes import Scratch
 from reshard.plan.shuffle_steps import (
     Blocks,
-    Delivery,
     Gather,
     Merge,
+    Reply,
     Runs,
     ShuffleStep,
     Sort,
@@ -95,31 +95,30 @@ def with_shuffles(
             requests.setdefault((picks.tensor, picks.layout), []).append(picks)
             budgets.append(task.step_bytes)
     planner = _Planner(scratch, memory, workers, max(budgets, default=0), reader)
-    deliveries = {
+    replies = {
         table: iter(found)
         for table, picks in requests.items()
         if (found := planner.shuffle(picks, table in to_check))
     }
     checks = [
-        sweep for table in to_check if table not in deliveries for sweep in seeking.checking(*table)
+        sweep for table in to_check if table not in replies for sweep in seeking.checking(*table)
     ]
     passes = planner.phases(seeking.pack(checks))
-    if not deliveries:
+    if not replies:
         return passes, list(phases)
     scratch.reasons.append(
         f"The rows of {listing(planner.shuffled)} change their order, and are compressed or take "
         "more than --memory."
     )
     return passes, [
-        replace(phase, tasks=[_served(task, deliveries) for task in phase.tasks])
-        for phase in phases
+        replace(phase, tasks=[_served(task, replies) for task in phase.tasks]) for phase in phases
     ]
 
 
-def _served(task: Task, deliveries: dict[StoredTable, Iterator[Delivery]]) -> Task:
+def _served(task: Task, replies: dict[StoredTable, Iterator[Reply]]) -> Task:
     def serve(step: Step) -> Step:
         tables = [(picks.tensor, picks.layout) for picks in step.picks(task.step_bytes)]
-        found = [next(deliveries[table]) if table in deliveries else None for table in tables]
+        found = [next(replies[table]) if table in replies else None for table in tables]
         return step.served(task.step_bytes, found) if any(found) else step
 
     return replace(task, steps=[serve(step) for step in task.steps])
@@ -191,8 +190,8 @@ class _Planner:
             for turn, tasks in sorted(self._tasks.items())
         ]
 
-    def shuffle(self, requests: Sequence[Picks], checks: bool) -> list[Delivery] | None:
-        """Returns a delivery for each request, or None if reading directly is as cheap."""
+    def shuffle(self, requests: Sequence[Picks], checks: bool) -> list[Reply] | None:
+        """Returns a reply for each request, or None if reading directly is as cheap."""
         tensor, layout = requests[0].tensor, requests[0].layout
         if not may_be_shuffled(tensor, layout) or (len(requests) <= 2 and not tensor.packed):
             return None
@@ -206,7 +205,7 @@ class _Planner:
         if not self._scratch.reserve(counts.levels * sum(counts.sizes) * (tensor.row_bytes + 8)):
             return None
         self.shuffled[layout.name] = None
-        return self._deliver(_Shuffle(tensor, blocks, checks), requests, counts, 0)
+        return self._serve(_Shuffle(tensor, blocks, checks), requests, counts, 0)
 
     def _survey(self, requests: Sequence[Picks]) -> tuple[Blocks, _Counts] | None:
         """Reads the map, to count the rows and to see what reading them directly would cost."""
@@ -250,9 +249,9 @@ class _Planner:
         top = ceil_div(blocks.count, fan_out ** (levels - 1))
         return blocks, [top, *[fan_out] * (levels - 1)]
 
-    def _deliver(
+    def _serve(
         self, shuffle: _Shuffle, requests: Sequence[Picks | Runs], counts: _Counts, first_block: int
-    ) -> list[Delivery]:
+    ) -> list[Reply]:
         """Plans the passes for the requests of one region, which starts at `first_block`."""
         wanted = np.array(counts.by_request, np.int64).reshape(len(requests), counts.fan_out)
         places, keys = self._sort(shuffle.blocks, requests, counts, wanted)
@@ -263,13 +262,13 @@ class _Planner:
                 part = counts.parts[index]
                 cuts = itertools.pairwise(itertools.accumulate(part.sizes, initial=0))
                 asked = [of_part.part(start, stop) for start, stop in cuts]
-                steps += map(self._merge, self._deliver(shuffle, asked, part, block))
+                steps += map(self._merge, self._serve(shuffle, asked, part, block))
             elif of_part.rows or shuffle.checks:
                 steps.append(self._gather(shuffle, block, of_part))
         tensor = self._store(steps, "uint8", shuffle.tensor.row_bytes, turn=counts.levels - 1)
         starts = _starts(wanted.T).T
         return [
-            Delivery(Runs(tensor, starts[index], wanted[index]), of_request)
+            Reply(Runs(tensor, starts[index], wanted[index]), of_request)
             for index, of_request in enumerate(places)
         ]
 
@@ -319,8 +318,8 @@ class _Planner:
             checks=shuffle.checks,
         )
 
-    def _merge(self, delivery: Delivery) -> Merge:
-        return Merge(height=delivery.places.rows, wanted_bytes=self._budget, delivery=delivery)
+    def _merge(self, reply: Reply) -> Merge:
+        return Merge(height=reply.places.rows, wanted_bytes=self._budget, reply=reply)
 
     def _store(self, steps: Sequence[ShuffleStep], dtype: str, width: int, turn: int) -> Tensor:
         """Puts the steps into tasks, and returns the scratch tensor that they write together."""

@@ -20,7 +20,7 @@ from reshard.units import KIB, MIB
 
 if TYPE_CHECKING:
     from reshard.engine.reader import Reader
-    from reshard.plan.shuffle_steps import Delivery
+    from reshard.plan.shuffle_steps import Reply
 
 _DISTANT_BLOCK_BYTES = 32 * MIB
 _LOCAL_BLOCK_BYTES = MIB
@@ -120,8 +120,8 @@ class Step(ABC):
         """Returns the scattered rows that it will take with `budget` bytes of buffers, in order."""
         return ()
 
-    def served(self, budget: int, deliveries: Sequence[Delivery | None]) -> Step:
-        """Returns a copy that takes each of its picks from the delivery, where there is one."""
+    def served(self, budget: int, replies: Sequence[Reply | None]) -> Step:
+        """Returns a copy that takes each of its picks from the reply, where there is one."""
         raise NotImplementedError
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from reshard.errors import DamagedError
 from reshard.layout.table import Run, TableLayout
 from reshard.model.tensor import Tensor
-from reshard.plan.shuffle_steps import Delivery
+from reshard.plan.shuffle_steps import Reply
 from reshard.plan.steps import ExtentSpan, Ids, Needs, Picks, Step, distant_stores, row_spans
 from reshard.plan.work import Move
 from reshard.units import KIB, MIB, ceil_div, round_up
@@ -121,7 +121,7 @@ class Sweep(Step):
     """If given, only these target cores are written."""
     checks: bool = True
     """False where another sweep checksums the same source rows."""
-    deliveries: Sequence[Delivery | None] = ()
+    replies: Sequence[Reply | None] = ()
     """Where a shuffle leaves the rows of each tile."""
 
     @property
@@ -226,8 +226,8 @@ class Sweep(Step):
             depths=range(runs[0].depth, runs[0].depth + runs[0].rows),
         )
 
-    def served(self, budget: int, deliveries: Sequence[Delivery | None]) -> Sweep:
-        return replace(self, deliveries=deliveries)
+    def served(self, budget: int, replies: Sequence[Reply | None]) -> Sweep:
+        return replace(self, replies=replies)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from reshard.layout.table import TableLayout
 from reshard.model.target import EditedTable, Matrix
 from reshard.model.tensor import Array, Tensor, numpy_dtype
 from reshard.plan.work import Move
-from reshard.restore.filling import Movers, Part, unplaced
+from reshard.restore.filling import Part, ShardFiller, unplaced
 from reshard.units import MIB
 
 _BLOCK_BYTES = 32 * MIB
@@ -34,19 +34,23 @@ def blocks(
     move = Move.of(table, matrix.slot, unplaced(matrix), layout)
     rows = range(layout.offset + depths.start, layout.offset + depths.stop)
     if into is not None:
-        list(Movers().fill([move], [Part(cores, rows)], lambda _: into[:, : len(rows)], memory))
+        list(
+            ShardFiller().fill([move], [Part(cores, rows)], lambda _: into[:, : len(rows)], memory)
+        )
         return
     step = max(1, _block_bytes(move, memory) // max(1, len(cores) * matrix.row_bytes))
     parts = [Part(cores, rows[top : top + step]) for top in range(0, len(rows), step)]
     room = np.empty((len(cores), len(rows[:step]), matrix.shape[1]), numpy_dtype(matrix.dtype))
-    for part in Movers().fill([move], parts, lambda part: room[:, : len(part.rows)], memory // 2):
+    for part in ShardFiller().fill(
+        [move], parts, lambda part: room[:, : len(part.rows)], memory // 2
+    ):
         top = part.rows.start - layout.offset
         yield range(top, top + len(part.rows)), room[:, : len(part.rows)]
 
 
 def check(tensors: Iterable[Tensor], memory: int) -> None:
     """Reads the tensors once more, and raises if a checksum is wrong."""
-    Movers().check(tensors, memory)
+    ShardFiller().check(tensors, memory)
 
 
 def _block_bytes(move: Move, memory: int) -> int:

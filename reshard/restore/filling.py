@@ -13,7 +13,7 @@ from reshard.engine import executors
 from reshard.engine.checksums import Ledger, require_intact
 from reshard.engine.reader import Reader
 from reshard.engine.row_transform import transform
-from reshard.engine.run import DEFAULT_MEMORY, Resources, Run
+from reshard.engine.run import DEFAULT_MEMORY, Execution, Resources
 from reshard.engine.sinks import Sink
 from reshard.engine.temporary import TemporaryScratch
 from reshard.layout.table import TableLayout
@@ -45,7 +45,7 @@ class Part(NamedTuple):
     rows: range
 
 
-class Movers:
+class ShardFiller:
     """Fills the variables of one embedding.
 
     A checksum covers a device's share of a whole stored stack, which may feed several variables.
@@ -103,7 +103,7 @@ class Movers:
             )
             plan = Plan([*passes, *phases], scratch.extents)
             scratch.create_files(plan)
-            run = Run(plan, resources, Sink())
+            run = Execution(plan, resources, Sink())
             run.advance(len(passes))
             for target in targets:
                 target.hold(room_for(target.part))
@@ -133,7 +133,7 @@ class Movers:
     def _run_apart(self, steps: Sequence[Step], sources: Iterable[Tensor], memory: int) -> Ledger:
         """Runs steps that only add up checksums, and returns all the sums so far."""
         resources = _resources(sources, memory)
-        run = Run(Plan([_phase(steps, resources)]), resources, Sink())
+        run = Execution(Plan([_phase(steps, resources)]), resources, Sink())
         run.execute()
         self._read.merge(run.read.shares())
         return self._read

@@ -23,7 +23,7 @@ from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint, select
 from reshard.resolve.target import Target, resolve
 from reshard.restore import blocks, job_edits
-from reshard.restore.filling import Movers
+from reshard.restore.filling import ShardFiller
 from reshard.restore.shards import Shards
 from reshard.restore.variables import Variable
 from reshard.storage import PathLike
@@ -72,7 +72,7 @@ class Restoration:
         self.request = job_edits.for_step(source, request, self.remarks)
         self.memory = request.running.memory
         self.variables: list[Variable] = []
-        self.movers, self._checks = Movers([]), False
+        self.filler, self._checks = ShardFiller([]), False
         self.followers: dict[str, FollowerMove] = {}
         """By key, the tensors that the framework must take from `follower_value`."""
         self.withheld: set[str] = set()
@@ -175,11 +175,11 @@ class Restoration:
         summed = [t for t in self.source.tables if not drawn.isdisjoint(t.tensors.values())]
         promised = self.variables if promised is None else promised
         draws = [(tensor, table.name) for variable in promised for tensor, table in variable.draws]
-        self._checks, self.movers = checks, Movers(summed if checks else [], draws)
+        self._checks, self.filler = checks, ShardFiller(summed if checks else [], draws)
 
     def shards(self, variable: Variable, devices: Iterable[int]) -> Iterator[tuple[int, Array]]:
         """Yields the rows of each of these devices. A plain table is all on device 0."""
-        return Shards(variable, self.movers, self.memory).of_devices(devices)
+        return Shards(variable, self.filler, self.memory).of_devices(devices)
 
     def follower_value(self, key: str) -> Array:
         """Returns the whole of a follower, in its table's new order."""
@@ -190,7 +190,7 @@ class Restoration:
         return cells.reshape(move.shape)
 
     def finish(self) -> Restored:
-        self.movers.finish(self.memory)
+        self.filler.finish(self.memory)
         tables = (table for variable in self.variables for table, _ in variable.stack.members)
         return Restored(
             source=self.source.path,

@@ -11,7 +11,7 @@ import numpy as np
 from reshard.model.job import RowSource
 from reshard.model.tensor import Array, Tensor, numpy_dtype
 from reshard.plan.work import Move
-from reshard.restore.filling import Movers, Part, unplaced
+from reshard.restore.filling import Part, ShardFiller, unplaced
 from reshard.restore.variables import Variable
 from reshard.units import MIB, ceil_div
 
@@ -22,10 +22,10 @@ _INITIALIZER_COPIES = 4
 
 
 class Shards:
-    """A shard is one device's rows. A framework asks for them in order, and each is then let go."""
+    """Hands out each device's rows. A framework asks for them in order, and each is then let go."""
 
-    def __init__(self, variable: Variable, movers: Movers, memory: int) -> None:
-        self._variable, self._movers, self._memory = variable, movers, memory
+    def __init__(self, variable: Variable, filler: ShardFiller, memory: int) -> None:
+        self._variable, self._filler, self._memory = variable, filler, memory
         layout = variable.stack.layouts[0]
         self.shape = layout.stack_shape
         self.count = layout.topology.devices if layout.topology else 1
@@ -104,7 +104,7 @@ class Shards:
             return [cells for shard in made.values() for cells in np.split(shard, self._cores)]
 
         moves = list(self._moves(handed))
-        for _ in self._movers.fill(moves, parts, room_for, memory):
+        for _ in self._filler.fill(moves, parts, room_for, memory):
             for move in moves:
                 if initializer := self._variable.initializers.get(move.target_layout.name):
                     self._initialize(initializer, move, made, memory)

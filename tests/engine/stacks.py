@@ -8,7 +8,7 @@ from fastcrc import crc32
 from reshard import storage
 from reshard.compare.checkpoints import Expected, compare
 from reshard.engine.reader import Reader
-from reshard.engine.run import Resources, Run
+from reshard.engine.run import Execution, Resources
 from reshard.engine.sinks import FileSink
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout
@@ -145,7 +145,7 @@ def execute(plan, memory, workers=1):
     for file in (file for phase in plan.phases for file in phase.files):
         if storage.store_for(file.path).seekable:
             local.create(file.path, file.size)
-    run = Run(plan, Resources(memory, workers), FileSink())
+    run = Execution(plan, Resources(memory, workers), FileSink())
     run.execute()
     return run
 

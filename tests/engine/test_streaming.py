@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from reshard.engine.initializers import new_cells
-from reshard.engine.run import Resources, Run
+from reshard.engine.run import Execution, Resources
 from reshard.engine.sinks import FileSink
 from reshard.units import KIB
 from tests.engine import stacks
@@ -30,6 +30,6 @@ def test_wider_tables_in_bands(gcs_bucket, tmp_path, before, after, bands, memor
     keys = [f"out/{number}" for number in range(after * bands)]
     paths = [f"{gcs_bucket.url}/{key}" for key in keys]
     plan = stacks.plan_into(paths, tables, layouts, memory * KIB, bands=bands)
-    Run(plan, Resources(memory * KIB, 1), FileSink()).execute()
+    Execution(plan, Resources(memory * KIB, 1), FileSink()).execute()
     assert b"".join(map(gcs_bucket.get, keys)) == stacks.stacked(layouts, expected).tobytes()
     assert len(plan.phases) == passes

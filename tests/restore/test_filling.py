@@ -13,7 +13,7 @@ from reshard.layout.topology import Topology
 from reshard.model.target import Stack
 from reshard.plan import shuffle_steps
 from reshard.restore import shards
-from reshard.restore.filling import Movers
+from reshard.restore.filling import ShardFiller
 from reshard.restore.shards import Shards
 from reshard.restore.variables import Variable
 from reshard.units import GIB, KIB
@@ -38,14 +38,14 @@ def restored(source, tables, topology, memory, in_turn=False):
     """The whole stack, and its layouts."""
     layouts = build_stack("s", {table.name: table.shape for table in tables}, topology)
     stack = Stack("e", list(zip(tables, layouts, strict=True)))
-    movers = Movers(source.tables)
-    made = Shards(Variable(stack, stack.matrices[0], {}), movers, memory)
+    filler = ShardFiller(source.tables)
+    made = Shards(Variable(stack, stack.matrices[0], {}), filler, memory)
     found = [] if in_turn else [rows for _, rows in made.of_devices(range(made.count))]
     for top in range(0, made.shape[0], made.depth) if in_turn else ():
         if not made.holds(rows := range(top, top + made.depth)):
             made.prepare(rows, {}, ahead=True)
         found.append(made.take(rows))
-    movers.finish(memory)
+    filler.finish(memory)
     return np.concatenate(found), layouts
 
 

@@ -31,7 +31,7 @@ class Callback(ReshardCallback):  # type: ignore[misc]
         """With no `checkpoint`, the tensors go by their names within the embedding, and
         `stored_name` is the one whose key TensorFlow will bring."""
         self.variable = variable
-        self.shards = Shards(variable, restoration.movers, restoration.memory)
+        self.shards = Shards(variable, restoration.filler, restoration.memory)
         self.delivered = False
         self._checkpoint, self._stored_name = checkpoint, stored_name
         self._delivery, self._on_workers = delivery, delivery.on_workers(variable)
