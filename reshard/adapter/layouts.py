@@ -1,4 +1,4 @@
-"""Layouts from a job to a file, and from a file or a checkpoint to a job."""
+"""Writes a job's layouts to a file, and gives a job those of a file or a checkpoint."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ def export_layouts(embedding: Any, path: PathLike) -> None:
     layers = (
         embedding if isinstance(embedding, Mapping) and embedding else {ANY_EMBEDDING: embedding}
     )
-    layouts = {at: adapter_for(layer).layouts_of(layer) for at, layer in layers.items()}
-    for at, group in layouts.items():
+    layouts = {place: adapter_for(layer).layouts_of(layer) for place, layer in layers.items()}
+    for place, group in layouts.items():
         if not any(layout.topology for layout in group):
             raise RefusedError(
-                f"This {type(layers[at]).__name__} has no SparseCore layouts, as a TPUEmbeddingV2 "
-                "has. For a model with plain tables, convert --to unsharded."
+                f"This {type(layers[place]).__name__} has no SparseCore layouts, as a "
+                "TPUEmbeddingV2 has. For a model with plain tables, convert --to unsharded."
             )
     file = storage.normalize(path)
     kind = _KINDS.get(file.rpartition(".")[2].lower(), "text")
@@ -40,7 +40,7 @@ def export_layouts(embedding: Any, path: PathLike) -> None:
 
 
 def _optimizers(layers: Iterable[Any]) -> dict[str, str]:
-    """By table. A Keras file does not name its slots, so that adapter gives these too."""
+    """Returns each table's optimizer, where its adapter tells it. A Keras file does not."""
     found: dict[str, str] = {}
     for layer in layers:
         if optimizers_of := getattr(adapter_for(layer), "optimizers_of", None):
@@ -51,7 +51,7 @@ def _optimizers(layers: Iterable[Any]) -> dict[str, str]:
 
 
 def load_layouts(path: PathLike, embedding: str | None = None) -> dict[str, Any]:
-    """The layouts in a checkpoint or a layouts file, by table, for `TableConfig(layout=...)`.
+    """Returns the layouts in a checkpoint or a file, by table, for `TableConfig(layout=...)`.
 
     `embedding` selects one of several. Without it, a name that two of them have is `PATH:table`.
     """
@@ -66,10 +66,12 @@ def load_layouts(path: PathLike, embedding: str | None = None) -> dict[str, Any]
         found = {embedding: found[embedding]}
     uses = Counter(layout.name for layouts in found.values() for layout in layouts)
     return {
-        layout.name if uses[layout.name] == 1 else f"{at}:{layout.name}": LayoutMessage.FromString(
+        layout.name
+        if uses[layout.name] == 1
+        else f"{place}:{layout.name}": LayoutMessage.FromString(
             messages.to_message(layout).SerializeToString()
         )
-        for at, layouts in found.items()
+        for place, layouts in found.items()
         for layout in layouts
     }
 
@@ -79,7 +81,9 @@ def _read(path: str) -> Mapping[str, Sequence[TableLayout]]:
         return read_layouts_file(path).by_embedding
     checkpoint = read_checkpoint(path)
     checkpoint.require_readable()
-    sharded = {at: layouts for at, layouts in checkpoint.layouts().items() if layouts[0].topology}
+    sharded = {
+        place: layouts for place, layouts in checkpoint.layouts().items() if layouts[0].topology
+    }
     if not sharded:
         raise RefusedError(
             f"{checkpoint.path} has no SparseCore layouts, since none of its tables is sharded. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -49,9 +50,10 @@ def read_source(path: PathLike, request: Request) -> Checkpoint:
     reading = request.reading
     if request.edits_until is not None and (reading.layouts or reading.topology):
         undescribed = replace(reading, layouts={}, topology=None, optimizers={})
-        found = formats.read(storage.normalize(path), undescribed)
-        if job_edits.is_past_edits(found, request) and not found.obstacles:
-            reading = undescribed
+        with contextlib.suppress(RefusedError):
+            found = formats.read(storage.normalize(path), undescribed)
+            if job_edits.is_past_edits(found, request) and not found.obstacles:
+                reading = undescribed
     return read_checkpoint(path, reading)
 
 
@@ -82,6 +84,11 @@ class Restoration:
             if not registered:
                 raise refusal
             self.remarks.add(UNKNOWN_TABLE(reason=refusal))
+
+    @property
+    def has_namesakes(self) -> bool:
+        """Whether two stored embeddings have a table of the same name."""
+        return len({table.name for table in self.source.tables}) < len(self.source.tables)
 
     def stored_for(self, job: Sequence[JobTable], embedding: str | None = None) -> Sequence[Table]:
         """Returns the tables of the stored embedding that has the job's, or of the one named."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from reshard.model.checkpoint import Table
 from reshard.model.job import RowSource
-from reshard.model.target import Matrix, Stack
+from reshard.model.target import EditedTable, Matrix, Stack
 from reshard.model.tensor import Tensor
 from reshard.resolve.follower_moves import FollowerMove
 
@@ -36,16 +36,25 @@ class Variable:
 
     @property
     def draws(self) -> list[tuple[Tensor, Table]]:
-        """Returns each stored tensor that it takes rows from, with the table of those rows."""
+        """Each stored tensor that it takes rows from, with the table of those rows."""
         return [
             (tensor, table.source)
             for table, _ in self.stack.members
             if (tensor := table.contents[self.slot].source) and table.source
         ]
 
+    def keeps_values_of(self, table: EditedTable) -> bool:
+        """Returns whether nothing is stored for a table, and the job's own values serve for it."""
+        return table.contents[self.slot].source is None and table.name in self.initializers
+
+    @property
+    def changes(self) -> bool:
+        """Whether the restore has values for it, where the job initializes its variables itself."""
+        return not all(self.keeps_values_of(table) for table, _ in self.stack.members)
+
     @property
     def stored_as_is(self) -> bool:
-        """Returns whether the framework's own restore would give just the right values."""
+        """Whether the framework's own restore would give just the right values."""
         stored = [(table.layout, tensor.dtype) for tensor, table in self.draws]
         wanted = [(layout, self.matrix.dtype) for layout in self.stack.layouts]
         tables = [table for table, _ in self.stack.members]

@@ -36,6 +36,18 @@ def test_growth_within_the_padding(checkpoint_of):
     assert grown.restore(checkpoint_of(Job())[0])["user"]["parameters"][150].tolist() == [7] * 5
 
 
+def test_new_rows_are_made_on_the_host(checkpoint_of):
+    devices = set()
+
+    def initializer(shape, dtype):
+        devices.add((rows := tf.random.normal(shape, dtype=dtype)).device)
+        return rows
+
+    grown = with_initializer(Job(3, tables=TABLES | {"user": (400, 5)}), initializer)
+    grown.restore(checkpoint_of(Job())[0])
+    assert {tf.DeviceSpec.from_string(device).device_index for device in devices} == {0}
+
+
 def by_row(shape, dtype):
     return tf.range(shape[0], dtype=dtype)[:, None] + tf.zeros(shape)
 

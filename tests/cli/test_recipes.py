@@ -9,6 +9,7 @@ from tests.support.tf_job import TABLES, Job, build, values_of
 from tests.support.values import assert_same
 
 RUN_BY_PEERS = {"Carry row-wise Adagrad to SparseCore", "Ship a SavedModel"}
+RUN_IN_A_JOB = {"Refresh a vocabulary while the job restores"}
 
 
 def test_every_recipe(tmp_path):
@@ -22,7 +23,7 @@ def test_every_recipe(tmp_path):
     new = ["fresh", *old[:40:-1]]
     (tmp_path / "old.txt").write_text("\n".join(old))
     (tmp_path / "new.txt").write_text("\n".join(new))
-    for heading in RECIPES.keys() - RUN_BY_PEERS:
+    for heading in RECIPES.keys() - RUN_BY_PEERS - RUN_IN_A_JOB:
         run_recipe(heading, tmp_path)
 
     for name in ("bigger", "exact", "also-exact", "warm"):

@@ -269,11 +269,10 @@ class _WholeRestore:
     def _resolve(
         self, item: Item, holder: TreePath, embedding: Embedding, loads: Collection[str]
     ) -> _ResolvedStacks:
-        tables, job = self._source.tables, embedding.job_tables()
+        job = embedding.job_tables()
         # Where several embeddings have the same tables, each takes those stored at its place.
         homes = {(home.item.name, home.path): name for name, home in self._source.homes.items()}
-        is_ambiguous = len({table.name for table in tables}) < len(tables)
-        home = homes.get((item.name, holder)) if is_ambiguous else None
+        home = homes.get((item.name, holder)) if self.restoration.has_namesakes else None
         stored = self.restoration.stored_for(job, home)
         init = "zeros" if is_optimizer_state((item.name, *holder)) else None
         variables = self.restoration.resolve(job, stored, loads, init)

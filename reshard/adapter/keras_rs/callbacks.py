@@ -13,10 +13,14 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import keras_rs
 from keras.src.saving import saving_lib
 
-from reshard.adapter.keras_rs.tables import layouts_of, optimizers_of, tensorflow_embedding
+from reshard.adapter.keras_rs.tables import (
+    embedding_layers,
+    layouts_of,
+    optimizers_of,
+    tensorflow_embedding,
+)
 from reshard.conventions.keras_rs.names import in_variable_order
 from reshard.conventions.keras_rs.orbax_trees import RECORD_KEY
 from reshard.conventions.keras_rs.stacks import DescribedStack
@@ -47,13 +51,8 @@ class RecordLayouts(keras.callbacks.Callback):  # type: ignore[misc]
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
-        for layer in _embedding_layers(model):
+        for layer in embedding_layers(model):
             layer.save_own_variables = functools.partial(_save_with_note, layer)
-
-
-def _embedding_layers(model: Any) -> list[Any]:
-    kind = keras_rs.layers.DistributedEmbedding
-    return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
 
 
 def _saved_layouts(layer: Any) -> list[TableLayout]:
@@ -94,7 +93,7 @@ def _add_record(owner: Any, method: str, get_model: Callable[[], Any]) -> None:
 
     @functools.wraps(save)
     def save_with_record(*arguments: Any, custom_metadata: Any = None, **keywords: Any) -> Any:
-        layers = _embedding_layers(get_model())
+        layers = embedding_layers(get_model())
         # Orbax knows a layer only by its name, so two of one name cannot be recorded.
         uses = Counter(layer.name for layer in layers)
         layouts = {layer.name: _saved_layouts(layer) for layer in layers if uses[layer.name] == 1}

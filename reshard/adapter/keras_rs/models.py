@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import keras_rs
 from typing_extensions import Unpack
 
 from reshard.adapter.keras_rs.dense import Hdf5Weights, OrbaxWeights
-from reshard.adapter.keras_rs.tables import LayerTables, read_for, tensorflow_embedding
+from reshard.adapter.keras_rs.tables import (
+    LayerTables,
+    embedding_layers,
+    read_for,
+    tensorflow_embedding,
+)
 from reshard.adapter.keywords import RestoreKeywords, naming_keywords, restore_request
 from reshard.conventions.keras_rs.names import ITERATION
 from reshard.errors import RefusedError, listing
@@ -29,7 +33,7 @@ def restore_model(model: Any, path: PathLike, **keywords: Unpack[RestoreKeywords
     The keywords are those of `reshard.restore_tables`.
     """
     request = restore_request(keywords)
-    layers = _embedding_layers(model)
+    layers = _tables_of(model)
     source = read_for(layers, path, request)
     if source.format not in ("keras", "orbax"):
         raise RefusedError(f"{source.path} is in the {source.format} format. {_TABLES_ONLY}")
@@ -37,10 +41,9 @@ def restore_model(model: Any, path: PathLike, **keywords: Unpack[RestoreKeywords
     rest = (Hdf5Weights if source.format == "keras" else OrbaxWeights)(model, layers, restoration)
     # Where stored layers have tables of one name, each of the job's takes its namesake's.
     homes = {rest.layer_name(table.embedding): table.embedding for table in source.tables}
-    is_ambiguous = len({table.name for table in source.tables}) < len(source.tables)
     variables = {}
     for each in layers:
-        home = homes.get(each.layer.name) if is_ambiguous else None
+        home = homes.get(each.layer.name) if restoration.has_namesakes else None
         stored = restoration.stored_for(each.job, home)
         variables[each] = restoration.resolve(each.job, stored, rest.keys)
     rest.check()
@@ -51,9 +54,8 @@ def restore_model(model: Any, path: PathLike, **keywords: Unpack[RestoreKeywords
     return restoration.finish()
 
 
-def _embedding_layers(model: Any) -> list[LayerTables]:
-    kind = keras_rs.layers.DistributedEmbedding
-    found = [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
+def _tables_of(model: Any) -> list[LayerTables]:
+    found = embedding_layers(model)
     if not (found and model.built):
         raise RefusedError(
             f"Give a built model with a DistributedEmbedding, which this {type(model).__name__} is "

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import keras_rs
 
 from reshard.adapter.layers import adapter_for
 from reshard.conventions.keras_rs.names import parse_variable
@@ -31,13 +32,15 @@ class LayerTables:
         if not hasattr(layer, "_feature_configs"):
             raise RefusedError(f"This is a {type(layer).__name__}. Give the DistributedEmbedding.")
         if not layer.built:
-            layer.build(keras.tree.map_structure(lambda at: at.input_shape, layer._feature_configs))
+            layer.build(
+                keras.tree.map_structure(lambda each: each.input_shape, layer._feature_configs)
+            )
         self.layer = layer
         self.stacks = {place: v for v in layer.weights if (place := parse_variable(v.name))}
-        """By stack and slot."""
+        """The variables on SparseCore, by stack and slot."""
         ordinary = getattr(layer, "_default_device_embedding_layers", {}).values()
         self.plain = {each.name: each._embeddings for each in ordinary}
-        """By table."""
+        """The variables off SparseCore, by table."""
         plain_tables = [_plain_table(name, variable) for name, variable in self.plain.items()]
         self.job = [*self._stacked_tables(), *plain_tables]
 
@@ -65,7 +68,7 @@ class LayerTables:
 
     @property
     def _sharding(self) -> Any:
-        """By rows, as the layer itself hands tables to Keras, which may then replicate them."""
+        """The layer's own sharding by rows. Keras may replicate a variable all the same."""
         return self.layer._sparsecore_layout.backend_layout.sharding
 
     def fill(self, restoration: Restoration, variables: Iterable[Variable]) -> None:
@@ -135,6 +138,11 @@ def optimizers_of(layer: Any) -> dict[str, str]:
     """Returns each table's optimizer, for a layouts file. An HDF5 file does not name its slots."""
     stacked = (table for table in LayerTables(layer).job if table.layout.topology)
     return {t.layout.name: name for t in stacked if (name := optimizers.identify(t.slots))}
+
+
+def embedding_layers(model: Any) -> list[Any]:
+    kind = keras_rs.layers.DistributedEmbedding
+    return [layer for layer in model._flatten_layers() if isinstance(layer, kind)]
 
 
 def tensorflow_embedding(layer: Any) -> Any:

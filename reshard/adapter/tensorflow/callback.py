@@ -28,8 +28,8 @@ class Callback(ReshardCallback):  # type: ignore[misc]
         delivery: Delivery,
         stored_name: str = "",
     ) -> None:
-        """With no `checkpoint`, the tensors go by their names within the embedding, and
-        `stored_name` is the one whose key TensorFlow will bring."""
+        """Without a `checkpoint`, tensors go by their names within the embedding, and TensorFlow
+        will pass the key of the one called `stored_name`."""
         self.variable = variable
         self.shards = Shards(variable, restoration.filler, restoration.memory)
         self.delivered = False

@@ -32,7 +32,9 @@ class Delivery:
         self._is_pod, self._hindrance = are_remote(devices), hindrance
 
     def warnings(self, variables: Sequence[Variable]) -> list[Remark]:
-        causes = {self._hindrance or obstacle(variable) for variable in variables if variable.draws}
+        causes = {
+            self._hindrance or obstacle(variable) for variable in variables if variable.changes
+        }
         return [
             THROUGH_COORDINATOR(path=self._prefix, cause=cause)
             for cause in sorted(filter(None, causes if self._is_pod else ()))
@@ -59,7 +61,7 @@ def assign(variable: Variable, target: Any, value_of: Callable[[range], Any]) ->
     """Fills a built variable. `value_of` is asked for the rows of each shard, in order."""
     stack, sharded = variable.stack, variable.stack.topology is not None
     # A table that is not stored keeps its values, as it would in a variable of its own.
-    keeps = [not table.contents[variable.slot].source for table, _ in stack.members]
+    keeps = [variable.keeps_values_of(table) for table, _ in stack.members]
     offsets = np.array([layout.offset for layout in stack.layouts], np.int64)
     shards = target.values if sharded else [target]
     depth = variable.matrix.shape[0] // len(shards)

@@ -74,8 +74,10 @@ Trackable = _look_up("python.trackable.base", "Trackable")
 
 
 def intercept(handles: Callable[[Any, Any], bool]) -> Callable[[], None]:
-    """Shows `handles` each position and object before its children are restored. Where it says
-    True, TensorFlow's own adapter stays out. Returns what undoes this."""
+    """Shows `handles` each position and object before its children are restored.
+
+    Where it says True, TensorFlow's own adapter stays out. Returns a function that undoes this.
+    """
     module: Any = importlib.import_module(f"tensorflow.{_RESTORE}")
     stock = module._maybe_get_adapter
     module._maybe_get_adapter = lambda position, trackable: (
@@ -95,7 +97,7 @@ def slot_initializers(table_config: Any) -> dict[str, Any]:
 
 
 def built_variables(embedding: Any) -> Mapping[str, Mapping[str, Any]] | None:
-    """By stack and slot. None before `build`."""
+    """Returns the embedding's variables by stack and slot, or None before `build`."""
     return embedding._variables if embedding._built else None
 
 
@@ -110,13 +112,13 @@ def shard_devices(embedding: Any) -> list[str]:
 
 
 def embedding_in(layer: Any) -> Any:
-    """The embedding itself, or the one that a layer of tensorflow-recommenders holds."""
+    """Returns the embedding itself, or the one that a layer of tensorflow-recommenders holds."""
     inner = getattr(layer, "tpu_embedding", layer)
     return getattr(inner, "_tpu_embedding", inner)
 
 
 def is_restored(trackable: Any, position: Any) -> bool:
-    """Whether it has its value from this restore, or from a later one."""
+    """Returns whether an object has its value from this restore, or from a later one."""
     trackable._maybe_initialize_trackable()
     return bool(trackable._update_uid >= position.restore_uid)
 
@@ -128,13 +130,13 @@ def mark_restored(trackable: Any, position: Any) -> None:
 
 
 def defer(owner: Any, name: str, position: Any) -> None:
-    """TensorFlow calls `position.restore` with the child of this name, once there is one."""
+    """Makes TensorFlow call `position.restore` with the child of this name, once there is one."""
     owner._maybe_initialize_trackable()
     owner._deferred_dependencies.setdefault(name, []).append(position)
 
 
 def undefer(restore: Any, parent: int, name: str) -> None:
-    """An object that the restore has already passed will not wait for this child after all."""
+    """Stops an object that the restore has already passed from waiting for this child."""
     if (owner := restore.object_by_proto_id.get(parent)) is not None:
         owner._maybe_initialize_trackable()
         waiting = owner._deferred_dependencies.get(name, [])
@@ -142,7 +144,7 @@ def undefer(restore: Any, parent: int, name: str) -> None:
 
 
 def children(restore: Any, trackable: Any) -> dict[str, Any]:
-    """The objects that a restore would reach from this one, by name."""
+    """Returns the objects that a restore would reach from this one, by name."""
     return {child.name: child.ref for child in restore.graph_view.list_children(trackable)}
 
 
@@ -166,7 +168,7 @@ def keeps_slots(optimizer: Any) -> bool:
 
 
 def restore_slot(optimizer: Any, name: str, variable: Any, position: Any) -> None:
-    """The optimizer makes the slot if it can, and otherwise keeps the position until it does."""
+    """Restores an optimizer's slot, now if the optimizer can make it, or else when it does."""
     slot = optimizer._create_or_restore_slot_variable(
         slot_variable_position=position, slot_name=name, variable=variable
     )
@@ -175,7 +177,7 @@ def restore_slot(optimizer: Any, name: str, variable: Any, position: Any) -> Non
 
 
 def forget_slots(restore: Any, nodes: Collection[int]) -> None:
-    """TensorFlow will restore no slot that is one of these nodes, or that belongs to one."""
+    """Stops TensorFlow from restoring any slot that is one of these nodes, or belongs to one."""
     pending = restore.slot_restorations
     for variable in list(pending):
         pending[variable] = [s for s in pending[variable] if s.slot_variable_id not in nodes]

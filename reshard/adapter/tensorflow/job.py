@@ -87,11 +87,13 @@ def _initial_value(slot: str, initializers: Mapping[str, Any]) -> float:
 
 
 def _new_rows(initializer: Any, layout: TableLayout, rows: range) -> Array:
-    shape, dtype = (len(rows), layout.padded_shape[1]), tf.float32
-    if "shard_info" not in inspect.signature(initializer).parameters:
-        return np.asarray(initializer(shape, dtype=dtype))
-    part = internals.ShardInfo(shape=shape, offset=(rows.start, 0))
-    return np.asarray(initializer(layout.padded_shape, dtype=dtype, shard_info=part))
+    shape = (len(rows), layout.padded_shape[1])
+    # TensorFlow asks for a shard inside its TPU's scope, and that may have no room for these rows.
+    with tf.device(None), tf.device("CPU:0"):
+        if "shard_info" not in inspect.signature(initializer).parameters:
+            return np.asarray(initializer(shape, dtype=tf.float32))
+        part = internals.ShardInfo(shape=shape, offset=(rows.start, 0))
+        return np.asarray(initializer(layout.padded_shape, dtype=tf.float32, shard_info=part))
 
 
 def tables_with_custom_slots(embedding: Any) -> set[str]:

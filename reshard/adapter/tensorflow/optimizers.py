@@ -31,6 +31,16 @@ class OptimizerSlots:
         self.hand_overs: dict[tuple[str, str], HandOver | None] = {}
         """By the job's table and slot. None where TensorFlow needs no help."""
 
+    def follower_keys(self, stored: Sequence[Table]) -> list[str]:
+        """Returns the keys of the followers, and of the slots that no known optimizer keeps."""
+        state = self._checkpoint.optimizer_state
+        slots = [table.tensors[slot].key for table in stored for slot in table.external_slots]
+        followers = [follower.tensor.key for table in stored for follower in table.followers]
+        return [
+            *followers,
+            *(k for k in slots if k not in state.in_graph and k not in state.in_lists),
+        ]
+
     def add_to(
         self, tables: Sequence[JobTable], variables: Sequence[Variable], stored: Sequence[Table]
     ) -> list[JobTable]:

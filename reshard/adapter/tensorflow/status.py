@@ -58,12 +58,12 @@ class Status:
     def _unlink(self, numbers: set[int]) -> dict[int, str]:
         names = {number: key for key, number in self._stored.items()}
         for parent, node in enumerate(self._nodes):
-            for at in reversed(range(len(node.children))):
-                if (child := node.children[at]).node_id in numbers:
+            for index in reversed(range(len(node.children))):
+                if (child := node.children[index]).node_id in numbers:
                     if parent == self._embedding:
                         names[child.node_id] = child.local_name
                     internals.undefer(self._restore, parent, child.local_name)
-                    del node.children[at]
+                    del node.children[index]
         return names
 
     def _add(self, parent: int, name: str, has_values: bool = True) -> int:

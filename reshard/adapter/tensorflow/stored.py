@@ -37,7 +37,7 @@ class StoredCheckpoint:
         self.prefix = os.fsdecode(prefix)
         bundle = None if through_tensorflow else _open(self.prefix)
         self.readable = bundle is not None
-        """If not, its tensors have shapes but no bytes."""
+        """Whether we can read it ourselves. If not, its tensors have shapes but no bytes."""
         bundle = bundle or _Outline.of(self.prefix)
         self._checkpoint = reader.describe(self.prefix, bundle, ReadOptions())
         self.graph = graphs.Graph(self._checkpoint.graph or b"", self.prefix)

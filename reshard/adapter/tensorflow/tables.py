@@ -42,7 +42,7 @@ def restore_tables(layer: Any, path: str, request: Request) -> Restored:
     restoration.remarks.extend(delivery.warnings(variables))
     restoration.begin()
     for variable in variables:
-        if variable.draws:
+        if variable.changes:
             target = built[variable.stack.name][variable.slot]
             assign(variable, target, _values(variable, restoration, delivery))
     return restoration.finish()

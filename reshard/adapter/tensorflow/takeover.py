@@ -68,9 +68,8 @@ class _Takeover:
         names = {table.layout.name for table in tables} | request.edits.rename.keys()
         found = checkpoint.embedding(position.proto_id, names, request.reading)
         source, stored = found.source, without_skipped_slots(restore, checkpoint, found.tables)
-        followers = [follower.tensor.key for table in stored for follower in table.followers]
-        loads = _loaded_keys(restore, [*source.others, *followers], request)
         outside = OptimizerSlots(restore, checkpoint)
+        loads = _loaded_keys(restore, [*source.others, *outside.follower_keys(stored)], request)
         if not job.is_sharded(embedding) and any(table.external_slots for table in stored):
             without_slots = Restoration(source, request, registered=True).resolve(
                 tables, stored, loads
@@ -80,7 +79,7 @@ class _Takeover:
         variables = restoration.resolve(tables, stored, loads)
         custom = job.tables_with_custom_slots(embedding)
         as_is = {v for v in variables if v.stored_as_is and _is_found(v, custom, outside)}
-        moved = [variable for variable in variables if variable.draws and variable not in as_is]
+        moved = [variable for variable in variables if variable.changes and variable not in as_is]
         if (moved or restoration.followers) and not tf.executing_eagerly():
             raise RefusedError(
                 f"Resharding {checkpoint.prefix} needs eager execution. For a graph-mode session, "
@@ -113,7 +112,7 @@ class _Takeover:
         """Fills the embedding's variables, now or when it is built."""
         restoration = self._restoration
         keys = {*restoration.followers, *restoration.withheld, *(each.key for each in self._aside)}
-        if not keys and (job.is_sharded(embedding) or not self._bookkeeping):
+        if not (keys or self._callbacks) and (job.is_sharded(embedding) or not self._bookkeeping):
             return
         keys |= {tensor.key for tensor in self._bookkeeping}
         self._status = status = Status(self._position, keys)

@@ -16,7 +16,7 @@ __all__ = ["load"]
 
 
 def restore_tables(layer: Any, path: str, request: Request) -> Restored:
-    """`layer` is a collection, or any module that has some."""
+    """Fills a collection, or all those of any other module."""
     collections = find_collections(layer)
     return Filler(collections, read_source(path, request), request).run()
 

@@ -75,7 +75,7 @@ class Filler:
         return replace(stored, tensors=tensors, followers=followers)
 
     def _add_rowwise(self, weights: Variable, state: Any) -> None:
-        """The state is a run of values for each column shard in turn, with a value for each row."""
+        """Adds a table's row-wise state, which has a run of all the rows for each column shard."""
         ((table, _),), restoration = weights.stack.members, self.restoration
         moves = follower_moves([weights.stack], keys_change=True)
         move = next((each for each in moves if each.follower.role is Role.ROWWISE), None)
@@ -209,7 +209,7 @@ def _groups(
         return [(tables, request.embedding)]
     groups: list[tuple[Tables, str | None]] = []
     for collection in collections:
-        paths = [at for at in source.layouts() if f".{at}".endswith(f".{collection.path}")]
+        paths = [path for path in source.layouts() if f".{path}".endswith(f".{collection.path}")]
         if len(paths) != 1 or request.embedding is not None:
             raise RefusedError(
                 f"The job's collections share a table's name, and nothing says which embedding of "

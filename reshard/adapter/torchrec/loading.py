@@ -103,7 +103,7 @@ class _Planner(dcp.DefaultLoadPlanner):  # type: ignore[misc]
         return create_default_local_load_plan(rest, self.metadata, not self.allow_partial_load)
 
     def finish_plan(self, new_plan: Any) -> Any:
-        """Runs once every rank has made its plan, and so has refused nothing."""
+        """Fills the tables. PyTorch calls this only if no rank has refused its plan."""
         self.report = self._filler.run()
         for key, tensor in self._new_rates.items():
             if (rate := self._stored_rate(key)) is not None:

@@ -42,7 +42,7 @@ class Box:
 class LiveTable:
     layout: TableLayout
     boxes: Mapping[str, list[Box]]
-    """Of its stack, for PARAMETERS and each slot."""
+    """This rank's parts of its stack, for PARAMETERS and each slot."""
     dtype: str
     first_accumulator: float = 0.0
     rowwise: Any = None
@@ -79,9 +79,9 @@ class LiveCollection:
     on_sparsecore: bool
     tables: dict[str, LiveTable] = field(default_factory=dict)
     keys: set[str] = field(default_factory=set)
-    """Those of its tables and slots, in its own state dict and in its fused optimizer's."""
+    """The keys of its tables and slots, in its own state dict and in its fused optimizer's."""
     rowwise_keys: set[str] = field(default_factory=set)
-    """Those of its row-wise Adagrad state."""
+    """The keys of its row-wise Adagrad state."""
 
     def forget_cached_rows(self) -> None:
         for lookup in self.module._lookups if isinstance(self.module, _SHARDED) else ():

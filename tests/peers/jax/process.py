@@ -10,6 +10,7 @@ from flax import nnx
 
 from reshard.adapter.jax import restore_checkpoint
 from tests.peers.jax.job import Job, stacks_of
+from tests.support import cpu_sparsecore
 
 
 def bytes_read():
@@ -36,7 +37,8 @@ def main(task, index):
         for node in (model, optimizer):
             nnx.update(node, jax.tree.map(abstract, nnx.state(node)))
         before = bytes_read()
-        report = restore_checkpoint(source, model, optimizer, memory="16MiB")
+        with cpu_sparsecore.tpu_formats(), jax.set_mesh(job.mesh()):
+            report = restore_checkpoint(source, model, optimizer, memory="16MiB")
         facts = {"bytes_read": bytes_read() - before, "checked": report.checked}
         facts["kernel"] = model.dense.kernel.get_value().addressable_data(0)
         shards = [

@@ -1,5 +1,6 @@
 """A live job restores a checkpoint of another topology, with no file in between."""
 
+import inspect
 import json
 import socket
 import subprocess
@@ -21,16 +22,23 @@ from jax_tpu_embedding.sparsecore.lib.flax.nnx import embed
 import reshard
 from reshard.adapter.jax import layouts_of, load_tables, restore_checkpoint, restore_state
 from reshard.adapter.keywords import restore_request
-from reshard.errors import RefusedError
+from reshard.errors import RefusedError, StrictError
 from reshard.model.job import JobTable
 from reshard.resolve.sources import read_checkpoint
 from reshard.restore.restoration import Restoration
 from tests.peers.jax.checks import assert_restores, assert_trees_equal
 from tests.peers.jax.job import OPTIMIZERS, TABLES, Job, stacks_of
+from tests.support import cpu_sparsecore
 from tests.support.files import contents
 from tests.support.values import assert_same, read_values
 
 DEMO = Path(reshard.__file__).parent / "cli/demo_checkpoint"
+
+
+@pytest.fixture(autouse=True)
+def tpu_formats():
+    with cpu_sparsecore.tpu_formats():
+        yield
 
 
 def restored(job, path, **edits):
@@ -243,3 +251,45 @@ def test_each_process_reads_only_what_its_devices_need(save, tmp_path):
             assert 0.35 * stored < result["bytes_read"] < 0.6 * stored
             assert not result["checked"]
             np.testing.assert_array_equal(result["kernel"], source.state[0].dense.kernel[...])
+
+
+def test_a_bias_and_an_output_layer_follow_a_table(tmp_path):
+    def state(job, bias, kernel):
+        stacks = job.fill(stacks_of(job.build()[0]))
+        everywhere = jax.sharding.NamedSharding(job.mesh(), jax.P())
+        params = jax.device_put({"bias": bias, "out": kernel}, everywhere)
+        return {"embedding": stacks, "params": params}
+
+    bias, kernel = np.arange(1, 101, dtype="f4"), np.arange(300, dtype="f4").reshape(3, 100)
+    ocp.PyTreeCheckpointer().save(tmp_path / "5", state(Job(), bias, kernel))
+    job, rows = Job(8, 2, TABLES | {"item": (3, 8)}), [99, -1, 4]
+    blank = state(job, np.ones(3, "f4"), np.ones((3, 3), "f4"))
+    edits = {"source_layouts": Job().spec(), "row_map": {"item": rows}}
+    with pytest.raises(RefusedError, match=r"params\.bias.*\(100,\).*follow="):
+        restore_state(tmp_path / "5", blank, job.features(), **edits)
+    follow = {"item": ["params.bias", "params.out"]}
+    params = restore_state(tmp_path / "5", blank, job.features(), follow=follow, **edits)["params"]
+    np.testing.assert_array_equal(params["bias"], [100, 0, 5])
+    np.testing.assert_array_equal(params["out"], kernel[:, rows] * [1, 0, 1])
+    assert params["out"].sharding == blank["params"]["out"].sharding
+
+
+def test_strict_stops_before_the_job_changes(source):
+    model, optimizer = Job(8, 2, TABLES | {"new": (9, 8)}).filled(seed=3)
+    before = nnx.to_pure_dict(nnx.state((model, optimizer)))
+    with pytest.raises(StrictError, match="table-fresh"):
+        restore_checkpoint(source.folder / "7", model, optimizer, strict=True)
+    assert_trees_equal(nnx.to_pure_dict(nnx.state((model, optimizer))), before)
+    edits = {"add": {"new": (9, 8)}, "dtype": "float32", "edits_until": 7}
+    report = restore_checkpoint(source.folder / "7", model, optimizer, strict=True, **edits)
+    assert "table-added" in [remark.code for remark in report.remarks]
+    assert not any("TensorFlow" in remark.message for remark in report.remarks)
+
+
+@pytest.mark.parametrize("function", [load_tables, restore_checkpoint, restore_state])
+def test_the_keywords_are_named(function):
+    assert {"vocab", "add", "edits_until", "strict"} <= inspect.signature(
+        function
+    ).parameters.keys()
+    with pytest.raises(TypeError, match="Did you mean 'row_map'"):
+        function(None, None, None, rowmap={})

@@ -29,7 +29,7 @@ REFRESH = Refresh("item", TABLES["item"][0])
 
 @pytest.fixture(scope="module", autouse=True)
 def kernels():
-    with cpu_sparsecore.kernels():
+    with cpu_sparsecore.kernels(), cpu_sparsecore.tpu_formats():
         yield
 
 

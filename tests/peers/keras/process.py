@@ -23,12 +23,14 @@ def main(task, index):
     # Importing Keras may start JAX, so it comes after the processes have met.
     from tests.peers.keras.job import Job, stack_variables  # isort: skip
     from reshard.adapter.keras_rs import restore_model
+    from tests.support import cpu_sparsecore
 
     model = Job(4, 2, task["tables"]).model()
     # The first round also reads the modules that are imported on use.
     for _ in range(2):
         before = bytes_read()
-        report = restore_model(model, task["source"], source_layouts=task["layouts"])
+        with cpu_sparsecore.tpu_formats():
+            report = restore_model(model, task["source"], source_layouts=task["layouts"])
     facts = {"bytes_read": bytes_read() - before, "checked": report.checked}
     for slot, variable in stack_variables(model.embedding)["a_b_c"].items():
         facts[slot] = multihost_utils.process_allgather(variable.value, tiled=True)

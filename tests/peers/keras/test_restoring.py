@@ -15,9 +15,16 @@ from reshard.adapter.keras_rs import restore_model
 from reshard.errors import DamagedError, RefusedError, StrictError
 from tests.peers.keras.checks import assert_equal_models, topology_file
 from tests.peers.keras.job import TABLES, Job, dense_of, stack_variables, values_of
+from tests.support import cpu_sparsecore
 from tests.support.files import contents
 from tests.support.samples import ROOT
 from tests.support.values import assert_same
+
+
+@pytest.fixture(autouse=True)
+def tpu_formats():
+    with cpu_sparsecore.tpu_formats():
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -27,7 +27,7 @@ OPTIMIZERS = {"adagrad": keras.optimizers.Adagrad, "adam": keras.optimizers.Adam
 
 @pytest.fixture(scope="module", autouse=True)
 def kernels():
-    with cpu_sparsecore.kernels():
+    with cpu_sparsecore.kernels(), cpu_sparsecore.tpu_formats():
         yield
 
 
@@ -138,3 +138,18 @@ def test_a_vocabulary_refresh_offline_and_while_restoring(unmoved, tmp_path):
     assert_same_losses(run.train(STEPS_AFTER, REFRESH.translate), unmoved.later_losses)
     reshard.convert(unmoved.path, moved := tmp_path / "m.weights.h5", to="tpu7x-8", **edits)
     assert_same_losses(run.load(moved).train(STEPS_AFTER, REFRESH.translate), unmoved.later_losses)
+
+
+def test_one_restore_line_survives_a_restart_on_a_slice_of_the_same_shapes(unmoved, tmp_path):
+    """The old layouts would fit the job's own file too, and scramble it."""
+    edits = {"source_layouts": unmoved.layouts, "edits_until": STEPS_BEFORE, "strict": True}
+    run = Run(unmoved.job.but(devices=8, cores=2))
+    restore_model(run.model, unmoved.path, **edits)
+    losses = run.train(1)
+    run.model.save_weights(later := tmp_path / f"m-{STEPS_BEFORE + 1}.weights.h5")
+    with pytest.raises(reshard.RefusedError, match="layouts-may-be-old"):
+        restore_model(run.model, later, **edits)
+    RecordLayouts().set_model(run.model)
+    run.model.save_weights(later)
+    restore_model(run.model, later, **edits)
+    assert_same_losses(losses + run.train(STEPS_AFTER - 1), unmoved.later_losses)
