@@ -31,8 +31,6 @@ class Table:
     """A tensor that is a table only because `--table` says so."""
     row_index: Tensor | None = None
     """Where present, id i is stored as row `row_index[i]`."""
-    foreign_state: Mapping[str, Tensor] = field(default_factory=dict)
-    """Optimizer state with no counterpart among slots, by a phrase that describes it."""
     external_slots: frozenset[str] = frozenset()
     """The slots that an optimizer keeps outside the table's own object. They stay its own."""
     optional_slots: frozenset[str] = frozenset()
@@ -93,7 +91,7 @@ class Table:
     def all_tensors(self) -> list[Tensor]:
         index = [self.row_index] if self.row_index else []
         followers = [follower.tensor for follower in self.followers]
-        return [*self.tensors.values(), *self.foreign_state.values(), *followers, *index]
+        return [*self.tensors.values(), *followers, *index]
 
 
 class _View(Table):

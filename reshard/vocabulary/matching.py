@@ -189,6 +189,8 @@ def _near_miss(old: Vocabulary, new: Vocabulary, lines: Array, is_dropped: Array
     if lines.min() >= 0 or not is_dropped.any():
         return []
     index, first = Index(old.blocks()), 0
+    if index.repeat and old.format != LINES:
+        return []  # The numbers tell its tokens apart, so they are no counts.
     for found in map(index.lines_of, new.blocks()):
         missed = (found >= 0) & is_dropped[found] & (lines[first : first + len(found)] < 0)
         if missed.any():

@@ -102,7 +102,9 @@ def test_into_copies_the_folder_but_no_stale_weights(tmp_path, sharded):
     assert any("pytorch_model.bin" in change for change in report.changes)
     assert (out / "pooling/config.json").read_text() == "pooling/config.json"
     for path in out.glob("*.safetensors"):
-        assert safe_open(path, "numpy").metadata() == {"format": "pt"}
+        metadata = safe_open(path, "numpy").metadata()
+        metadata.pop("reshard_history", None)
+        assert metadata == {"format": "pt"}
 
 
 @pytest.mark.parametrize("sharded", [False, True])

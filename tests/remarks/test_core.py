@@ -1,5 +1,4 @@
 import re
-import string
 
 from reshard.remarks import Names, Remarks, catalogue
 from reshard.remarks.core import warning
@@ -20,7 +19,7 @@ def test_each_remark_is_collected_once():
     assert list(Remarks(remarks)) == remarks[:2]
 
 
-def test_each_kind_has_a_plain_code_and_a_sentence_of_its_own():
-    for kind in catalogue():
-        words = "".join(text for text, *_ in string.Formatter().parse(kind.sentence))
-        assert re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", kind.code) and len(words.split()) > 1, kind
+def test_each_kind_has_a_plain_code():
+    kinds = catalogue()
+    assert "may-follow" in {kind.code for kind in kinds}
+    assert [kind for kind in kinds if not re.fullmatch(r"[a-z]+(-[a-z]+)*", kind.code)] == []

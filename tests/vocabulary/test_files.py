@@ -68,8 +68,8 @@ def test_counts_are_refused_with_the_flag_that_reads_them(refresh, old_form, new
 
 
 def test_numbers_that_keep_no_token_from_matching_are_parts_of_the_tokens(refresh):
-    old, new = [f"size {n}" for n in range(5)], ["size 4", "size 0"]
-    assert refresh(lines(old), lines(new)) == [4, 0]
+    old, new = [f"size {n}" for n in range(5)], ["size 4", "size 0", "size 77"]
+    assert refresh(lines(old), lines(new)) == [4, 0, -1]
 
 
 def test_a_line_without_its_count_is_refused(refresh):
