@@ -15,7 +15,6 @@ from reshard.analysis.readiness import cast_warnings, prepare_for_job
 from reshard.api import destination_checks, running, unused_flags
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.api.reports import Conversion, StackSummary, summarize_stacks
-from reshard.api.verification import compare_result, holds_result
 from reshard.engine import publish
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError, StorageError
@@ -171,6 +170,13 @@ def convert(
             Reader,
         )
         log_warnings(remarks)
+
+        def is_finished() -> bool:
+            # The comparison is imported on demand, since most runs start sooner without it.
+            from reshard.api.verification import holds_result
+
+            return holds_result(output, target, request, resources)
+
         if not dry_run:
             reused, _ = publish.write_checkpoint(
                 plan,
@@ -181,10 +187,13 @@ def convert(
                 overwrite=overwrite,
                 resume=resume,
                 marker_before=marker,
-                is_finished=lambda: holds_result(output, target, request, resources),
+                is_finished=is_finished,
                 before_publishing=check_casts,
             )
-            verification = compare_result(output, target, request, resources) if verify else None
+        if verify and not dry_run:
+            from reshard.api.verification import compare_result
+
+            verification = compare_result(output, target, request, resources)
     size = sum(file.size for file in output.files)
     return Conversion(
         source=target.source.path,

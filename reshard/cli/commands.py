@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import reshard
 from reshard import storage
-from reshard.api.inspection import describe
 from reshard.api.keywords import make_request
 from reshard.cli import render, render_fit, render_health, terminal
 from reshard.errors import RefusedError, StrictError
@@ -91,6 +90,8 @@ def inspect(src: str, json: bool, layouts: bool, rows: list[str] | None, **optio
         show = render_health.stats if options.get("stats") else render.inspection
         _run("Reading", work, show, json)
         return DONE
+    from reshard.api.inspection import describe
+
     request = make_request(options)
     if options.get("stats"):
         raise RefusedError("--stats adds to the usual output, which --layouts and --rows replace.")

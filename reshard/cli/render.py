@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from reshard.api.inspection import Inspection, TableSummary
 from reshard.api.reports import Conversion, StackSummary
 from reshard.cli.terminal import condense, say, say_table
-from reshard.compare.checkpoints import Verification
 from reshard.model.history import Origin
 from reshard.remarks import Remark, core
 from reshard.units import count, format_size
+
+if TYPE_CHECKING:
+    from reshard.api.inspection import Inspection, TableSummary
+    from reshard.compare.checkpoints import Verification
 
 _MOST_TABLES = 30
 _MOST_STACKS = 5
