@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 
 from reshard import formats, storage
 from reshard.errors import RefusedError
+from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.job import Job, JobTable
+from reshard.model.names import Names
 from reshard.model.report import Report
 from reshard.model.target import Stack
-from reshard.model.tensor import Array
+from reshard.model.tensor import Array, Tensor
 from reshard.remarks import Remarks
 from reshard.remarks.core import log_warnings
 from reshard.remarks.restores import LAYOUTS_MAY_BE_OLD, UNKNOWN_TABLE
@@ -74,6 +76,7 @@ class Restoration:
         self.request = job_edits.for_step(source, request, self.remarks)
         self.memory = request.running.memory
         self.variables: list[Variable] = []
+        self._loads: set[str] = set()
         self.filler, self._checks = ShardFiller([]), False
         self.followers: dict[str, FollowerMove] = {}
         """By key, the tensors that the framework must take from `follower_value`."""
@@ -122,6 +125,7 @@ class Restoration:
         self._warn_of_old_layouts(target.stacks)
         target = replace(target, stacks=with_means(target.stacks))
         self._add_followers(target, loads)
+        self._loads.update(loads)
         variables = []
         for stack in target.stacks:
             for matrix in stack.matrices:
@@ -176,13 +180,25 @@ class Restoration:
                 reads only the rows of its own devices must do without.
             promised: The variables that will surely be filled before `finish`. By default, all.
         """
+        drawn = {tensor for variable in self.variables for tensor in variable.sources}
+        self._require_no_edit_bypassed(drawn)
         self.request.gate(self.remarks)
         log_warnings(self.remarks)
-        drawn = {tensor for variable in self.variables for tensor in variable.sources}
         summed = [t for t in self.source.tables if not drawn.isdisjoint(t.tensors.values())]
         promised = self.variables if promised is None else promised
         draws = [(tensor, table.name) for variable in promised for tensor, table in variable.draws]
         self._checks, self.filler = checks, ShardFiller(summed if checks else [], draws)
+
+    def _require_no_edit_bypassed(self, drawn: Collection[Tensor]) -> None:
+        """Raises if the framework, and not we, would load a table whose ids are to be mapped."""
+        edits, names = self.request.edits, Names(self.source.tables)
+        for table in filter(None, map(names.get, [*edits.row_map, *edits.vocab])):
+            weights = table.tensors[PARAMETERS]
+            if weights.key in self._loads and weights not in drawn:
+                raise RefusedError(
+                    f"{table.name!r} is no table of the job's embedding layers, so it would be "
+                    "loaded as it is stored. Convert the checkpoint to map its rows."
+                )
 
     def shards(self, variable: Variable, devices: Iterable[int]) -> Iterator[tuple[int, Array]]:
         """Yields the rows of each of these devices. A plain table is all on device 0."""

@@ -1,6 +1,7 @@
 # ruff: noqa: F811
-"""Object stores, and the checkpoints of other TensorFlow versions. For the main suite only."""
+"""Object stores, Keras 3, and other TensorFlow versions' checkpoints. For the main suite only."""
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -58,3 +59,27 @@ def test_a_stack_saved_without_its_embedding_is_not_a_plain_table(registered, tm
     prefix = tf.train.Checkpoint(embedding=bare).write(f"{tmp_path}/a")
     with pytest.raises(reshard.RefusedError, match="is the SparseCore stack 't'"):
         job.but(devices=2).restore(prefix)
+
+
+def test_new_rows_of_a_keras_optimizers_average_start_as_the_tables(tmp_path):
+    def model(rows, seed):
+        embedding, _ = Job(None, tables={"item": (rows, 8)}, optimizer=None).filled(seed)
+        (table,) = embedding.embedding_tables.values()
+        optimizer = tf.keras.optimizers.Adam(use_ema=True)
+        for _ in range(2):
+            optimizer.apply_gradients([(tf.convert_to_tensor(table), table)])
+        state = [
+            next(variable for variable in optimizer.variables if variable.name.endswith(name))
+            for name in ("average", "momentum", "velocity")
+        ]
+        return tf.train.Checkpoint(embedding=embedding, optimizer=optimizer), [table, *state]
+
+    (saved, old), (job, new) = model(20, 0), model(25, 1)
+    with reshard.register():
+        job.read(saved.write(str(tmp_path / "ckpt-1"))).assert_consumed()
+    table, average, momentum, velocity = (variable.numpy() for variable in new)
+    np.testing.assert_array_equal(
+        [each.numpy()[:20] for each in new], [each.numpy() for each in old]
+    )
+    np.testing.assert_array_equal(average[20:], table[20:])
+    assert table[20:].all() and not momentum[20:].any() and not velocity[20:].any()

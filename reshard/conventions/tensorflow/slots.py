@@ -164,7 +164,8 @@ def _readings(full_name: str) -> Iterator[tuple[str, str]]:
         yield "_".join(parts[cut:]), parts[cut - 1]
     words = parts[-1].rsplit("_", limits.NESTING)
     for cut in range(1, len(words)):
-        yield "_".join(words[:cut]), "_".join(words[cut:])
+        # The name of a bare tf.Variable ends in ":0", which Keras 3 turns into "_0".
+        yield "_".join(words[:cut]), "_".join(words[cut:]).removeprefix("0_")
 
 
 def _with_current_names(kept: KeptState) -> KeptState:

@@ -293,3 +293,37 @@ def test_the_keywords_are_named(function):
     ).parameters.keys()
     with pytest.raises(TypeError, match="Did you mean 'row_map'"):
         function(None, None, None, rowmap={})
+
+
+def test_an_edit_of_a_table_that_orbax_would_load_as_stored_is_refused(source):
+    edits = {"table": {"k": "model/dense.kernel.value"}, "row_map": {"k": np.arange(8)[::-1]}}
+    with pytest.raises(RefusedError, match="'k' is no table of the job's embedding layers"):
+        restore_checkpoint(source.folder, *Job(8, 2).build(), **edits)
+
+
+def test_a_job_whose_restore_failed_part_way_restores_again(source, tmp_path):
+    reshard.convert(source.folder, tmp_path / "bad", to="v6e-4")
+    cell = source.values["wide"]["accumulators"][5].tobytes()
+    for file in (file for file in (tmp_path / "bad").rglob("*") if file.is_file()):
+        file.write_bytes(file.read_bytes().replace(cell, cell[::-1]))
+    with jax.set_mesh(Job(8, 2).mesh()):
+        model, optimizer = Job(8, 2).build(seed=99)
+    with pytest.raises(reshard.DamagedError):
+        restore_checkpoint(tmp_path / "bad", model, optimizer)
+    restore_checkpoint(source.folder, model, optimizer)
+    assert_same(Job(8, 2).values_of(stacks_of(model)), source.values)
+    assert_trees_equal(nnx.state(model.dense), nnx.state(source.state[0].dense))
+
+
+@pytest.mark.parametrize("placed", [False, True])
+def test_random_keys_come_back(tmp_path, placed):
+    def build(job, seed):
+        with jax.set_mesh(job.mesh() if placed else None):
+            model, _ = job.build()
+            model.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(seed))
+        return model
+
+    saved, model = build(Job(), 1), build(Job(8, 2), 2)
+    ocp.PyTreeCheckpointer().save(tmp_path / "in", nnx.state(saved))
+    restore_checkpoint(tmp_path / "in", model, source_layouts=Job().spec())
+    np.testing.assert_array_equal(*(each.dropout(jnp.ones(64)) for each in (model, saved)))

@@ -193,3 +193,20 @@ def test_each_process_reads_only_the_rows_of_its_own_devices(tmp_path):
         np.testing.assert_array_equal(part["kernel"], saved.head.kernel)
         assert part["bytes_read"] < 0.55 * path.stat().st_size
         assert not part["checked"]
+
+
+def test_new_rows_of_a_moving_average_start_as_the_tables(tmp_path):
+    job = Job(None, tables={"zip": (70, 8), "user": (9, 4)})
+    (saved := job.filled(use_ema=True)).save(path := tmp_path / "m.keras")
+    model = job.but(tables=job.tables | {"zip": (75, 8)}).filled(seed=1, use_ema=True)
+    restore_model(model, path)
+
+    def table_and_average(model):
+        (index,) = (n for n, v in enumerate(model.trainable_variables) if "zip" in v.path)
+        variables = model.trainable_variables, model.optimizer._model_variables_moving_average
+        return [each[index].numpy() for each in variables]
+
+    table, average = table_and_average(model)
+    np.testing.assert_array_equal([table[:70], average[:70]], table_and_average(saved))
+    np.testing.assert_array_equal(average[70:], table[70:])
+    assert table[70:].all()
