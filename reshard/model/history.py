@@ -36,7 +36,10 @@ class TableHistory:
     """The digest of the tokens that number its rows."""
     vocabulary_file: str | None = None
     reserved: int = 0
+    refreshed_at: int | None = None
+    """The step of the checkpoint that was given that vocabulary."""
     earlier_vocabularies: list[str] = field(default_factory=list)
+    """The latest last."""
     row_maps: list[str] = field(default_factory=list)
     """The digests of those that it has had."""
 

@@ -13,6 +13,12 @@ ROW_MAP_AGAIN = warning(
     "edit-repeats",
     "Table {table} of {path} has had this very row map already, so its rows may be mapped twice.",
 )
+OUT_OF_TURN = warning(
+    "refresh-out-of-turn",
+    "Table {table} was refreshed at step {step}, from an OLD that does not fit {path}, whose "
+    "vocabulary began after step {served_step}. The checkpoint or the vocabulary files may be left "
+    "from an earlier run, and tokens would then have the wrong rows.",
+)
 ASSET_REPLACED = change("asset-replaced", "Replaced the asset {name!r} with {file}.")
 ASSET_NOT_FOUND = warning(
     "stale-vocabulary",

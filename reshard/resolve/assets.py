@@ -61,6 +61,15 @@ def require_matching_assets(
         if history.vocabulary is None:
             continue
         theirs = host_history.of_table(table.replaces) if table.replaces else None
+        if theirs and _is_out_of_turn(history, theirs):
+            remarks.add(
+                vocabularies.OUT_OF_TURN(
+                    table=table.name,
+                    step=history.refreshed_at,
+                    path=host.path,
+                    served_step=theirs.refreshed_at,
+                )
+            )
         wrong = {*history.earlier_vocabularies, theirs.vocabulary if theirs else None}
         wrong -= {history.vocabulary, None}
         before = {name: _readings(extent, history) for name, extent in host.assets.items()}
@@ -77,6 +86,17 @@ def require_matching_assets(
         if not any(history.vocabulary in digests for digests in after.values()):
             file = history.vocabulary_file
             remarks.add(vocabularies.ASSET_NOT_FOUND(table=table.name, file=file, path=host.path))
+
+
+def _is_out_of_turn(ours: TableHistory, served: TableHistory) -> bool:
+    """Whether a refresh took the job to be in the served vocabulary too early, or not in it later.
+
+    The job's own checkpoints have no note, so only the last export can tell what they are in.
+    """
+    if ours.refreshed_at is None or served.refreshed_at is None or served.vocabulary is None:
+        return False
+    was_in_served = ours.earlier_vocabularies[-1:] == [served.vocabulary]
+    return was_in_served != (ours.refreshed_at > served.refreshed_at)
 
 
 def _readings(asset: Extent, history: TableHistory) -> set[str | None]:

@@ -75,20 +75,23 @@ def table_histories(
         rows = table.shape[0]
         entry = old or TableHistory(table.embedding, table.name, key, rows)
         entry = replace(entry, embedding=table.embedding, name=table.name, key=key, rows=rows)
-        found[table] = _after_edits(entry, table, by_table.get(table.source))
+        found[table] = _after_edits(entry, table, by_table.get(table.source), source.step)
     return found
 
 
-def _after_edits(entry: TableHistory, table: EditedTable, refresh: Refresh | None) -> TableHistory:
+def _after_edits(
+    entry: TableHistory, table: EditedTable, refresh: Refresh | None, step: int | None
+) -> TableHistory:
     if refresh:
         old, new = refresh.digests
-        earlier = [digest for digest in (*entry.earlier_vocabularies, old) if digest != new]
+        earlier = [digest for digest in entry.earlier_vocabularies if digest not in (old, new)]
         return replace(
             entry,
             vocabulary=new,
             vocabulary_file=refresh.new.name,
             reserved=refresh.reserved or 0,
-            earlier_vocabularies=list(dict.fromkeys(earlier))[-_MOST_DIGESTS:],
+            refreshed_at=step,
+            earlier_vocabularies=[*earlier, old][-_MOST_DIGESTS:],
         )
     if table.row_map:
         entry = replace(entry, row_maps=[*entry.row_maps, _digest(table.row_map)][-_MOST_DIGESTS:])

@@ -9,7 +9,7 @@ from tests.support.tf_job import TABLES, Job, build, values_of
 from tests.support.values import assert_same
 
 RUN_BY_PEERS = {"Carry row-wise Adagrad to SparseCore", "Ship a SavedModel"}
-RUN_IN_A_JOB = {"Refresh a vocabulary while the job restores"}
+RUN_IN_A_JOB = {"Run every week from a scheduler", "Refresh a vocabulary while the job restores"}
 
 
 def test_every_recipe(tmp_path):
