@@ -38,7 +38,7 @@ OPTIMIZER_OF_PEER = assumption(
     "optimizer-assumed", "New table {table} has the optimizer of {peer!r} (--optimizer)."
 )
 NOT_IN_OPTIMIZER = warning(
-    "optimizer-will-not-load",
+    "new-optimizer-needed",
     "The stored optimizer does not list {tables}, so its state will not load into one that does. "
     "Load the model, and start a new optimizer.",
 )

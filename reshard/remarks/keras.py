@@ -66,7 +66,7 @@ LOOKUP_REPLACED = change(
     "vocabulary-replaced", "Gave lookup layer {layer!r} the new vocabulary of table {table}."
 )
 LOOKUPS_STAY = warning(
-    "vocabulary-stale",
+    "stale-vocabulary",
     "The ids of {tables} change, but the model's lookup layers {layers} keep their old "
     "vocabularies, which no --vocab names as OLD, so load_model may give tokens the wrong rows. "
     f"{_BUILD_IN_CODE}, with the new vocabulary.",

@@ -50,6 +50,9 @@ THROUGH_COORDINATOR = warning(
     "Rows of {path} pass through the coordinator, since {cause}. On a large pod it is faster to "
     "convert the checkpoint first.",
 )
+READ_BY_TENSORFLOW = warning(
+    "read-by-tensorflow", "TensorFlow will read {path}, with more memory. {reason}"
+)
 TENSORS_UNREAD = warning("tensors-unread", "The job has no {tensors}, so that is left unread.")
 TENSORS_NOT_STORED = warning("tensors-not-stored", "{path} lacks {tensors}, which start afresh.")
 KERAS_SKIPPED = warning("tensors-unread", "{message}")

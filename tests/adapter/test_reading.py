@@ -108,6 +108,18 @@ def test_a_file_system_that_only_tensorflow_knows(checkpoint_of, job, built, reg
     assert_same(job.restore("ram://run/ckpt", built), values)
 
 
+def test_a_bucket_that_only_tensorflow_can_open_gets_a_warning(checkpoint_of, monkeypatch):
+    # We have no client for ram://, so it stands for a bucket whose credentials we lack.
+    monkeypatch.setattr("reshard.adapter.tensorflow.stored._OBJECT_STORES", ("ram://",))
+    prefix, values = checkpoint_of(Job())
+    for file in tf.io.gfile.glob(f"{prefix}.*"):
+        tf.io.gfile.copy(file, f"ram://bucket/ckpt{file.removeprefix(prefix)}", overwrite=True)
+    with reshard.register(strict=True), pytest.raises(reshard.RefusedError, match="will read"):
+        Job().restore("ram://bucket/ckpt", True)
+    with reshard.register(strict=True, allow="read-by-tensorflow"):
+        assert_same(Job().restore("ram://bucket/ckpt", True), values)
+
+
 @pytest.mark.parametrize("memory", [None, "2MiB"])
 def test_an_io_device_does_the_reading(checkpoint_of, bytes_read, memory):
     prefix, values = checkpoint_of(LARGE)

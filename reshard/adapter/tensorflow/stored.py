@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,8 @@ from reshard.formats.tensorflow import reader
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.tensor import Tensor
+from reshard.remarks import Remark
+from reshard.remarks.restores import READ_BY_TENSORFLOW
 from reshard.resolve.ownership import judge
 
 _OBJECT_STORES = ("gs://", "s3://")
@@ -35,11 +36,13 @@ class StoredEmbedding:
 class StoredCheckpoint:
     def __init__(self, prefix: storage.PathLike, through_tensorflow: bool = False) -> None:
         self.prefix = os.fsdecode(prefix)
-        bundle = None if through_tensorflow else _open(self.prefix)
+        notes: list[Remark] = []
+        bundle = None if through_tensorflow else _open(self.prefix, notes)
         self.readable = bundle is not None
         """Whether we can read it ourselves. If not, its tensors have shapes but no bytes."""
         bundle = bundle or _Outline.of(self.prefix)
-        self._checkpoint = reader.describe(self.prefix, bundle, ReadOptions())
+        described = reader.describe(self.prefix, bundle, ReadOptions())
+        self._checkpoint = replace(described, notes=[*notes, *described.notes])
         self.graph = graphs.Graph(self._checkpoint.graph or b"", self.prefix)
         self.optimizer_state = self._checkpoint.optimizer_state
 
@@ -127,7 +130,8 @@ def _with_tables(source: reader.BundleCheckpoint, tables: list[Table]) -> reader
     return replace(source, tables=[*kept, *tables], others=others, claims=claims)
 
 
-def _open(prefix: str) -> Bundle | None:
+def _open(prefix: str, notes: list[Remark]) -> Bundle | None:
+    """Returns the bundle, or None if only TensorFlow can read it."""
     path = storage.normalize(prefix)
     if not storage.bucket_of(path):
         return read_bundle(path)
@@ -136,9 +140,7 @@ def _open(prefix: str) -> Bundle | None:
             return read_bundle(path)
         except (RefusedError, StorageError) as error:
             # TensorFlow may have a client, or credentials, that we lack.
-            logging.getLogger("reshard").warning(
-                "TensorFlow will read %s, with more memory. %s", prefix, error
-            )
+            notes.append(READ_BY_TENSORFLOW(path=prefix, reason=error))
     return None
 
 

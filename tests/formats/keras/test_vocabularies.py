@@ -77,7 +77,7 @@ def test_a_vocabulary_that_cannot_follow_is_warned_of(tmp_path, kind, flags):
     model, _ = lookup_model(lookup := LOOKUPS[kind]())
     model.save(tmp_path / "m.keras")
     warnings, _ = refresh(tmp_path, "m.keras", lookup.vocabulary_size() - len(OLD), **flags)
-    assert warnings == ["vocabulary-stale"]
+    assert warnings == ["stale-vocabulary"]
 
 
 def test_a_host_that_has_new_already_gets_no_warning(tmp_path):
