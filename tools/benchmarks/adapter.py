@@ -17,13 +17,11 @@ SMALL_BUDGET = 128 * MIB
 
 def run(bench: Bench) -> None:
     size = int(GIB * bench.scale)
-    cases = {devices: f"1 GiB, 8 to {devices} devices" for devices in (16, 64)}
-    cases = {devices: case for devices, case in cases.items() if bench.wants(case)}
-    if cases:
-        # No slots: the stock adapter would drop them, and so move only half as much.
-        source = tf_side.write_checkpoint(bench.folder / "source", size, slots=0)
-    for devices, case in cases.items():
-        _compare(bench, case, source, size, devices)
+    for devices in (16, 64):
+        if bench.wants(case := f"1 GiB, 8 to {devices} devices"):
+            # No slots: the stock adapter would drop them, and so move only half as much.
+            source = tf_side.checkpoint(bench, size, slots=0) / "ckpt"
+            _compare(bench, case, source, size, devices)
 
 
 def _compare(bench: Bench, case: str, source: Path, size: int, devices: int) -> None:
@@ -41,7 +39,9 @@ def _compare(bench: Bench, case: str, source: Path, size: int, devices: int) -> 
         restore(source, "--register", f"--memory={budget}"),
     )
     if not plain.output == ours.output == frugal.output:
-        raise SystemExit(f"{case}: the adapter restored other values than TensorFlow's plain path")
+        raise RuntimeError(
+            f"{case}: the adapter restored other values than TensorFlow's plain path"
+        )
 
     stored = size_of(source.parent)
     detail = f"{ours.seconds:.2f} s against {plain.seconds:.2f} s"

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from tools.benchmarks.harness import DEMO, GIB, NO_DEMO_TABLES, RESHARD, Bench, jax_python, measure
+from tools.benchmarks.harness import DEMO, GIB, NO_DEMO_TABLES, RESHARD, Bench, measure, peer_python
 
 SIDE = ["-m", "tools.benchmarks.analysis_side"]
 TABLES, ROWS, IDS_PER_SAMPLE = 8, 10_000_000, 10
@@ -13,7 +13,7 @@ DEVICES, CORES, PER_DEVICE = 64, 4, 512
 def run(bench: Bench) -> None:
     if bench.wants("fit"):
         _fit(bench)
-    if bench.wants("inspect --stats") or bench.wants("diff"):
+    if bench.wants("inspect --stats and diff"):
         _health(bench)
 
 
@@ -28,11 +28,11 @@ def _fit(bench: Bench) -> None:
     detail = f"{ids / 1e6:.0f}M ids in {ours.seconds:.2f} s, {ours.peak_mib:.0f} MiB"
     bench.report("fit", ids / ours.seconds / 1e6, "M ids a second", detail, at_least=5)
 
-    python = jax_python()
+    python = peer_python("jax")
     seconds, most = json.loads(measure([python, *SIDE, "preprocess", sample, batches]).output)
     (stack,) = json.loads(ours.output)["targets"][0]["stacks"]
     if stack["max_ids_per_partition"] != most:
-        raise SystemExit(f"fit found {stack['max_ids_per_partition']} ids, and the library {most}.")
+        raise RuntimeError(f"fit found {stack['max_ids_per_partition']} ids, the library {most}.")
     detail = "its preprocessing calls alone, which also build the job's inputs"
     bench.report("fit, jax-tpu-embedding", ids / seconds / 1e6, "M ids a second", detail)
 

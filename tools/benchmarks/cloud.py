@@ -1,9 +1,10 @@
 """Object stores, emulated on 127.0.0.1 behind a proxy that counts requests and can delay them."""
 
+import contextlib
 import json
-import shutil
 import sys
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,19 +54,25 @@ class Runs:
         return self.measure([RESHARD, "inspect", source]).peak_mib
 
 
+@contextlib.contextmanager
+def emulated(scheme: str) -> Iterator[Runs]:
+    # moto would keep objects in files, which would time this machine's disk.
+    server = stores.serve(scheme, MOTO_S3_DEFAULT_KEY_BUFFER_SIZE=str(GIB))
+    with server as port, Proxy(stores.Bucket.create(scheme, port)) as proxy:
+        yield Runs(proxy)
+
+
 def run(bench: Bench) -> None:
     size = GIB * bench.scale
-    local = tf_side.write_checkpoint(bench.folder / "source", size).parent
     for scheme in ("gs", "s3"):
         for name, case in (("32 to 64 cores", _reshard), ("1024 cores", _export_and_import)):
             if bench.wants(f"{scheme}, {name}"):
-                # moto would keep objects in files, which would time this machine's disk.
-                server = stores.serve(scheme, MOTO_S3_DEFAULT_KEY_BUFFER_SIZE=str(GIB))
-                with server as port, Proxy(stores.Bucket.create(scheme, port)) as proxy:
-                    case(bench, Runs(proxy), local, f"{scheme}, {name}")
-    if bench.wants("TensorFlow's restore"):
-        with stores.serve("gs") as port, Proxy(stores.Bucket.create("gs", port)) as proxy:
-            _restore(bench, Runs(proxy), local, size)
+                with emulated(scheme) as runs:
+                    case(bench, runs, tf_side.checkpoint(bench, size), f"{scheme}, {name}")
+    for devices in (16, 64, 256):
+        if bench.wants(case := f"TensorFlow's restore of streamed files, {4 * devices} cores"):
+            with emulated("gs") as runs:
+                _restore(bench, runs, case, size, devices)
 
 
 def _reshard(bench: Bench, runs: Runs, local: Path, case: str) -> None:
@@ -115,16 +122,12 @@ def _report_memory(bench: Bench, case: str, ours: Sample, interpreter_mib: float
     bench.report(f"{case}, memory", above, "MiB above inspect", detail, at_most=_MEMORY_MIB)
 
 
-def _restore(bench: Bench, runs: Runs, local: Path, size: float) -> None:
+def _restore(bench: Bench, runs: Runs, case: str, size: float, devices: int) -> None:
     """Both from a local disk, since TensorFlow's own client cannot be pointed at an emulator."""
-    for devices in (16, 64, 256):
-        runs.convert(local, runs.fresh_out(), devices)
-        ours = runs.proxy.bucket.download(runs.out, bench.folder / "streamed") / "ckpt"
-        own = tf_side.write_checkpoint(bench.folder / "own", size, devices)
-        script = [sys.executable, "-m", "tools.benchmarks.cloud_restore", int(size), devices]
-        theirs, streamed = json.loads(measure([*script, bench.repeats, own, ours]).output)
-        case = f"TensorFlow's restore of streamed files, {4 * devices} cores"
-        detail = f"{streamed:.2f} s against {theirs:.2f} s for {size / MIB:.0f} MiB"
-        bench.report(case, streamed / theirs, "x its own files", detail, at_most=1.25)
-        for prefix in (ours, own):
-            shutil.rmtree(prefix.parent)
+    runs.convert(tf_side.checkpoint(bench, size), runs.fresh_out(), devices)
+    ours = runs.proxy.bucket.download(runs.out, bench.folder / "streamed") / "ckpt"
+    own = tf_side.checkpoint(bench, size, devices) / "ckpt"
+    script = [sys.executable, "-m", "tools.benchmarks.cloud_restore", int(size), devices]
+    theirs, streamed = json.loads(measure([*script, bench.repeats, own, ours]).output)
+    detail = f"{streamed:.2f} s against {theirs:.2f} s for {size / MIB:.0f} MiB"
+    bench.report(case, streamed / theirs, "x its own files", detail, at_most=1.25)

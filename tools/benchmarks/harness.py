@@ -34,6 +34,7 @@ class Sample:
     peak_mib: float
     bytes_read: int
     output: str
+    cpu_seconds: float = 0
 
 
 def measure(command: Command, environment: Mapping[str, str] | None = None) -> Sample:
@@ -55,14 +56,17 @@ def measure(command: Command, environment: Mapping[str, str] | None = None) -> S
         output.seek(0)
         errors.seek(0)
         if process.returncode:
-            raise SystemExit(f"{command} failed:\n{output.read()}{errors.read()[-4000:]}")
-        return Sample(seconds, usage.ru_maxrss / 1024, bytes_read, output.read())
+            raise RuntimeError(f"{command} failed:\n{output.read()}{errors.read()[-4000:]}")
+        cpu_seconds = usage.ru_utime + usage.ru_stime
+        return Sample(seconds, usage.ru_maxrss / 1024, bytes_read, output.read(), cpu_seconds)
 
 
-def jax_python() -> Path:
-    python = ROOT / ".venv-jax/bin/python"
+def peer_python(name: str) -> Path:
+    """Returns the Python of the environment .venv-NAME, which is made if it is missing."""
+    python = Path(sys.prefix).with_name(f".venv-{name}") / "bin/python"
     if not python.exists():
-        subprocess.run([ROOT / "tests/peers/jax/setup"], check=True)
+        own = ROOT / f"tests/peers/{name}/setup"
+        subprocess.run([own] if own.exists() else [ROOT / "tools/setup", name], check=True)
     return python
 
 
@@ -80,10 +84,14 @@ def size_of(folder: Path) -> int:
 
 @dataclass
 class Bench:
+    """What one case runs with. A bench with no case only collects the names of the cases."""
+
     folder: Path
+    inputs: Path
     repeats: int
     scale: float
-    only: str
+    case: str = ""
+    offered: list[str] = field(default_factory=list)
     figures: list[dict[str, object]] = field(default_factory=list)
 
     @property
@@ -98,7 +106,24 @@ class Bench:
             yield replace(self, folder=Path(folder))
 
     def wants(self, case: str) -> bool:
-        return self.only in case
+        self.offered.append(case)
+        return case == self.case
+
+    def input(self, name: str, write: Callable[[Path], object]) -> Path:
+        """Returns a folder that `write` has filled, once for all cases. No case may change it."""
+        folder, finished = self.inputs / name, self.inputs / f"{name}.finished"
+        if not finished.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            self.inputs.mkdir(parents=True, exist_ok=True)
+            write(folder)
+            finished.touch()
+        return folder
+
+    def nearby(self, source: Path) -> Path:
+        """Returns an input on this bench's file system, where it may have to be copied."""
+        if source.stat().st_dev == self.folder.stat().st_dev:
+            return source
+        return shutil.copytree(source, self.folder / source.name)
 
     def clear(self) -> None:
         shutil.rmtree(self.out, ignore_errors=True)
@@ -128,6 +153,7 @@ class Bench:
                 max(sample.peak_mib for sample in samples),
                 max(sample.bytes_read for sample in samples),
                 samples[-1].output,
+                min(sample.cpu_seconds for sample in samples),
             )
             for samples in series
         ]
@@ -158,4 +184,5 @@ class Bench:
 
     def report_against(self, case: str, ours: Sample, copy: Sample, at_most: float | None) -> None:
         detail = f"{ours.seconds:.2f} s against {copy.seconds:.2f} s, {ours.peak_mib:.0f} MiB"
+        detail += f"; CPU {ours.cpu_seconds:.2f} s against {copy.cpu_seconds:.2f} s"
         self.report(case, ours.seconds / copy.seconds, "x cp + sync", detail, at_most)

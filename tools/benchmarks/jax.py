@@ -3,15 +3,16 @@
 import json
 import sys
 import time
+from pathlib import Path
 
 import zstandard
 
-from tools.benchmarks.harness import GIB, MIB, RESHARD, Bench, Sample, jax_python, measure, size_of
+from tools.benchmarks.harness import GIB, MIB, RESHARD, Bench, Sample, measure, peer_python, size_of
 
 _SIDE = ["-m", "tools.benchmarks.jax_side"]
 _TENSORSTORE = [sys.executable, "-m", "tools.benchmarks.tensorstore_side"]
 COMPRESSED = "tmpfs, compressed Orbax"
-CASE = "1 GB Orbax, 8 to 16 devices"
+CASE = "1 GiB Orbax, 8 to 16 devices"
 
 
 def run(bench: Bench) -> None:
@@ -22,12 +23,20 @@ def run(bench: Bench) -> None:
         _beside_the_library(bench)
 
 
+def checkpoint(bench: Bench, size: float) -> tuple[Path, int]:
+    """Returns a step that Orbax has saved from 8 devices, and the size of its tables."""
+    # In whole MiB the tables have no padding on either side, which the rivals need.
+    size = max(1, int(size * bench.scale) // MIB) * MIB
+
+    def write(folder: Path) -> None:
+        measure([peer_python("jax"), *_SIDE, "write", folder, size])
+
+    return bench.input(f"orbax-{size}", write), size
+
+
 def _compressed(bench: Bench) -> None:
-    source, result, case = bench.folder / "source", bench.folder / "result", COMPRESSED
-    # In whole MiB, the tables have no padding on either side, which keeps the rival's script plain.
-    measure(
-        [jax_python(), *_SIDE, "write", source, max(1, int(2 * GIB * bench.scale) // MIB) * MIB]
-    )
+    source = bench.nearby(checkpoint(bench, 2 * GIB)[0])
+    result, case = bench.folder / "result", COMPRESSED
     convert = [RESHARD, "convert", source, f"{bench.out}/", "--to=v5p-32", "--json"]
     copy, ours = bench.race(bench.copy(source), convert)
     bench.out.rename(result)
@@ -47,9 +56,8 @@ def _compressed(bench: Bench) -> None:
 
 
 def _beside_the_library(bench: Bench) -> None:
-    source = bench.folder / "source"
-    measure([jax_python(), *_SIDE, "write", source, int(1e9 * bench.scale)])
-    theirs = bench.once([jax_python(), *_SIDE, "convert", source, bench.out])
+    source, _ = checkpoint(bench, GIB)
+    theirs = bench.once([peer_python("jax"), *_SIDE, "convert", source, bench.out])
     (ours,) = bench.race([RESHARD, "convert", source, bench.out, "--to", "v5p-32"])
     measure([RESHARD, "verify", source, bench.out])
     detail = f"{ours.seconds:.2f} s against {theirs.seconds:.1f} s and {theirs.peak_mib:.0f} MiB"

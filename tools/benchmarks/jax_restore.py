@@ -2,7 +2,8 @@
 
 import json
 
-from tools.benchmarks.harness import GIB, MIB, Bench, jax_python, measure
+from tools.benchmarks.harness import GIB, Bench, measure, peer_python
+from tools.benchmarks.jax import checkpoint
 
 PLAIN_CASE = "JAX restore, 1 GiB, 8 to 16 devices"
 # On 16 CPU devices the library's way needs over 30 times the tables' size in memory.
@@ -21,11 +22,8 @@ def run(bench: Bench) -> None:
 
 def _race(bench: Bench, size: int, rival: str, repeats: int) -> tuple[float, str]:
     """Our time over the rival's, and the figures of both."""
-    python = [jax_python(), "-m"]
-    # The library fails unless a table's rows divide over the devices, as they do in whole MiB.
-    job = [bench.folder / rival, max(1, int(size * bench.scale) // MIB) * MIB]
-    measure([*python, "tools.benchmarks.jax_side", "write", *job])
-    restore = [*python, "tools.benchmarks.jax_restore_side", *job]
+    restore = [peer_python("jax"), "-m", "tools.benchmarks.jax_restore_side"]
+    restore += checkpoint(bench, size)
     outputs = (measure([*restore, way, repeats]).output for way in ("ours", rival))
     ours, theirs = (json.loads(output.splitlines()[-1]) for output in outputs)
     figures = (

@@ -1,7 +1,6 @@
 """Keras files from one topology to another, beside `cp` + `sync`."""
 
 import json
-import shutil
 import sys
 import zipfile
 
@@ -13,10 +12,10 @@ _BLOCK_ROWS = 1 << 16
 
 def run(bench: Bench) -> None:
     source, topology = bench.folder / "source", bench.folder / "topology.pbtxt"
-    topology.write_text('topology: "v5p-16"\n')
     for suffix in (".weights.h5", ".keras"):
         if not bench.wants(case := f"2 GiB, keras-rs, {suffix} from 8 to 16 devices"):
             continue
+        topology.write_text('topology: "v5p-16"\n')
         source.mkdir()
         size = int(2 * GIB * bench.scale)
         measure([sys.executable, "-m", "tools.benchmarks.keras", source, size])
@@ -32,7 +31,6 @@ def run(bench: Bench) -> None:
         ours = bench.against_copy(case, source, command, at_most=1.5)
         measure([RESHARD, "verify", path, result, *flags])
         bench.report(f"{case}, peak memory", ours.peak_mib, "MiB", at_most=256)
-        shutil.rmtree(source)
 
 
 def write(folder: str, size: str) -> None:

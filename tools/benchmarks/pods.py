@@ -22,16 +22,15 @@ def run(bench: Bench) -> None:
     if bench.wants(case := "pod, counts"):
         _counts(bench, case)
     if bench.wants(case := "pod, one shard of 2.1 GiB"):
-        coordinator = _coordinator(bench, int(LARGE_SHARD * bench.scale), old=2, new=1, slots=0)
+        coordinator, _ = _coordinator(bench, int(LARGE_SHARD * bench.scale), old=2, new=1, slots=0)
         _, ours = _race([*coordinator, 1, DEFAULT_MEMORY])
         bench.report(case, ours["seconds"], "s")
 
 
 def _compare(bench: Bench, case: str, size: int, old: int, new: int) -> None:
-    coordinator = _coordinator(bench, size, old, new, slots=1)
+    coordinator, stored = _coordinator(bench, size, old, new, slots=1)
     plain, ours = _race([*coordinator, bench.repeats, DEFAULT_MEMORY])
     _, tight = _race([*coordinator, 1, TIGHT_MEMORY], _FREE_AT_ONCE)
-    stored = size_of(bench.folder / "source")
     detail = f"{ours['seconds']:.2f} s against {plain['seconds']:.2f} s"
     bench.report(case, ours["seconds"] / plain["seconds"], "x a plain restore", detail, at_most=2)
     share = 100 * max(ours["by_coordinator"], tight["by_coordinator"]) / stored
@@ -46,26 +45,24 @@ def _counts(bench: Bench, case: str) -> None:
     """Reports what carries over to a real pod, at two sizes whose slices are many blocks."""
     messages = []
     for size in 32 * MIB, 256 * MIB:
-        coordinator = _coordinator(bench, int(size * bench.scale), old=4, new=3, slots=1)
+        coordinator, stored = _coordinator(bench, int(size * bench.scale), old=4, new=3, slots=1)
         _, ours = _race([*coordinator, 1, 16 * MIB])
         messages.append(ours["messages"])
-    share = ours["between_workers"] / size_of(bench.folder / "source")
+    share = ours["between_workers"] / stored
     bench.report(f"{case}, bytes between workers", share, "x the source", at_most=1)
     growth, detail = messages[1] / messages[0], f"{messages[1]} against {messages[0]}"
     unit = "x with 8 times the rows"
     bench.report(f"{case}, the coordinator's messages", growth, unit, detail, at_most=1.25)
 
 
-def _coordinator(bench: Bench, size: int, old: int, new: int, slots: int) -> Command:
-    """Writes the inputs, and gives the command without its last two arguments."""
-    source = tf_side.write_checkpoint(
-        bench.folder / "source", size, old, slots=slots, tables=_tables(new)
-    )
+def _coordinator(bench: Bench, size: int, old: int, new: int, slots: int) -> tuple[Command, int]:
+    """Returns the command without its last two arguments, and the size of its source."""
+    source = tf_side.checkpoint(bench, size, old, slots, _tables(new))
     bench.clear()
     fitting = bench.out / "ckpt"
     measure([RESHARD, "convert", source, fitting, "--devices", new, "--cores-per-device", 4])
     program = [ROOT / "tools/on-loopback", sys.executable, "-m", __name__]
-    return [*program, fitting, source, size, new, slots]
+    return [*program, fitting, source / "ckpt", size, new, slots], size_of(source)
 
 
 def _race(coordinator: Command, environment: dict[str, str] | None = None) -> list[dict]:

@@ -1,13 +1,10 @@
 """Row maps that shuffle tables far larger than the memory: time, bytes read and requests."""
 
 import json
-import shutil
 import sys
-from pathlib import Path
 
-from tests.support import stores
-from tests.support.proxy import Proxy
-from tools.benchmarks.cloud import Runs
+from tools.benchmarks import scale, tf_side
+from tools.benchmarks.cloud import Runs, emulated
 from tools.benchmarks.harness import (
     CAPPED,
     GIB,
@@ -20,7 +17,7 @@ from tools.benchmarks.harness import (
 )
 
 _SIDE = [sys.executable, "-m", "tools.benchmarks.shuffle"]
-_TABLES, _WIDTH = ("t0", "t1", "t2", "t3"), 64
+_TABLES, _WIDTH = ("t000", "t001", "t002", "t003"), 64
 _NARROW_ROWS, _NARROW_WIDTH = 50_000_000, 8
 _CHECKED_ROWS = 20_000
 
@@ -33,9 +30,8 @@ def run(bench: Bench) -> None:
             _narrow(in_memory, case)
     for scheme in "gs", "s3":
         if bench.wants(case := f"{scheme}, one table of 1 GiB shuffled"):
-            server = stores.serve(scheme, MOTO_S3_DEFAULT_KEY_BUFFER_SIZE=str(GIB))
-            with server as port, Proxy(stores.Bucket.create(scheme, port)) as proxy:
-                _in_a_bucket(bench, Runs(proxy), case)
+            with emulated(scheme) as runs:
+                _in_a_bucket(bench, runs, case)
     if bench.wants(case := "disk, 20 GiB shuffled with --memory 32MiB under a 1 GiB cap"):
         _ten_times(bench, case)
 
@@ -44,19 +40,19 @@ def _convert(source: object, result: object, *flags: object) -> Command:
     return [RESHARD, "convert", source, f"{result}/", "--to=v5p-32", "--batch-size=128", *flags]
 
 
-def _row_maps(bench: Bench, tables: tuple[str, ...], rows: int, kind: str = "order") -> list[str]:
-    measure([*_SIDE, kind, path := bench.folder / f"{kind}.npy", rows])
+def _row_maps(bench: Bench, tables: tuple[str, ...], rows: int) -> list[str]:
+    measure([*_SIDE, "order", path := bench.folder / "order.npy", rows])
     return [f"--row-map={table}={path}" for table in tables]
 
 
-def _stacked(bench: Bench, name: str) -> tuple[Path, int]:
-    """Writes 2 GiB of tables and slots. Returns their folder, and the rows of each."""
-    rows = int(2 * GIB * bench.scale) // (2 * len(_TABLES) * _WIDTH * 4)
-    return write_tables(bench.folder / name, dict.fromkeys(_TABLES, (rows, _WIDTH))), rows
+def _rows(size: float) -> int:
+    """Returns the rows of each of the usual tables, if they take `size` bytes with their slots."""
+    return int(size) // (2 * len(_TABLES) * _WIDTH * 4)
 
 
 def _every_table(bench: Bench, case: str) -> None:
-    source, rows = _stacked(bench, "source")
+    size = 2 * GIB * bench.scale
+    source, rows = bench.nearby(tf_side.checkpoint(bench, size)), _rows(size)
     shuffle, (copy,) = _row_maps(bench, _TABLES, rows), bench.race(bench.copy(source))
     for name, flags, at_most in (case, [], 3), (f"{case}, --memory 32MiB", ["--memory=32MiB"], 4):
         (ours,) = bench.race(_convert(source, bench.out, *shuffle, *flags))
@@ -64,7 +60,6 @@ def _every_table(bench: Bench, case: str) -> None:
         bench.report(f"{name}, bytes read", ours.bytes_read / size_of(source), "x the source")
     verify = measure([RESHARD, "verify", source, bench.out, *shuffle])
     bench.report_against(f"{case}, verify, one run", verify, copy, at_most=None)
-    shutil.rmtree(source)
 
 
 def _narrow(bench: Bench, case: str) -> None:
@@ -80,7 +75,10 @@ def _narrow(bench: Bench, case: str) -> None:
 
 def _in_a_bucket(bench: Bench, runs: Runs, case: str) -> None:
     rows = int(GIB * bench.scale) // (_WIDTH * 4)
-    local = write_tables(bench.folder / "local", {"t": (rows, _WIDTH)}, "--drop-slots")
+    local = bench.input(
+        f"one-table-{rows}",
+        lambda folder: write_tables(folder, {"t": (rows, _WIDTH)}, "--drop-slots"),
+    )
     source, shuffle = runs.url("source"), _row_maps(bench, ("t",), rows)
     runs.convert(local, source, devices=8)
     runs.measure(_convert(source, runs.fresh_out()))
@@ -92,16 +90,11 @@ def _in_a_bucket(bench: Bench, runs: Runs, case: str) -> None:
     )
     bench.report(f"{case}, requests", runs.requests / plain, "x a plain one's", detail, at_most=10)
     runs.measure([RESHARD, "verify", local, runs.url(runs.out), *shuffle])
-    shutil.rmtree(local)
 
 
 def _ten_times(bench: Bench, case: str) -> None:
-    """The source has each row of the usual one ten times, which is quicker than drawing them."""
-    seed, rows = _stacked(bench, "seed")
-    source, repeating = bench.folder / "source", _row_maps(bench, _TABLES, rows, "tenfold")
-    measure([RESHARD, "convert", seed, f"{source}/", "--to=v5p-16", *repeating])
-    shutil.rmtree(seed)
-    flags = [*_row_maps(bench, _TABLES, 10 * rows), "--memory=32MiB", "--json"]
+    source, rows = scale.tenfold(bench), 10 * _rows(2 * GIB * bench.scale)
+    flags = [*_row_maps(bench, _TABLES, rows), "--memory=32MiB", "--json"]
     ours = bench.once([*CAPPED, *_convert(source, bench.out, *flags)])
     measure([*_SIDE, "check", source, bench.out, bench.folder / "order.npy"])
     size, scratch = size_of(source), json.loads(ours.output)["scratch_bytes"]
@@ -118,8 +111,6 @@ def main(step: str, *words: str) -> None:
     random = np.random.default_rng(0)
     if step == "order":
         np.save(words[0], random.permutation(int(words[1])))
-    elif step == "tenfold":
-        np.save(words[0], np.tile(np.arange(int(words[1])), 10))
     elif step == "narrow":
         np.save(words[0], random.random((int(words[1]), _NARROW_WIDTH), np.float32))
     else:

@@ -1,6 +1,5 @@
 """`convert` and `verify` beside a copy, on tmpfs, which hides none of their work, and on disk."""
 
-import shutil
 import sys
 from pathlib import Path
 
@@ -20,22 +19,11 @@ from tools.benchmarks.harness import (
 
 
 def run(bench: Bench) -> None:
-    size = 2 * GIB * bench.scale
-    plain, model = bench.folder / "plain", bench.folder / "dlrm"
     with bench.on_tmpfs() as in_memory:
         for store, here in ("tmpfs", in_memory), ("disk", bench):
-            for name, original, case in ("plain", plain, _plain), ("DLRM", model, _dlrm):
-                if not bench.wants(f"{store}, {name}"):
-                    continue
-                if not original.exists() and name == "plain":
-                    tf_side.write_checkpoint(plain, size)
-                elif not original.exists():
-                    write_tables(model, dlrm.shapes(size))
-                source = here.folder / original.name
-                if source != original:
-                    shutil.copytree(original, source)
-                case(here, store, source)
-                shutil.rmtree(source)
+            for name, case in ("plain", _plain), ("workers", _workers), ("DLRM", _dlrm):
+                if bench.wants(f"{store}, {name}"):
+                    case(here, store)
     if bench.wants("planning DLRM"):
         _plan_dlrm(bench)
 
@@ -49,12 +37,18 @@ def _time(bench: Bench, command: Command, repeats: int = 0) -> Sample:
     return bench.race(command, repeats=repeats)[0]
 
 
-def _plain(bench: Bench, store: str, source: Path) -> None:
-    in_memory, result = store == "tmpfs", bench.folder / "result"
-    rows = int(2 * GIB * bench.scale) // (8 * 4 * 64)
+def _checkpoints(bench: Bench) -> tuple[Path, Path, int]:
+    """Returns the source, its conversion to 16 devices, and the rows of each table."""
+    size, result = int(2 * GIB * bench.scale), bench.folder / "result"
+    source = bench.nearby(tf_side.checkpoint(bench, size))
+    measure(_convert(source, result, 16))
+    return source, result, size // (8 * 4 * 64)
+
+
+def _plain(bench: Bench, store: str) -> None:
+    source, result, rows = _checkpoints(bench)
     np.save(order := bench.folder / "order.npy", np.random.default_rng(0).permutation(rows))
     shuffle = [f"--row-map={table}={order}" for table in ("t000", "t001")]
-    measure(_convert(source, result, 16))
 
     def to(devices: int, *flags: str) -> Command:
         return _convert(source, bench.out, devices, *flags)
@@ -71,7 +65,7 @@ def _plain(bench: Bench, store: str, source: Path) -> None:
         ("verify", verify, None, 1.25, 1.25),
     ]:
         samples[case] = _time(bench, command)
-        bench.report_against(f"{store}, {case}", samples[case], copy, targets[not in_memory])
+        bench.report_against(f"{store}, {case}", samples[case], copy, targets[store == "disk"])
         if edits is not None:
             measure([RESHARD, "verify", source, bench.out, *edits])
     share = samples["verify"].bytes_read / (size_of(source) + size_of(result))
@@ -79,8 +73,14 @@ def _plain(bench: Bench, store: str, source: Path) -> None:
     peak = max(sample.peak_mib for sample in samples.values())
     bench.report(f"{store}, peak memory", peak, "MiB", at_most=256)
 
-    doubling = to(16, f"--resize=t000={2 * rows}")
-    for case, command in ("convert", to(16)), ("verify", verify), ("doubling a table", doubling):
+
+def _workers(bench: Bench, store: str) -> None:
+    (source, result, rows), in_memory = _checkpoints(bench), store == "tmpfs"
+    for case, command in {
+        "convert": _convert(source, bench.out, 16),
+        "verify": [RESHARD, "verify", source, result],
+        "doubling a table": _convert(source, bench.out, 16, f"--resize=t000={2 * rows}"),
+    }.items():
         # On disk these wait for the disk, so they have no target, and one run will do.
         repeats = 0 if in_memory else 1
         one, two = (_time(bench, [*command, f"--workers={n}"], repeats) for n in (1, 2))
@@ -89,7 +89,6 @@ def _plain(bench: Bench, store: str, source: Path) -> None:
         bench.report(f"{store}, {case}, two workers", gain, "x as fast", detail, at_least=target)
         if in_memory:
             _serial_share(bench, f"{store}, {case}, serial share", [*command, "--workers=1"])
-    shutil.rmtree(result)
 
 
 def _serial_share(bench: Bench, case: str, command: Command) -> None:
@@ -112,11 +111,13 @@ def _serial_share(bench: Bench, case: str, command: Command) -> None:
     bench.report(case, outside + holding, "%", detail, at_most=10)
 
 
-def _dlrm(bench: Bench, store: str, source: Path) -> None:
+def _dlrm(bench: Bench, store: str) -> None:
+    size = int(2 * GIB * bench.scale)
+    stored = bench.input(f"dlrm-{size}", lambda folder: write_tables(folder, dlrm.shapes(size)))
+    source = bench.nearby(stored)
     copy, ours = _time(bench, bench.copy(source)), _time(bench, _convert(source, bench.out, 16))
     bench.report_against(f"{store}, DLRM to 16 devices", ours, copy, at_most=1.25)
     measure([RESHARD, "verify", source, bench.out])
-    bench.clear()
 
 
 def _plan_dlrm(bench: Bench) -> None:

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from tools.benchmarks.harness import Command, measure
+from tools.benchmarks.harness import Bench, Command, measure
 
 
 def command(action: str, *paths: Path | str, size: float, devices: int, **options: int) -> Command:
@@ -14,10 +14,16 @@ def command(action: str, *paths: Path | str, size: float, devices: int, **option
     return [sys.executable, "-m", "tools.benchmarks.tf_side", action, *paths, *job]
 
 
-def write_checkpoint(folder: Path, size: float, devices: int = 8, **options: int) -> Path:
-    """Stacked Adagrad tables of `size` bytes with their slots. 0 devices means unsharded."""
-    measure(command("write", folder / "ckpt", size=size, devices=devices, **options))
-    return folder / "ckpt"
+def checkpoint(
+    bench: Bench, size: float, devices: int = 8, slots: int = 1, tables: int = 4
+) -> Path:
+    """Returns a folder with stacked Adagrad tables of `size` bytes, under the prefix "ckpt"."""
+
+    def write(folder: Path) -> None:
+        options = {"size": size, "devices": devices, "slots": slots, "tables": tables}
+        measure(command("write", folder / "ckpt", **options))
+
+    return bench.input(f"tf-{int(size)}-{devices}-{slots}-{tables}", write)
 
 
 def embedding(size: int, devices: int, cores: int = 4, tables: int = 4, width: int = 64, slots=1):

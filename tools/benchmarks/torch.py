@@ -1,19 +1,18 @@
 """To safetensors and from a distributed checkpoint, beside `cp` + `sync` and PyTorch's own tool."""
 
-import shutil
 import sys
+from pathlib import Path
 
 from tools.benchmarks import tf_side
-from tools.benchmarks.harness import GIB, RESHARD, ROOT, Bench, Command, measure
+from tools.benchmarks.harness import GIB, RESHARD, Bench, Command, measure, peer_python
 
-_PYTHON = ROOT / ".venv-torch/bin/python"
 _RANKS, _TABLES, _WIDTH = 4, 4, 64
 
 
 def run(bench: Bench) -> None:
-    source, size = bench.folder / "source", int(2 * GIB * bench.scale)
+    size = int(2 * GIB * bench.scale)
 
-    def convert(case: str, *flags: str) -> float:
+    def convert(case: str, source: Path, *flags: str) -> float:
         command = [RESHARD, "convert", source, bench.out / "result", *flags]
         ours = bench.against_copy(case, source, command, at_most=1.5)
         measure([RESHARD, "verify", source, bench.out / "result"])
@@ -21,21 +20,19 @@ def run(bench: Bench) -> None:
         return ours.seconds
 
     if bench.wants(case := "2 GiB, SparseCore to safetensors"):
-        tf_side.write_checkpoint(source, size)
-        convert(case, "--format=safetensors")
-        shutil.rmtree(source)
+        convert(case, tf_side.checkpoint(bench, size), "--format=safetensors")
 
     if bench.wants(case := "2 GiB, row-wise distributed checkpoint to SparseCore"):
-        measure([ROOT / "tools/setup", "torch"])
+        source = bench.folder / "source"
         measure(_in_torch("write", source, size), {"GLOO_SOCKET_IFNAME": "lo"})
-        seconds = convert(case, "--format=tf", "--to=v5p-16")
+        seconds = convert(case, source, "--format=tf", "--to=v5p-16")
         (stock,) = bench.race(_in_torch("gather", source, bench.out / "result.pt"), repeats=1)
         detail = f"{seconds:.2f} s against {stock.seconds:.1f} s and {stock.peak_mib:.0f} MiB"
         bench.report(case, stock.seconds / seconds, "x faster than dcp_to_torch_save", detail)
 
 
 def _in_torch(*words: object) -> Command:
-    return [_PYTHON, "-m", "tools.benchmarks.torch", *words]
+    return [peer_python("torch"), "-m", "tools.benchmarks.torch", *words]
 
 
 def write(folder: str, size: str) -> None:

@@ -6,9 +6,8 @@ import sys
 import time
 from pathlib import Path
 
-from tools.benchmarks.harness import GIB, RESHARD, ROOT, Bench, measure
+from tools.benchmarks.harness import GIB, RESHARD, Bench, measure, peer_python
 
-_PYTHON = ROOT / ".venv-torch/bin/python"
 _ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 _OLD_RANKS, _NEW_RANKS, _TABLES, _WIDTH = 2, 4, 4, 64
 _CONVERTING = "2 GiB, TorchRec on SparseCore, 2 to 4 ranks, converted"
@@ -16,29 +15,25 @@ _RESTORING = "1 GiB, TorchRec on SparseCore, 2 to 4 ranks, restored"
 
 
 def run(bench: Bench) -> None:
-    if not (bench.wants(_CONVERTING) or bench.wants(_RESTORING)):
+    if not bench.wants("TorchRec on SparseCore, converted and restored"):
         return
-    if not _PYTHON.exists():
-        measure([ROOT / "tools/setup", "torch"])
-    command = [_PYTHON, "-m", "tools.benchmarks.torchrec", bench.folder, int(GIB * bench.scale)]
+    command = [peer_python("torch"), "-m", __name__, bench.folder, int(GIB * bench.scale)]
     found = json.loads(measure([*command, bench.repeats], _ENVIRONMENT).output.splitlines()[-1])
     plain, ours, stock = (found[way] for way in ("plain", "ours", "stock"))
 
     def told(way: dict[str, float]) -> str:
         return f"{way['seconds']:.2f} s and {way['extra_mib']:.0f} MiB more on each rank"
 
-    if bench.wants(_CONVERTING):
-        source, result = _doubled(bench), bench.out / "result"
-        convert = [RESHARD, "convert", source, result, f"--to=v6e-{_NEW_RANKS}"]
-        sample = bench.against_copy(_CONVERTING, source, convert, at_most=1.5)
-        measure([RESHARD, "verify", source, result])
-        detail = f"for 1 GiB, SparseCoreLoadPlanner takes {told(stock)}"
-        bench.report(f"{_CONVERTING}, peak memory", sample.peak_mib, "MiB", detail, at_most=256)
-    if bench.wants(_RESTORING):
-        ratio, detail = ours["seconds"] / plain["seconds"], f"{told(ours)}, against {told(plain)}"
-        bench.report(_RESTORING, ratio, "x dcp.load with no resharding", detail, at_most=1.5)
-        ratio, detail = stock["seconds"] / ours["seconds"], f"against {told(stock)}"
-        bench.report(_RESTORING, ratio, "x faster than SparseCoreLoadPlanner", detail, at_least=3)
+    ratio, detail = ours["seconds"] / plain["seconds"], f"{told(ours)}, against {told(plain)}"
+    bench.report(_RESTORING, ratio, "x dcp.load with no resharding", detail, at_most=1.5)
+    ratio, detail = stock["seconds"] / ours["seconds"], f"against {told(stock)}"
+    bench.report(_RESTORING, ratio, "x faster than SparseCoreLoadPlanner", detail, at_least=3)
+
+    source, result = _doubled(bench), bench.out / "result"
+    convert = [RESHARD, "convert", source, result, f"--to=v6e-{_NEW_RANKS}"]
+    sample = bench.against_copy(_CONVERTING, source, convert, at_most=1.5)
+    measure([RESHARD, "verify", source, result])
+    bench.report(f"{_CONVERTING}, peak memory", sample.peak_mib, "MiB", at_most=256)
 
 
 def _doubled(bench: Bench) -> Path:

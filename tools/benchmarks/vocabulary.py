@@ -1,10 +1,9 @@
 """`--vocab` beside Keras's `warmstart_embedding_matrix`, and the edits beside their plain forms."""
 
-import subprocess
 import sys
 from dataclasses import replace
 
-from tools.benchmarks.harness import RESHARD, ROOT, Bench, Sample, measure
+from tools.benchmarks.harness import RESHARD, Bench, Sample, measure, peer_python
 
 SIDE = ["-m", "tools.benchmarks.vocabulary_side"]
 TOKENS = 50_000_000
@@ -45,9 +44,8 @@ def _at_full_size(bench: Bench) -> None:
 
 
 def _beside_keras(bench: Bench) -> None:
-    subprocess.run([ROOT / "tests/peers/tf2.20/setup"], check=True)
     by_vocabulary = _prepare(bench, TOKENS // RIVAL_SHARE)
-    theirs = bench.once([ROOT / ".venv-tf2.20/bin/python", *SIDE, "warmstart", bench.folder])
+    theirs = bench.once([peer_python("tf2.20"), *SIDE, "warmstart", bench.folder])
     reading, by_map, ours = bench.race(
         lambda: _reading(bench),
         _convert(bench, "--row-map", f"t={bench.folder}/map.npy"),
