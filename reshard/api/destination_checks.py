@@ -5,7 +5,8 @@ from __future__ import annotations
 import posixpath
 
 from reshard import formats, storage
-from reshard.containers import destinations, series
+from reshard.containers import destinations
+from reshard.containers.paths import latest_path
 from reshard.engine import origin, publish
 from reshard.errors import RefusedError, ReshardError
 from reshard.model.checkpoint import Checkpoint
@@ -57,7 +58,7 @@ def becomes_latest(output: Output, target: Target, named: storage.PathLike) -> l
         # TensorFlow's `checkpoint` file decides, where there is one.
         if latest.format != target.format.name or storage.stat(f"{folder}/checkpoint"):
             return []
-        if series.latest_path(folder, [latest_name, name]) != output.path:
+        if latest_path(folder, [latest_name, name]) != output.path:
             return []
     except ReshardError:
         # A folder that holds several unrelated checkpoints stands for none of them.

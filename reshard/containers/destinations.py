@@ -10,7 +10,7 @@ from reshard import storage
 from reshard.engine.journal import Journal
 from reshard.errors import RefusedError, listing
 from reshard.model.output import Checksums, Output, work_folder
-from reshard.storage import local, mounts, swap
+from reshard.storage import local, mounts
 from reshard.storage.base import FileInfo
 
 _WORK_INSIDE = ".reshard"
@@ -74,7 +74,7 @@ class FolderOutput(Output):
     def prepare(self) -> None:
         self.require_only_own_files()
         fixed = self._in_place or self._work_is_inside
-        if storage.stat(self.marker) and (fixed or not swap.can_swap(self.work)):
+        if storage.stat(self.marker) and (fixed or not local.can_swap(self.work)):
             raise RefusedError(
                 f"{self.path} cannot be replaced in one step on this storage, and a crash half-way "
                 "would leave neither checkpoint. Write to a new folder."
@@ -114,7 +114,7 @@ class FolderOutput(Output):
         store = storage.store_for(self.path)
         if storage.stat(self.marker):
             self._keep_access()
-            swap.swap(self.draft, self.path)
+            local.swap(self.draft, self.path)
         elif storage.is_folder(self.path):
             for name in sorted(storage.children(self.draft), key=lambda n: n == self._marker_name):
                 store.remove(f"{self.path}/{name}")  # An interrupted run may have moved it.

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 
 from reshard import limits, storage
-from reshard.containers.series import latest_path
-from reshard.errors import DamagedError
+from reshard.errors import DamagedError, RefusedError, listing
 from reshard.storage.base import FileInfo
 
 _MOST_STEPS = 64
+_NUMBERED = re.compile(r"(.*?)(\d{1,30})(\D*)", re.DOTALL)
 
 
 def files_ending(folder: str, suffixes: tuple[str, ...]) -> list[str]:
@@ -39,3 +40,13 @@ def require_files(paths: Iterable[str]) -> dict[str, FileInfo]:
         if not found[path]:
             raise DamagedError(f"{path} is missing. Copy the checkpoint again, with all its files.")
     return {path: info for path, info in found.items() if info}
+
+
+def latest_path(folder: str, names: Sequence[str]) -> str:
+    """Returns the path of the only one of the names, or of the last of a numbered series."""
+    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
+    if len(numbered) == len(names) and len({(match[1], match[3]) for match in numbered}) == 1:
+        return f"{folder}/{max(numbered, key=lambda match: int(match[2]))[0]}"
+    if len(names) == 1:
+        return f"{folder}/{names[0]}"
+    raise RefusedError(f"{folder} holds several checkpoints. Name one of {listing(names)}.")

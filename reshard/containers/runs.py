@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from reshard import storage
-from reshard.containers import series
-from reshard.containers.paths import files_ending
+from reshard.containers.paths import files_ending, latest_path
 from reshard.errors import RefusedError, listing
 from reshard.model.steps import step_of
 
@@ -70,7 +69,7 @@ def latest_file(folder: str, names: Sequence[str]) -> str:
             f"each has the whole of the tables, name one of {listing(sorted(names))}. Otherwise "
             "save the model with dcp.save."
         )
-    return series.latest_path(folder, names)
+    return latest_path(folder, names)
 
 
 def without_part_number(name: str) -> str:

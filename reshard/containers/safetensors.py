@@ -14,8 +14,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from reshard import storage
-from reshard.containers.model_folders import refuse_lfs_pointer
 from reshard.containers.parsing import counts, expect, json_object, opaque, parsing, text
+from reshard.containers.weight_index import refuse_lfs_pointer
 from reshard.errors import DamagedError, RefusedError
 from reshard.model.output import Copy, NewTensor, Part, Rows
 from reshard.model.tensor import Chunk, Extent, Tensor, numpy_dtype

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from reshard import storage
 from reshard.containers import runs, safetensors
-from reshard.containers.model_folders import INDEX_SUFFIX, Index, index_of, serialize_index
 from reshard.containers.paths import files_ending, require_files
 from reshard.containers.safetensors import OFFSETS, RANK_FILE, Entry, Header
+from reshard.containers.weight_index import INDEX_SUFFIX, WeightIndex, index_of, serialize_index
 from reshard.errors import RefusedError
 from reshard.formats.base import Format
 from reshard.formats.keyed import model_folder
@@ -34,7 +34,7 @@ _SINGLES = ("model.safetensors", "adapter_model.safetensors")
 class SafetensorsCheckpoint(KeyedCheckpoint):
     headers: Mapping[str, Header]
     """By file name."""
-    index: Index | None
+    index: WeightIndex | None
     by_rank: bool
     """Whether each file has one rank's part of the tensors."""
     folder: str | None
@@ -60,7 +60,7 @@ class Safetensors(Format):
         file, remarks = _locate(path)
         folder, name = posixpath.split(file)
         files = require_files([file])
-        index = Index.read(file) if name.endswith(INDEX_SUFFIX) else None
+        index = WeightIndex.read(file) if name.endswith(INDEX_SUFFIX) else None
         by_rank = bool(RANK_FILE.fullmatch(name))
         if by_rank:
             paths = {name: f"{folder}/{name}" for name in safetensors.rank_files(file)}

@@ -8,9 +8,7 @@ from functools import cached_property
 
 from reshard import storage
 from reshard.containers.paths import marked_folder
-from reshard.containers.snapshot import reading
-from reshard.containers.snapshot.reading import MARKER, Snapshot
-from reshard.containers.snapshot.writing import NewSnapshot, listed_files
+from reshard.containers.snapshot import MARKER, NewSnapshot, Snapshot, listed_files, read_snapshot
 from reshard.formats.base import Format
 from reshard.formats.keyed.naming import Style
 from reshard.formats.keyed.reading import Contents, KeyedCheckpoint, find_among_ranks
@@ -38,7 +36,7 @@ class TorchSnapshot(Format):
     def read(self, path: str, options: ReadOptions) -> SnapshotCheckpoint:
         folder = marked_folder(path, MARKER) or path
         remarks = [] if path.startswith(folder) else [LATEST_CHOSEN(path=folder, folder=path)]
-        snapshot = reading.read(folder)
+        snapshot = read_snapshot(folder)
         firsts = {key: tensors[0] for key, tensors in snapshot.tensors.items()}
         pickled = {
             key: f"{key!r} in {folder} is pickled, as a quantized tensor or a subclass is, so its "
@@ -53,13 +51,13 @@ class TorchSnapshot(Format):
         )
 
     def write(self, request: WriteRequest) -> Output:
-        return _Folder(request)
+        return _SnapshotOutput(request)
 
 
 FORMAT = TorchSnapshot()
 
 
-class _Folder(KeyedFolder):
+class _SnapshotOutput(KeyedFolder):
     def __init__(self, request: WriteRequest) -> None:
         base, changes = request.base, Changes(request, _STYLE)
         assert base is None or isinstance(base, SnapshotCheckpoint)

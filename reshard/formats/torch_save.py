@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from reshard import storage
-from reshard.containers import runs, series
-from reshard.containers.model_folders import INDEX_SUFFIX, Index, index_of, serialize_index
+from reshard.containers import runs
 from reshard.containers.parsing import opaque
-from reshard.containers.paths import files_ending, require_files
+from reshard.containers.paths import files_ending, latest_path, require_files
 from reshard.containers.torch.reading import (
     LEGACY_MAGIC,
     START_BYTES,
@@ -22,6 +21,7 @@ from reshard.containers.torch.reading import (
     open_file,
 )
 from reshard.containers.torch.writing import NewFile
+from reshard.containers.weight_index import INDEX_SUFFIX, WeightIndex, index_of, serialize_index
 from reshard.conventions.torch_optim import Parameter, describe_parameters
 from reshard.conventions.torchrec.names import split_fused_key
 from reshard.errors import RefusedError, listing
@@ -48,7 +48,7 @@ _FILE_ENDINGS = (*_SUFFIXES, ".bin", ".ckpt")
 class TorchCheckpoint(KeyedCheckpoint):
     saved: Sequence[SavedFile]
     """One file, or else those of the index or of the ranks, in order."""
-    index: Index | None
+    index: WeightIndex | None
     parameters: Mapping[str, Parameter]
     folder: str | None
     """Set for a Hugging Face folder, whose other files belong with the weights."""
@@ -75,7 +75,7 @@ class TorchSave(Format):
 
     def read(self, path: str, options: ReadOptions) -> TorchCheckpoint:
         file, remarks = _locate(path)
-        index = Index.read(file) if file.endswith(INDEX_SUFFIX) else None
+        index = WeightIndex.read(file) if file.endswith(INDEX_SUFFIX) else None
         saved = list(map(open_file, index.files.values() if index else [file]))
         by_rank = saved[0].ranks > 1 and not index
         if by_rank:
@@ -175,7 +175,7 @@ def _latest_of_ranks(folder: str, names: list[str]) -> Located | None:
     if not all(map(runs.is_numbered_part, names)):
         return None
     sets = {runs.without_part_number(name): name for name in reversed(names)}
-    path = f"{folder}/{sets[posixpath.basename(series.latest_path(folder, sorted(sets)))]}"
+    path = f"{folder}/{sets[posixpath.basename(latest_path(folder, sorted(sets)))]}"
     if open_file(path).ranks < 2:
         return None
     return path, [LATEST_CHOSEN(path=path, folder=folder)] if len(sets) > 1 else []
@@ -230,7 +230,7 @@ def _require_one_file_holds_all(base: TorchCheckpoint, changes: Changes) -> None
         )
 
 
-def _write_set(request: WriteRequest, base: TorchCheckpoint, index: Index) -> Output:
+def _write_set(request: WriteRequest, base: TorchCheckpoint, index: WeightIndex) -> Output:
     path = request.destination
     if not request.names_folder and path.endswith((*_SUFFIXES, INDEX_SUFFIX)):
         raise RefusedError(f"{base.path} is a set of files, and so is its copy. Name a folder.")

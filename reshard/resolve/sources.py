@@ -41,7 +41,7 @@ def read_layouts_file(path: PathLike) -> GivenLayouts:
 
 def read_spec(given: Any, topology: Topology | None = None) -> GivenLayouts | None:
     """Returns the layouts of JAX's `EmbeddingSpecProto`, if `given` is one or a file of one."""
-    from reshard.conventions.jax.given_spec import layouts_from_spec
+    from reshard.conventions.jax.spec import layouts_from_spec
 
     is_message = hasattr(given, "SerializeToString")
     origin = "The given spec" if is_message else storage.normalize(given)

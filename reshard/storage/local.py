@@ -36,6 +36,8 @@ _MOST_OPEN = 64
 _DRAFT_NAME = re.compile(r"\..*\.[0-9a-f]+\.draft", re.DOTALL)
 
 _draft_folder: ContextVar[str | None] = ContextVar("draft_folder", default=None)
+_CURRENT_FOLDER = -100
+_EXCHANGE = 2  # Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP.
 
 
 def _storage_error(action: str, path: str, error: OSError) -> StorageError:
@@ -273,3 +275,34 @@ class _Writer(_Descriptors, RangeWriter):
                 data, offset = data[count:], offset + count
         except OSError as error:
             raise _storage_error("write", path, error) from error
+
+
+def swap(one: str, other: str) -> None:
+    """Exchanges two folders in one step, which Python has no call for."""
+    with reporting("replace", other):
+        _exchange(os.fsencode(one), os.fsencode(other))
+    sync(os.path.dirname(other))
+
+
+def can_swap(scratch: str) -> bool:
+    """Returns whether the file system of `scratch` can exchange folders, by trying it there."""
+    pair = [os.path.join(scratch, name) for name in ("swap-a", "swap-b")]
+    for folder in pair:
+        make_folders(folder)
+    try:
+        _exchange(*map(os.fsencode, pair))
+    except OSError:
+        return False
+    return True
+
+
+def _exchange(one: bytes, other: bytes) -> None:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if hasattr(libc, "renameat2"):
+        failed = libc.renameat2(_CURRENT_FOLDER, one, _CURRENT_FOLDER, other, _EXCHANGE)
+    elif hasattr(libc, "renamex_np"):
+        failed = libc.renamex_np(one, other, _EXCHANGE)
+    else:
+        raise OSError("this system cannot exchange two folders")
+    if failed:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -4,7 +4,7 @@ import builtins
 import errno
 import os
 
-from reshard.storage import local, swap
+from reshard.storage import local
 
 _OPERATIONS = ("open", "preadv", "pwrite", "fsync", "replace", "unlink", "mkdir", "rmdir")
 
@@ -22,7 +22,7 @@ class Disk:
             real = (lambda _: None) if name == "fsync" else getattr(os, name)
             monkeypatch.setattr(os, name, self._watched(name, real))
         monkeypatch.setattr(local, "open", self._watched("create", builtins.open), raising=False)
-        monkeypatch.setattr(swap, "_exchange", self._watched("swap", swap._exchange))
+        monkeypatch.setattr(local, "_exchange", self._watched("swap", local._exchange))
 
     def arm(self, position=None, crashes=False):
         self.log, self._position, self._crashes = [], position, crashes

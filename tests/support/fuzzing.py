@@ -14,7 +14,7 @@ from fastcrc import crc32
 import reshard
 from reshard.containers.bundle import encoding, sstable
 from reshard.containers.bundle import reader as bundle
-from reshard.conventions.jax.given_spec import layouts_from_spec
+from reshard.conventions.jax.spec import layouts_from_spec
 from reshard.conventions.tensorflow import graph
 from reshard.engine.journal import Journal
 from reshard.errors import ReshardError

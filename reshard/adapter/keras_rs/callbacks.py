@@ -22,8 +22,8 @@ from reshard.adapter.keras_rs.tables import (
     tensorflow_embedding,
 )
 from reshard.conventions.keras_rs.names import in_variable_order
+from reshard.conventions.keras_rs.numbered_variables import DescribedStack
 from reshard.conventions.keras_rs.orbax_trees import RECORD_KEY
-from reshard.conventions.keras_rs.stacks import DescribedStack
 from reshard.errors import RefusedError
 from reshard.formats.keras.note import ATTRIBUTE, Note
 from reshard.formats.orbax.layouts import encode_note

@@ -78,7 +78,7 @@ def string_checksum(count: int, blocks: Iterable[memoryview]) -> int:
 
     Their lengths are stored as varints, but enter the checksum as fixed-width numbers.
     """
-    stream, crc = _Stream(blocks), 0
+    stream, crc = _Blocks(blocks), 0
     try:
         for _ in range(count):
             crc = crc32.iscsi(_length(stream.varint()), crc)
@@ -92,7 +92,7 @@ def variant_checksum(count: int, blocks: Iterable[memoryview]) -> int:
 
     Each is stored as a varint length, its bytes, and four bytes of checksum.
     """
-    stream, crc = _Stream(blocks), 0
+    stream, crc = _Blocks(blocks), 0
     try:
         for _ in range(count):
             size = stream.varint()
@@ -102,7 +102,7 @@ def variant_checksum(count: int, blocks: Iterable[memoryview]) -> int:
         return -1
 
 
-class _Stream:
+class _Blocks:
     def __init__(self, blocks: Iterable[memoryview]) -> None:
         self._blocks, self._block, self._position = iter(blocks), memoryview(b""), 0
 

@@ -7,8 +7,8 @@ import re
 import time
 
 from reshard import storage
-from reshard.containers import series
 from reshard.containers.bundle.saved_model import PROGRAM_FILES
+from reshard.containers.paths import latest_path
 from reshard.errors import DamagedError, RefusedError, listing
 from reshard.protos.bundle_pb2 import CheckpointState
 from reshard.units import MIB
@@ -45,7 +45,7 @@ def _in_folder(folder: str) -> tuple[str, str | None] | None:
     # With no index beside it, a file of that name may well be another framework's.
     if children.get(STATE_FILE) and (names or latest_name(folder)):
         return _latest_by_state(folder, names), folder
-    return (series.latest_path(folder, names), folder) if names else None
+    return (latest_path(folder, names), folder) if names else None
 
 
 def _latest_by_state(folder: str, names: list[str]) -> str:

@@ -15,9 +15,8 @@ from reshard import storage
 from reshard.containers.dcp import METADATA, SUFFIX
 from reshard.containers.parsing import count, counts, expect, opaque, parsing, text
 from reshard.containers.paths import require_files
-from reshard.containers.torch.archive import open_archives
+from reshard.containers.torch.archive import open_archives, shard_in
 from reshard.containers.torch.pickled import DTYPE_SIZES, Call, Name, made_by
-from reshard.containers.torch.tensors import shard_in
 from reshard.containers.torch.unpickler import unpickle
 from reshard.errors import DamagedError, RefusedError, listing
 from reshard.model.tensor import Chunk, Extent, Tensor
@@ -46,7 +45,7 @@ _OF_A_RANK = re.compile(rf"__(\d{{1,6}})(?:(\{METADATA})|_\d+\{SUFFIX})")
 
 
 @dataclass
-class Item:
+class StorageEntry:
     """One entry of `storage_data`: a shard, or an object that is not a tensor."""
 
     key: str
@@ -64,7 +63,7 @@ class Metadata:
     """Its `state_dict_metadata`."""
     kinds: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
     """The dtype and shape of each key that is a tensor."""
-    items: dict[tuple[str, Start | None], Item] = field(default_factory=dict)
+    items: dict[tuple[str, Start | None], StorageEntry] = field(default_factory=dict)
     paths: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     """Where each key was in the nested state dict."""
     marker: object = None
@@ -150,7 +149,9 @@ def _read_items(stored: Mapping[Any, Any], folder: str, found: Metadata) -> None
             )
         path = storage.inside(folder, text(where["relative_path"]))
         extent = Extent(path, count(where["offset"]), count(where["length"]), owner=key)
-        found.items[key, None if offset is None else _size(offset)] = Item(key, index, extent)
+        found.items[key, None if offset is None else _size(offset)] = StorageEntry(
+            key, index, extent
+        )
     extents = [item.extent for item in found.items.values()]
     found.files |= require_files(extent.file_name for extent in extents)
     for extent in extents:
@@ -159,7 +160,7 @@ def _read_items(stored: Mapping[Any, Any], folder: str, found: Metadata) -> None
 
 
 def _read_shards(described: Mapping[Any, Any], found: Metadata) -> None:
-    shards: list[tuple[Item, Start, Sequence[int]]] = []
+    shards: list[tuple[StorageEntry, Start, Sequence[int]]] = []
     for key, value in described.items():
         found.described[text(key)] = expect(value, Call)
         if value.maker == Name("torch.distributed.checkpoint.metadata", "BytesStorageMetadata"):
@@ -243,7 +244,7 @@ def _start(chunk: Call) -> tuple[int, ...]:
     return tuple(chunk.state["offsets"].arguments[0])
 
 
-def _same(first: Item, second: Item) -> bool:
+def _same(first: StorageEntry, second: StorageEntry) -> bool:
     """Tells whether two ranks stored the same: by checksums, or else by all their bytes."""
     if first.chunk and second.chunk and first.chunk.extent.checksum:
         views = {

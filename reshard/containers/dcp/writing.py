@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from reshard.containers.dcp import SUFFIX
-from reshard.containers.dcp.reading import Item, Metadata
+from reshard.containers.dcp.reading import Metadata, StorageEntry
 from reshard.containers.torch import shards
-from reshard.containers.torch.archive import archive_parts
+from reshard.containers.torch.archive import archive_parts, record_of
 from reshard.containers.torch.pickled import Call, Name
-from reshard.containers.torch.pickler import Extended, Pickle, Run
+from reshard.containers.torch.pickler import Extended, Pickle, Repeated
 from reshard.containers.torch.shards import Location
-from reshard.containers.torch.tensors import record_of
 from reshard.model.output import Copy, NewTensor, OutputFile, Part, Rows, deal_by_core, size_of
 from reshard.model.target import Matrix
 from reshard.model.tensor import Array
@@ -65,7 +64,7 @@ class NewCheckpoint:
         archive = functools.partial(_archive, (), value.dtype.name, value.tobytes())
         return Written(value.dtype.name, (), [((), (), self._data.add(archive))])
 
-    def copy_scalar(self, item: Item, dtype: str) -> Written:
+    def copy_scalar(self, item: StorageEntry, dtype: str) -> Written:
         return Written(dtype, (), [((), (), self._copy(item))])
 
     def write_sharded(self, matrices: Collection[Matrix]) -> dict[Matrix, Written]:
@@ -94,7 +93,7 @@ class NewCheckpoint:
             self._frames[kind] = parts[:index], parts[index + 1 :], sum(map(size_of, parts))
         return self._frames[kind]
 
-    def _copy(self, item: Item) -> Location:
+    def _copy(self, item: StorageEntry) -> Location:
         return self._data.copy(item.extent, item.chunk.extent if item.chunk else None)
 
     def metadata(self, planner_data: Mapping[str, Any], notes: Mapping[str, str]) -> bytes:
@@ -125,18 +124,22 @@ def _described(tensor: Written) -> Call:
     fields = {
         "properties": _object("TensorProperties", properties),
         "size": _size(tensor.shape),
-        "chunks": Extended([], [Run(chunk, (start + shape for start, shape, _ in tensor.shards))]),
+        "chunks": Extended(
+            [], [Repeated(chunk, (start + shape for start, shape, _ in tensor.shards))]
+        ),
     }
     return _object("TensorStorageMetadata", fields)
 
 
-def _items(key: str, tensor: Written) -> Run:
+def _items(key: str, tensor: Written) -> Repeated:
     def item(number: int, *rest: Any) -> list[Call]:
         index = {"fqn": key, "index": number, "offset": _size(rest[:-3])}
         return [_object("MetadataIndex", index), _storage_info(*rest[-3:])]
 
     numbered = enumerate(tensor.shards)
-    return Run(item, ((number, *start, *location) for number, (start, _, location) in numbered))
+    return Repeated(
+        item, ((number, *start, *location) for number, (start, _, location) in numbered)
+    )
 
 
 def _object(kind: str, state: Any) -> Call:

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from reshard import storage
-from reshard.containers import paths, series
+from reshard.containers import paths
 from reshard.containers import zip as zips
 from reshard.containers.hdf5 import ARCHIVE, INDEX, SUFFIXES, WEIGHTS
 from reshard.containers.hdf5.reader import read_hdf5
 from reshard.containers.hdf5.tree import VARS, Tree, layer_of, variable_path
-from reshard.containers.model_folders import refuse_lfs_pointer
 from reshard.containers.parsing import expect, json_object, parsing, text
+from reshard.containers.weight_index import refuse_lfs_pointer
 from reshard.engine.reader import Reader, flat
 from reshard.errors import DamagedError, RefusedError
 from reshard.model.output import Copy
@@ -100,9 +100,9 @@ def _latest_in(folder: str) -> str:
     names = sorted(set(found) - shards)
     suffix = next(suffix for suffix in SUFFIXES if names[0].endswith(suffix))
     if not all(name.endswith(suffix) for name in names):
-        return series.latest_path(folder, names)
+        return paths.latest_path(folder, names)
     # The 5 of ".h5" would pass for the number in the series.
-    return series.latest_path(folder, [name.removesuffix(suffix) for name in names]) + suffix
+    return paths.latest_path(folder, [name.removesuffix(suffix) for name in names]) + suffix
 
 
 def _index_of(path: str) -> str | None:

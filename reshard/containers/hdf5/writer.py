@@ -32,18 +32,18 @@ Contents = Sequence[bytes | Rows | Copy]
 def single_file(path: str, tree: Tree) -> Output:
     if (shard := SHARD.fullmatch(path)) and not int(shard["number"]):
         raise RefusedError(f"{path} would pass for one shard of a set. Choose another name.")
-    return _File(path, hdf5_parts(tree))
+    return _OneFile(path, hdf5_parts(tree))
 
 
 def archive(path: str, tree: Tree, companions: Mapping[str, Contents]) -> Output:
     members = {**companions, MODEL_WEIGHTS: hdf5_parts(tree)}
-    return _File(path, zips.zip_parts(members), checksummed=True)
+    return _OneFile(path, zips.zip_parts(members), checksummed=True)
 
 
 def unzipped(folder: str, tree: Tree, companions: Mapping[str, Contents]) -> Output:
     if not companions:
         return single_file(f"{folder}/{MODEL_WEIGHTS}", tree)
-    return _Files(folder, {**companions, MODEL_WEIGHTS: hdf5_parts(tree)}, MODEL_WEIGHTS)
+    return _SeveralFiles(folder, {**companions, MODEL_WEIGHTS: hdf5_parts(tree)}, MODEL_WEIGHTS)
 
 
 def sharded_set(index: str, tree: Tree, limit: int | None) -> Output:
@@ -64,16 +64,16 @@ def sharded_set(index: str, tree: Tree, limit: int | None) -> Output:
     listed = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=4)
     files: dict[str, Contents] = {shard_name(index, n): hdf5_parts(s) for n, s in enumerate(shards)}
     folder, name = posixpath.split(index)
-    return _Files(folder, files | {name: [listed.encode()]}, name)
+    return _SeveralFiles(folder, files | {name: [listed.encode()]}, name)
 
 
-class _File(FileOutput):
+class _OneFile(FileOutput):
     def __init__(self, path: str, parts: Sequence[Part], checksummed: bool = False) -> None:
         super().__init__(path)
         self.files = [OutputFile(self.draft, parts, "crc32" if checksummed else None)]
 
 
-class _Files(Output):
+class _SeveralFiles(Output):
     """Several files that may share a folder with others. The marker is moved into place last."""
 
     def __init__(self, folder: str, contents: Mapping[str, Contents], marker: str) -> None:

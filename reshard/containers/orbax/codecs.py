@@ -34,7 +34,7 @@ class Filled(Blob):
         np.frombuffer(buffer, np.uint8)[:] = np.resize(pattern, len(buffer))
 
 
-class _Stream:
+class _ExtentFile:
     """An extent as a file that is read front to back."""
 
     def __init__(self, extent: Extent) -> None:
@@ -58,7 +58,7 @@ class Zstd(Packed):
     def blocks(self) -> Iterator[bytes]:
         zstandard = import_extra("zstandard", "jax", _PURPOSE)
         decoded = zstandard.ZstdDecompressor().stream_reader(
-            _Stream(self.stored), _read_bytes(self.stored), read_across_frames=True
+            _ExtentFile(self.stored), _read_bytes(self.stored), read_across_frames=True
         )
         try:
             while block := decoded.read(_BLOCK_BYTES):
@@ -81,7 +81,7 @@ class Blosc(Packed):
 
     def blocks(self) -> Iterator[bytes]:
         with parsing(self.name, KIND):
-            stream = _Stream(self.stored)
+            stream = _ExtentFile(self.stored)
             header = part_of(self.stored, 0, _BLOSC_HEADER.size)
             settings, size, block, end = _BLOSC_HEADER.unpack(stream.read(header.size))
             if settings[2] & _BLOSC_UNCOMPRESSED:

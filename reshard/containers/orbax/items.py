@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from reshard.containers.orbax import aggregated, ocdbt, zarr
 from reshard.containers.orbax.shardings import FILE as SHARDING
-from reshard.containers.orbax.steps import TREE_METADATA
+from reshard.containers.orbax.step_folders import TREE_METADATA
 from reshard.containers.orbax.stored import KIND, Json, TreePath, damaged, raw_bytes, read_json
 from reshard.containers.orbax.zarr import ArrayReader, StoredArray
 from reshard.containers.parsing import parsing

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reshard import limits, storage
-from reshard.containers.orbax import aggregated, ocdbt, steps
+from reshard.containers.orbax import aggregated, ocdbt, step_folders
 from reshard.containers.orbax.items import Item, read_item
-from reshard.containers.orbax.steps import PROTO_FILE, SPEC_ITEM, STEP_METADATA
+from reshard.containers.orbax.step_folders import PROTO_FILE, SPEC_ITEM, STEP_METADATA
 from reshard.containers.orbax.stored import KIND, Json, TreePath, damaged, raw_bytes, read_json
 from reshard.containers.parsing import parsing
 from reshard.model.tensor import Extent, Tensor
@@ -20,7 +20,7 @@ _TREE_HANDLERS = ("StandardCheckpointHandler", "PyTreeCheckpointHandler", ".PyTr
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class StoredStep:
     path: str
     files: Mapping[str, FileInfo]
     """Every file, by its path below the step."""
@@ -55,13 +55,15 @@ class Step:
                 tensors[item.label(key)] = raw_bytes(item.label(key), item.values[key])
         for file, info in self.files.items():
             folder, name = posixpath.split(file)
-            is_mark = name in (STEP_METADATA, steps.COMMIT_FILE) or folder.endswith("descriptor")
-            if not (file in known or is_mark or file in steps.NOTES):
+            is_mark = name in (STEP_METADATA, step_folders.COMMIT_FILE) or folder.endswith(
+                "descriptor"
+            )
+            if not (file in known or is_mark or file in step_folders.NOTES):
                 tensors[file] = raw_bytes(file, Extent(f"{self.path}/{file}", 0, info.size))
         return tensors
 
 
-def read_step(path: str) -> Step:
+def read_step(path: str) -> StoredStep:
     files = storage.walk(path)
     limits.require(len(files), limits.DATA_FILES, f"Files in {path}")
     metadata = read_json(f"{path}/{STEP_METADATA}") if STEP_METADATA in files else {}
@@ -81,8 +83,8 @@ def read_step(path: str) -> Step:
     for name, inside in by_folder.items():
         aggregate = posixpath.join(path, name, aggregated.FILE)
         is_old = aggregated.FILE in inside and aggregated.starts_a_tree(aggregate)
-        if is_old or steps.TREE_METADATA in inside or ocdbt.MANIFEST in inside:
+        if is_old or step_folders.TREE_METADATA in inside or ocdbt.MANIFEST in inside:
             trees.add(name)
     names = [""] if "" in trees else sorted(trees)
     items = {name: read_item(path, name, by_folder.get(name, {})) for name in names}
-    return Step(path, files, metadata, items, missing)
+    return StoredStep(path, files, metadata, items, missing)

@@ -8,11 +8,11 @@ from functools import cached_property
 
 from reshard import storage
 from reshard.containers.destinations import FolderOutput
-from reshard.containers.orbax import aggregated, items, ocdbt, shardings, steps, zarr
+from reshard.containers.orbax import aggregated, items, ocdbt, shardings, step_folders, zarr
 from reshard.containers.orbax.item_writer import ItemEdit
 from reshard.containers.orbax.items import Item
-from reshard.containers.orbax.reader import Step
-from reshard.containers.orbax.steps import COMMIT_FILE, STEP_METADATA
+from reshard.containers.orbax.reader import StoredStep
+from reshard.containers.orbax.step_folders import COMMIT_FILE, STEP_METADATA
 from reshard.containers.orbax.stored import Json, read_json, to_json
 from reshard.errors import DamagedError
 from reshard.model.output import Checksums, Copy, OutputFile
@@ -22,8 +22,14 @@ _HANDLERS = "orbax.checkpoint._src.handlers"
 _TREE_HANDLER = f"{_HANDLERS}.standard_checkpoint_handler.StandardCheckpointHandler"
 _PROTO_HANDLER = f"{_HANDLERS}.proto_checkpoint_handler.ProtoCheckpointHandler"
 _COMMITTED = b"Checkpoint commit was successful"
-_MARKS = {STEP_METADATA, COMMIT_FILE, *steps.NOTES}
-_TREE_FILES = {steps.TREE_METADATA, shardings.FILE, items.CHECKSUMS, items.STRINGS, aggregated.FILE}
+_MARKS = {STEP_METADATA, COMMIT_FILE, *step_folders.NOTES}
+_TREE_FILES = {
+    step_folders.TREE_METADATA,
+    shardings.FILE,
+    items.CHECKSUMS,
+    items.STRINGS,
+    aggregated.FILE,
+}
 _TREE_FOLDERS = (items.ARRAY_METADATA, "descriptor/")
 _ARRAY_FILES = (zarr.file_name(zarr3=False), zarr.file_name(zarr3=True))
 
@@ -31,7 +37,7 @@ _ARRAY_FILES = (zarr.file_name(zarr3=False), zarr.file_name(zarr3=True))
 class StepEdit:
     """How a new step differs from `base`. Our notes in the base are never carried over."""
 
-    def __init__(self, base: Step | None) -> None:
+    def __init__(self, base: StoredStep | None) -> None:
         self.base = base
         self.items: dict[str, ItemEdit] = {}
         self.files: dict[str, bytes] = {}
@@ -52,10 +58,10 @@ class StepOutput(FolderOutput):
     def __init__(self, path: str, edit: StepEdit, streaming: bool) -> None:
         # On a disk, older Orbax writes no commit file, and its steps can be replaced too.
         super().__init__(path, COMMIT_FILE if streaming else STEP_METADATA)
-        base = edit.base or Step("", {}, {}, {}, ())
+        base = edit.base or StoredStep("", {}, {}, {}, ())
         self._base, self._old_files = base, _StepFiles(self.path)
         self._small, self._stores = dict(edit.files), {}
-        files, stale = [], set(steps.NOTES)
+        files, stale = [], set(step_folders.NOTES)
         for tree in edit.items.values():
             item = tree.item
             old, new = (f"{step}/{item.name}".rstrip("/") for step in (base.path, self.draft))
@@ -85,7 +91,7 @@ class StepOutput(FolderOutput):
         }
         files |= self._small
         # These say which files the step owns, so a run that is killed among the rest can resume.
-        first = (STEP_METADATA, steps.TREE_METADATA)
+        first = (STEP_METADATA, step_folders.TREE_METADATA)
         return {name: files[name] for name in sorted(files, key=lambda n: not n.endswith(first))}
 
 
@@ -93,7 +99,7 @@ def _marks(edit: StepEdit) -> dict[str, bytes]:
     """Returns the commit files of the step and of its items, and the step's metadata."""
     kept = edit.base.files if edit.base else {}
     handlers = dict.fromkeys(edit.items, _TREE_HANDLER)
-    protos = (file for file in edit.files if file.endswith(f"/{steps.PROTO_FILE}"))
+    protos = (file for file in edit.files if file.endswith(f"/{step_folders.PROTO_FILE}"))
     handlers |= {posixpath.dirname(file): _PROTO_HANDLER for file in protos}
     old = edit.metadata.get("item_handlers") or {}
     if "" in handlers:
@@ -120,13 +126,13 @@ class _StepFiles:
         if name in _MARKS or self._is_in_tree("", name):
             return True
         if not rest or not (
-            item in self._handlers or f"{item}/{steps.TREE_METADATA}" in self._files
+            item in self._handlers or f"{item}/{step_folders.TREE_METADATA}" in self._files
         ):
             return False
         if rest in _MARKS or self._is_in_tree(item, rest):
             return True
-        if item == steps.SPEC_ITEM:
-            return rest == steps.PROTO_FILE
+        if item == step_folders.SPEC_ITEM:
+            return rest == step_folders.PROTO_FILE
         # Nothing says which files any other kind of item has.
         return item in self._handlers and not self._is_tree(item)
 
@@ -137,13 +143,13 @@ class _StepFiles:
     @cached_property
     def _handlers(self) -> dict[str, object]:
         try:
-            stored = read_json(f"{self._step}/{steps.STEP_METADATA}").get("item_handlers")
+            stored = read_json(f"{self._step}/{step_folders.STEP_METADATA}").get("item_handlers")
         except DamagedError:
-            return {steps.SPEC_ITEM: None}
+            return {step_folders.SPEC_ITEM: None}
         return stored if isinstance(stored, dict) else {}
 
     def _is_tree(self, item: str) -> bool:
-        signs = (steps.TREE_METADATA, ocdbt.MANIFEST)
+        signs = (step_folders.TREE_METADATA, ocdbt.MANIFEST)
         return any(posixpath.join(item, sign) in self._files for sign in signs)
 
     def _is_in_tree(self, item: str, name: str) -> bool:

@@ -21,7 +21,7 @@ _BLANK = object()
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class Repeated:
     """Many entries of one form, which are written with no record for each."""
 
     form: Callable[..., Sequence[Any]]
@@ -34,7 +34,7 @@ class Extended:
     """A list or a dict, followed by runs of further entries."""
 
     start: list[Any] | dict[Any, Any]
-    runs: Sequence[Run]
+    runs: Sequence[Repeated]
 
 
 class Pickle:
@@ -76,7 +76,7 @@ class Pickle:
             self._out += pickle.LONG_BINPUT + self._memo[key]
             self._fill(value)
 
-    def _run(self, run: Run, code: bytes) -> None:
+    def _run(self, run: Repeated, code: bytes) -> None:
         """Saves the first entry as usual, and the others by filling in the bytes of a blank one."""
         self._out += pickle.MARK
         template = b""

@@ -10,13 +10,20 @@ from typing import Any
 
 from reshard import limits, storage
 from reshard.containers import runs
-from reshard.containers.model_folders import refuse_lfs_pointer
 from reshard.containers.parsing import count, counts, expect, parsing
 from reshard.containers.paths import require_files
-from reshard.containers.torch.archive import KIND, Archive, open_archives
+from reshard.containers.torch.archive import (
+    KIND,
+    Archive,
+    class_of,
+    extras_of,
+    open_archives,
+    unwrapped,
+    view_of,
+)
 from reshard.containers.torch.pickled import DTYPE_SIZES, Call, Name, attributes
-from reshard.containers.torch.tensors import class_of, extras_of, unwrapped, view_of
-from reshard.containers.torch.tree import Tree
+from reshard.containers.torch.tree import PickledTree
+from reshard.containers.weight_index import refuse_lfs_pointer
 from reshard.errors import DamagedError, RefusedError
 from reshard.model.tensor import Chunk, Extent, Tensor
 
@@ -51,7 +58,7 @@ class SavedFile:
     """The tensors of one file: dense ones, a rank's shards, and those that cannot be read."""
 
     archive: Archive
-    tree: Tree
+    tree: PickledTree
     tensors: dict[str, Tensor] = field(default_factory=dict)
     sharded: dict[str, Sharded] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -64,7 +71,7 @@ class SavedFile:
     @classmethod
     def of(cls, archive: Archive) -> SavedFile:
         with parsing(archive.path, KIND):
-            saved = cls(archive, Tree(archive.load(), archive.path))
+            saved = cls(archive, PickledTree(archive.load(), archive.path))
             for key, place in saved.tree.places.items():
                 saved._add(key, place.record)
             names = (name for name in archive.members if name.startswith(_NOTE_PREFIX))

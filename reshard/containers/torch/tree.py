@@ -8,8 +8,8 @@ from typing import Any
 
 from reshard import limits
 from reshard.containers.parsing import text
+from reshard.containers.torch.archive import unwrapped
 from reshard.containers.torch.pickled import Call
-from reshard.containers.torch.tensors import unwrapped
 from reshard.errors import RefusedError
 
 _LONE_KEY = "tensor"
@@ -26,7 +26,7 @@ class Place:
     index: Any
 
 
-class Tree:
+class PickledTree:
     """What a pickle holds, with the place of each tensor, so that a writer can change it."""
 
     def __init__(self, root: object, path: str) -> None:

@@ -6,11 +6,17 @@ import itertools
 from collections.abc import Collection, Mapping
 
 from reshard.containers.parsing import parsing
-from reshard.containers.torch.archive import KIND, Archive, archive_parts
+from reshard.containers.torch.archive import (
+    KIND,
+    Archive,
+    archive_parts,
+    member_of,
+    overwrite,
+    record_of,
+)
 from reshard.containers.torch.pickled import Call, ordered_dict
 from reshard.containers.torch.pickler import Pickle
-from reshard.containers.torch.tensors import member_of, overwrite, record_of
-from reshard.containers.torch.tree import Tree
+from reshard.containers.torch.tree import PickledTree
 from reshard.errors import RefusedError
 from reshard.model.output import Copy, NewTensor, Part, Rows
 
@@ -23,7 +29,7 @@ class NewFile:
 
     def __init__(self, archive: Archive | None) -> None:
         self._path, self._stored = (archive.path, archive.members) if archive else ("", {})
-        self._tree = Tree(archive.load() if archive else ordered_dict({}), self._path)
+        self._tree = PickledTree(archive.load() if archive else ordered_dict({}), self._path)
         self._new: dict[str, Rows | Copy] = {}
         self._overwritten: dict[Call, str] = {}
         self._staying: set[Call] = set()

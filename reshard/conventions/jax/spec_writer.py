@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fractions import Fraction
 
-from reshard.conventions.jax.source_job import SourceJob, Specified
 from reshard.conventions.jax.spec import count_feature_samples
+from reshard.conventions.jax.stacking import SourceJob, Specified
 from reshard.layout import jax_stacking, optimizers
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import IdLimits

@@ -42,7 +42,7 @@ class DistributedCheckpoint(Format):
     def rehome(
         self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
     ) -> Sequence[EditedTable]:
-        from reshard.formats.dcp.stacks import rehome
+        from reshard.formats.dcp.stack_keys import rehome
 
         return rehome(tables, source, key)
 

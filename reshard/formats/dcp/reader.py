@@ -9,9 +9,8 @@ from reshard.containers.dcp.reading import KIND, Metadata, not_understood, read_
 from reshard.containers.parsing import parsing
 from reshard.conventions.torchrec import marker as markers
 from reshard.conventions.torchrec import sparsecore
-from reshard.conventions.torchrec.find_layouts import Layouts, stored_stacks
 from reshard.conventions.torchrec.marker import Lookup, Marker
-from reshard.conventions.torchrec.sparsecore import Collection
+from reshard.conventions.torchrec.sparsecore import Collection, Layouts, stored_stacks
 from reshard.errors import DamagedError, RefusedError, listing
 from reshard.formats.describer import Describer
 from reshard.formats.keyed import record

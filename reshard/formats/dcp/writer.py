@@ -15,7 +15,7 @@ from reshard.conventions.torchrec import marker as markers
 from reshard.conventions.torchrec.names import split_fused_key
 from reshard.errors import RefusedError
 from reshard.formats.dcp.reader import LAYOUTS, DcpCheckpoint
-from reshard.formats.dcp.stacks import DEFAULT_RATE, Path, StackKeys, optimizer_root
+from reshard.formats.dcp.stack_keys import DEFAULT_RATE, Path, StackKeys, optimizer_root
 from reshard.formats.keyed.naming import Style
 from reshard.formats.keyed.writing import Changes, KeyedFolder
 from reshard.model.output import Checksums, WriteRequest

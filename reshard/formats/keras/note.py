@@ -10,7 +10,7 @@ from typing import Any
 from reshard.containers.hdf5.tree import Tree
 from reshard.containers.parsing import count, expect, json_object, parsing, text
 from reshard.conventions.keras_rs.names import OPTIMIZERS
-from reshard.conventions.keras_rs.stacks import DescribedStack
+from reshard.conventions.keras_rs.numbered_variables import DescribedStack
 from reshard.errors import RefusedError
 from reshard.layout import jax_stacking
 from reshard.layout.optimizers import PARAMETERS

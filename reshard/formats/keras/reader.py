@@ -15,8 +15,8 @@ from reshard.conventions.keras.config import ModelConfig
 from reshard.conventions.keras.variables import ModelVariables
 from reshard.conventions.keras_rs.config import KIND, layer_configs
 from reshard.conventions.keras_rs.names import ITERATION
+from reshard.conventions.keras_rs.numbered_variables import StackedLayer, find_stacked_layer
 from reshard.conventions.keras_rs.stacking import LayerConfig
-from reshard.conventions.keras_rs.stacks import StackedLayer, find_stacked_layer
 from reshard.errors import DamagedError, RefusedError, listing
 from reshard.formats.describer import Describer
 from reshard.formats.keras.note import HISTORY, Note, read_note

@@ -9,8 +9,8 @@ import numpy as np
 
 from reshard.containers.hdf5.tree import VARS, Dataset, Tree, join, layer_of, variable_path
 from reshard.conventions.keras_rs.names import ITERATION, OFF_SPARSECORE
+from reshard.conventions.keras_rs.numbered_variables import DescribedStack
 from reshard.conventions.keras_rs.stacking import require_buildable
-from reshard.conventions.keras_rs.stacks import DescribedStack
 from reshard.errors import RefusedError, listing
 from reshard.formats.keras.note import ATTRIBUTE, HISTORY, Note, NotedTable
 from reshard.formats.keras.reader import KerasCheckpoint

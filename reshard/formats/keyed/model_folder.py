@@ -8,7 +8,7 @@ from typing import Any
 
 from reshard import storage
 from reshard.containers import runs
-from reshard.containers.model_folders import INDEX_SUFFIX, index_of, whole_set
+from reshard.containers.weight_index import INDEX_SUFFIX, index_of, whole_set
 from reshard.conventions import huggingface
 from reshard.formats.keyed.staying import moves_rows
 from reshard.formats.keyed.writing import Changes, KeyedFolder

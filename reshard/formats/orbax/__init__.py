@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from reshard.containers.orbax import steps
+from reshard.containers.orbax import step_folders
 from reshard.formats.base import Format
 from reshard.layout.optimizers import ACCUMULATORS
 from reshard.layout.table import TableLayout
@@ -20,7 +20,7 @@ class Orbax(Format):
     zero_accumulators = False
 
     def recognizes(self, path: str) -> bool:
-        return steps.recognizes(path)
+        return step_folders.recognizes(path)
 
     def read(self, path: str, options: ReadOptions) -> Checkpoint:
         from reshard.formats.orbax.reader import read

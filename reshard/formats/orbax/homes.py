@@ -8,7 +8,7 @@ from functools import cached_property
 
 from reshard.containers.orbax import shardings
 from reshard.containers.orbax.items import Item
-from reshard.containers.orbax.reader import Step
+from reshard.containers.orbax.reader import StoredStep
 from reshard.containers.orbax.stored import Leaves, TreePath, damaged
 from reshard.conventions.jax import trees
 from reshard.conventions.keras_rs import orbax_trees as keras_trees
@@ -130,7 +130,10 @@ def is_for_keras(embedding: str, homes: Mapping[str, Home]) -> bool:
 
 
 def rehome(
-    tables: Sequence[EditedTable], step: Step | None, homes: Mapping[str, Home], key: str | None
+    tables: Sequence[EditedTable],
+    step: StoredStep | None,
+    homes: Mapping[str, Home],
+    key: str | None,
 ) -> list[EditedTable]:
     """Chooses each table's layer. `key` is ITEM/PATH of it; the library names what is below."""
     items = step.items if step else {}
@@ -159,7 +162,7 @@ def rehome(
     return [replace(table, embedding=home_of(table)) for table in tables]
 
 
-def _keras_layer(table: Table | None, step: Step | None) -> str | None:
+def _keras_layer(table: Table | None, step: StoredStep | None) -> str | None:
     """Returns the layer for a plain table of a Keras model, and None for any other table."""
     if not (step and table and table.plain):
         return None

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from fastcrc import crc32
 
 from reshard.containers.orbax import shardings
-from reshard.containers.orbax.reader import Step
-from reshard.containers.orbax.steps import LAYOUTS_NOTE, PROTO_FILE, SPEC_ITEM, STEP_METADATA
+from reshard.containers.orbax.reader import StoredStep
+from reshard.containers.orbax.step_folders import LAYOUTS_NOTE, PROTO_FILE, SPEC_ITEM, STEP_METADATA
 from reshard.containers.orbax.stored import KIND, damaged, read_json
 from reshard.containers.parsing import parsing
 from reshard.conventions.jax import spec
@@ -75,7 +75,7 @@ class StepLayouts:
     """Describes every home of a step. One that cannot be read gets an obstacle instead."""
 
     def __init__(
-        self, step: Step, homes: Mapping[str, Home], note: Layouts, options: ReadOptions
+        self, step: StoredStep, homes: Mapping[str, Home], note: Layouts, options: ReadOptions
     ) -> None:
         self._step, self._note, self._options = step, note, options
         self.describer = Describer(step.path, options)
@@ -256,7 +256,7 @@ class StepLayouts:
                     )
 
 
-def _read_specs(step: Step) -> dict[str, spec.SpecFile]:
+def _read_specs(step: StoredStep) -> dict[str, spec.SpecFile]:
     """Returns the specs by file. An item of another name may hold some other message."""
     protos = {
         file: step.read(file) or b"" for file in step.files if file.partition("/")[2] == PROTO_FILE

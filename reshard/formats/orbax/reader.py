@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from reshard.containers.orbax import steps
+from reshard.containers.orbax import step_folders
 from reshard.containers.orbax.items import Item
-from reshard.containers.orbax.reader import Step, read_step
+from reshard.containers.orbax.reader import StoredStep, read_step
 from reshard.containers.orbax.stored import KIND
 from reshard.containers.parsing import parsing
 from reshard.conventions.jax import optimizer_state, spec, trees
-from reshard.conventions.jax.source_job import SourceJob
+from reshard.conventions.jax.stacking import SourceJob
 from reshard.conventions.keras_rs import orbax_trees as keras_trees
 from reshard.conventions.keras_rs.names import parse_variable
 from reshard.conventions.keras_rs.stacking import LayerConfig
@@ -33,7 +33,7 @@ _TABLE_WEIGHTS = (keras_trees.PLAIN, "embedding")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StepCheckpoint(Checkpoint):
-    stored: Step
+    stored: StoredStep
     homes: Mapping[str, Home]
     descriptions: Mapping[str, Description]
     """By embedding, as `homes` is. An embedding that cannot be read has none."""
@@ -83,9 +83,11 @@ class StepCheckpoint(Checkpoint):
 
 
 def read(path: str, options: ReadOptions) -> StepCheckpoint:
-    choice = steps.choose(path)
+    choice = step_folders.choose(path)
     step = read_step(choice.step)
-    note = decode_note(step.read(steps.LAYOUTS_NOTE), f"{step.path}/{steps.LAYOUTS_NOTE}")
+    note = decode_note(
+        step.read(step_folders.LAYOUTS_NOTE), f"{step.path}/{step_folders.LAYOUTS_NOTE}"
+    )
     homes = find_homes(step.items, note)
     layouts = StepLayouts(step, homes, note, options)
     descriptions, obstacles = layouts.descriptions, layouts.obstacles
@@ -109,8 +111,8 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
     for name, tensor in _requested_tables(options, others, homes, descriptions, loose).items():
         tables.append(Table.from_tensor(name, tensor))
         others.pop(tensor.key, None)
-    with parsing(f"{step.path}/{steps.HISTORY_NOTE}", KIND):
-        history = (step.read(steps.HISTORY_NOTE) or b"").decode() or None
+    with parsing(f"{step.path}/{step_folders.HISTORY_NOTE}", KIND):
+        history = (step.read(step_folders.HISTORY_NOTE) or b"").decode() or None
     return StepCheckpoint(
         format="orbax",
         path=step.path,
@@ -134,7 +136,7 @@ def read(path: str, options: ReadOptions) -> StepCheckpoint:
     )
 
 
-def _notes(path: str, choice: steps.Choice, step: Step) -> Iterator[Remark]:
+def _notes(path: str, choice: step_folders.Choice, step: StoredStep) -> Iterator[Remark]:
     if choice.among_several:
         yield remarks.LATEST_STEP_CHOSEN(path=step.path, folder=path)
     yield from (remarks.UNFINISHED_STEP(path=later) for later in choice.unfinished)
@@ -145,7 +147,9 @@ def _notes(path: str, choice: steps.Choice, step: Step) -> Iterator[Remark]:
             yield remarks.CHUNKS_NOT_STORED(count=len(chunks), chunk=chunks[0])
 
 
-def _loose_stacks(step: Step, homes: Mapping[str, Home], others: Mapping[str, Tensor]) -> list[str]:
+def _loose_stacks(
+    step: StoredStep, homes: Mapping[str, Home], others: Mapping[str, Tensor]
+) -> list[str]:
     """Returns the keys of arrays that are named like stacks, but belong to no home."""
     at_home = {(home.item, path) for home in homes.values() for path in home.leaves}
     arrays = {
@@ -183,7 +187,7 @@ def _requested_tables(
     return replace(options, tables=wanted).find_tables(others, _VALUE)
 
 
-def _table_hints(step: Step, others: Mapping[str, Tensor]) -> dict[str, str]:
+def _table_hints(step: StoredStep, others: Mapping[str, Tensor]) -> dict[str, str]:
     """Returns the keys of the weights of Keras's and Flax's embedding layers, by layer."""
     layers = {}
     for key, (item, path) in step.places.items():

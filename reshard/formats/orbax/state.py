@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from reshard.containers.orbax.items import Item
-from reshard.containers.orbax.reader import Step
+from reshard.containers.orbax.reader import StoredStep
 from reshard.containers.orbax.stored import Leaves, read_all
 from reshard.conventions.jax import optimizer_state
 from reshard.conventions.keras import optimizers as keras
@@ -20,7 +20,7 @@ from reshard.model.target import EditedTable, Stack
 from reshard.model.tensor import Tensor
 
 
-def find_claims(step: Step, tables: Sequence[Table], others: Collection[str]) -> list[Claim]:
+def find_claims(step: StoredStep, tables: Sequence[Table], others: Collection[str]) -> list[Claim]:
     """Claims for each table those of the `others` that Optax or Keras names after it."""
     arrays = {
         (item.name, *path): item.arrays[path].tensor

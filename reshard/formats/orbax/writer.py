@@ -7,11 +7,12 @@ import posixpath
 
 from google.protobuf import text_format
 
-from reshard.containers.orbax import steps
+from reshard.containers.orbax import step_folders
+from reshard.containers.orbax.step_folders import PROTO_FILE, SPEC_ITEM
 from reshard.containers.orbax.stored import read_json, to_json
 from reshard.containers.orbax.writer import StepOutput
-from reshard.conventions.jax.source_job import SourceJob
 from reshard.conventions.jax.spec_writer import describe_stacks, set_id_limits
+from reshard.conventions.jax.stacking import SourceJob
 from reshard.conventions.keras_rs.config import edited_config
 from reshard.conventions.keras_rs.orbax_trees import CONFIG_FILE, CONFIG_KEY, RECORD_KEY
 from reshard.errors import RefusedError
@@ -34,7 +35,7 @@ def write(request: WriteRequest) -> StepOutput:
     if base and not request.into and CONFIG_FILE in base.stored.files:
         edit.files |= _keras_config(request, base, trees)
     if request.history is not None:
-        edit.files[steps.HISTORY_NOTE] = request.history.encode()
+        edit.files[step_folders.HISTORY_NOTE] = request.history.encode()
     # The job's record describes the old stacks, and our layouts note takes its place.
     custom = edit.metadata.get("custom_metadata")
     if isinstance(custom, dict):
@@ -48,8 +49,8 @@ def write(request: WriteRequest) -> StepOutput:
 def _step_path(request: WriteRequest) -> str:
     folder, origins = request.destination, (request.base, request.source)
     models = [origin.path for origin in origins if isinstance(origin, StepCheckpoint)]
-    path = steps.new_step(folder, request.step, models)
-    if later := steps.later_step(folder, request.step):
+    path = step_folders.new_step(folder, request.step, models)
+    if later := step_folders.later_step(folder, request.step):
         request.remarks.add(LATER_STEP(folder=folder, later=later, name=posixpath.basename(path)))
     return path
 
@@ -70,7 +71,8 @@ def _spec_files(
         homes = [t.source.embedding for stack in stacks for t, _ in stack.members if t.source]
         file = next((file_of[name] for name in (embedding, *homes) if name in file_of), None)
         if base is None:
-            file = f"{steps.SPEC_ITEM}{f'_{number + 1}' if number else ''}/{steps.PROTO_FILE}"
+            item = f"{SPEC_ITEM}_{number + 1}" if number else SPEC_ITEM
+            file = f"{item}/{PROTO_FILE}"
         if file is None or is_for_keras(embedding, trees.homes):
             continue
         described.add(embedding)
@@ -143,7 +145,7 @@ def _layouts_note(
         layouts[name] = [layout for stack in stacks for layout in stack.layouts]
     if not layouts or (len(layouts) == 1 and layouts.keys() <= described):
         return {}
-    return {steps.LAYOUTS_NOTE: encode_note(layouts)}
+    return {step_folders.LAYOUTS_NOTE: encode_note(layouts)}
 
 
 def _keras_config(

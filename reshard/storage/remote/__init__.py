@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from reshard.errors import RefusedError, import_extra
 from reshard.storage import interruption, stat_cache
 from reshard.storage.base import FileInfo, RangeReader, RangeWriter, Span, Store, Upload
-from reshard.storage.remote.client import Client, Listing, RequestError, split
+from reshard.storage.remote.client import Listing, RequestError, StoreClient, split
 from reshard.storage.remote.reading import ObjectReader
 from reshard.storage.remote.uploading import ObjectWriter
 
@@ -33,10 +33,10 @@ class RemoteStore(Store):
             )
         self._scheme = scheme
         self._connecting = threading.Lock()
-        self._connected: tuple[object, Client] | None = None
+        self._connected: tuple[object, StoreClient] | None = None
 
     @property
-    def _client(self) -> Client:
+    def _client(self) -> StoreClient:
         """The client. It is made anew after a fork, or a change of endpoint or credentials."""
         settings = os.getpid(), {n: os.getenv(n) for n in os.environ if n.startswith(_SETTINGS)}
         with self._connecting:

@@ -32,7 +32,7 @@ class RequestError(StorageError):
         self.transient = transient or status in _TRANSIENT_STATUSES
 
 
-class Client(ABC):
+class StoreClient(ABC):
     """One store's requests. They raise their library's errors, so call them through `request`."""
 
     credentials_advice: str

@@ -26,7 +26,7 @@ from urllib3.exceptions import HTTPError
 from reshard.errors import StorageError
 from reshard.storage import interruption, retry
 from reshard.storage.base import FileInfo, Upload
-from reshard.storage.remote.client import CONNECTIONS, Client, Listing, RequestError, split
+from reshard.storage.remote.client import CONNECTIONS, Listing, RequestError, StoreClient, split
 from reshard.units import KIB, MIB, round_up
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_write"]
@@ -38,7 +38,7 @@ _LARGE_PUTS = threading.Semaphore(4)
 _EMULATOR_CONNECTIONS = 4
 
 
-def connect() -> Client:
+def connect() -> StoreClient:
     settings = {**fsspec.config.conf.get("gs", {}), **fsspec.config.conf.get("gcs", {})}
     # Otherwise each of the library's clients asks for the bucket's location, just to label traces.
     os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
@@ -70,7 +70,7 @@ def _credentials(token: Any, emulated: bool) -> Any:
         return AnonymousCredentials()  # A public bucket can still be read.
 
 
-class GcsClient(Client):
+class GcsClient(StoreClient):
     credentials_advice = (
         "Check the bucket's permissions, and sign in with `gcloud auth application-default login` "
         "or set GOOGLE_APPLICATION_CREDENTIALS."

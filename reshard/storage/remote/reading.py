@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from reshard.errors import StorageError
 from reshard.storage import interruption
 from reshard.storage.base import Range, RangeReader, Span, missing, truncated
-from reshard.storage.remote.client import Client, RequestError
+from reshard.storage.remote.client import RequestError, StoreClient
 from reshard.units import KIB, MIB, ceil_div
 
 _REQUEST_BYTES = 16 * MIB
@@ -19,7 +19,7 @@ _REQUEST_BYTES = 16 * MIB
 _GAP_BYTES = 4 * KIB
 
 
-def _fetch(client: Client, ranges: Iterable[Range]) -> None:
+def _fetch(client: StoreClient, ranges: Iterable[Range]) -> None:
     parts = [part for whole in ranges for part in _cut(*whole)]
     interruption.run_each(lambda part: _get(client, *part), parts)
 
@@ -31,7 +31,7 @@ def _cut(path: str, offset: int, buffer: memoryview) -> Iterator[Range]:
         yield path, offset + start, buffer[start:stop]
 
 
-def _get(client: Client, path: str, offset: int, buffer: memoryview) -> None:
+def _get(client: StoreClient, path: str, offset: int, buffer: memoryview) -> None:
     def once() -> None:
         file = _BufferAsFile(path, buffer)
         client.get(path, offset, len(buffer), file)
@@ -81,7 +81,7 @@ class ObjectReader(RangeReader):
     """
 
     def __init__(
-        self, client: Client, foreseen: Iterable[Span] = (), window_bytes: int = 0
+        self, client: StoreClient, foreseen: Iterable[Span] = (), window_bytes: int = 0
     ) -> None:
         self._client, self._window_bytes = client, window_bytes
         self._batches = _batches(foreseen, window_bytes)

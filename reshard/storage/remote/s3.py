@@ -21,7 +21,7 @@ from botocore.config import Config
 from reshard.errors import StorageError
 from reshard.storage import retry
 from reshard.storage.base import FileInfo, Upload
-from reshard.storage.remote.client import CONNECTIONS, Client, Listing, RequestError, split
+from reshard.storage.remote.client import CONNECTIONS, Listing, RequestError, StoreClient, split
 from reshard.units import MIB
 
 # One request copies at most 5 GiB.
@@ -44,14 +44,14 @@ _ARGUMENTS = {
 }
 
 
-def connect() -> Client:
+def connect() -> StoreClient:
     try:
         return S3Client(fsspec.config.conf.get("s3", {}))
     except (exceptions.BotoCoreError, ValueError) as error:
         raise StorageError(f"Cannot load the AWS settings: {error}") from error
 
 
-class S3Client(Client):
+class S3Client(StoreClient):
     credentials_advice = (
         "Check the bucket's permissions, and set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
         "AWS_SECRET_ACCESS_KEY."

@@ -11,7 +11,7 @@ from concurrent import futures
 
 from reshard.storage import interruption
 from reshard.storage.base import RangeWriter, TransientError, Upload
-from reshard.storage.remote.client import Client, RequestError
+from reshard.storage.remote.client import RequestError, StoreClient
 
 _ABORT_SECONDS = 10
 
@@ -19,7 +19,7 @@ _ABORT_SECONDS = 10
 class ObjectWriter(RangeWriter):
     """Uploads objects, and buffers no more than their `buffer_bytes` together."""
 
-    def __init__(self, client: Client, uploads: Mapping[str, Upload]) -> None:
+    def __init__(self, client: StoreClient, uploads: Mapping[str, Upload]) -> None:
         self._streams = {url: _Stream(client, url, upload) for url, upload in uploads.items()}
         self._room = sum(upload.buffer_bytes for upload in uploads.values())
         self._sending: deque[tuple[_Stream, futures.Future[None], int]] = deque()
@@ -51,7 +51,7 @@ class ObjectWriter(RangeWriter):
 class _Stream:
     """One object. From its first byte on, a thread of its own uploads the parts that are full."""
 
-    def __init__(self, client: Client, url: str, upload: Upload) -> None:
+    def __init__(self, client: StoreClient, url: str, upload: Upload) -> None:
         self._client, self._url, self.upload = client, url, upload
         self.written = 0
         self._part: mmap.mmap | None = None

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import reshard
+from reshard.containers import zip as zips
 from reshard.containers.hdf5 import writer
-from reshard.containers.zip import writing
 from reshard.errors import DamagedError, RefusedError
 from tests.formats.keras.fixtures import (
     ARCHIVE,
@@ -62,7 +62,7 @@ def test_everything_else_in_the_archive_is_kept(tmp_path, convert, monkeypatch):
         file["extra"].attrs.update(sizes=[1, 2], names=[b"a", b"bc"], text="é")
     assets = {"assets/a.txt": b"a", "assets/empty": b""}
     source = write_archive(tmp_path / "in.keras", {WEIGHTS: weights.read_bytes(), **assets})
-    monkeypatch.setattr(writing, "ZIP64_FROM", 100)
+    monkeypatch.setattr(zips, "ZIP64_FROM", 100)
     assert convert("out.keras", source, verify=True).verification.ok
     stored = members(tmp_path / "out.keras")
     (tmp_path / "out.h5").write_bytes(stored.pop(WEIGHTS))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import reshard
-from reshard.containers.orbax import chunking, codecs
+from reshard.containers.orbax import codecs, item_writer
 from tests.formats.orbax.fixtures import STEP, VALUES, open_array
 from tests.support.values import read_values
 
@@ -77,7 +77,7 @@ def test_a_table_in_one_chunk_is_decoded_once_within_the_memory(
 
 
 def test_tensorstore_reads_a_plain_table_of_uneven_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunking, "_FILE_BYTES", 300)
+    monkeypatch.setattr(item_writer, "_FILE_BYTES", 300)
     assert reshard.convert(STEP, tmp_path, to="unsharded", verify=True).verification.ok
     user = open_array(tmp_path / "7/model", "embedding_layer.embedding_table.value.user.table")
     assert user.chunk_layout.read_chunk.shape == (13, 5)

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from reshard.containers.torch.pickler import Extended, Pickle, Run
+from reshard.containers.torch.pickler import Extended, Pickle, Repeated
 
 
 class Command:
@@ -51,6 +51,6 @@ def test_python_loads_a_run_as_separate_entries(count):
         return [name, {"100%": [size], "unit": ("%b", "bytes")}]
 
     rows = [(f"é%s{n}", 37 << 12 * n) for n in range(count)]
-    value = [Extended({"first": "unit"}, [Run(entry, rows)]), "100%", {"after": "unit"}]
+    value = [Extended({"first": "unit"}, [Repeated(entry, rows)]), "100%", {"after": "unit"}]
     expected = {"first": "unit"} | dict(entry(*row) for row in rows)
     assert pickle.loads(Pickle(value).data) == [expected, "100%", {"after": "unit"}]

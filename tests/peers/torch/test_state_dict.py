@@ -7,7 +7,7 @@ import torch
 import torchrec
 
 import reshard
-from reshard.containers.zip import writing
+from reshard.containers import zip as zips
 from tests.peers.torch.tables import SHAPES
 from tests.support.values import assert_same, read_values
 
@@ -48,9 +48,9 @@ def test_reads_views_of_shared_storage(tmp_path, checksums):
     assert bool(reshard.verify(tmp_path / "in.pt").warnings) != checksums
 
 
-@pytest.mark.parametrize("zip64_from", [writing.ZIP64_FROM, 5000])
+@pytest.mark.parametrize("zip64_from", [zips.ZIP64_FROM, 5000])
 def test_a_collection_loads_our_state_dict(sparsecore, tmp_path, monkeypatch, zip64_from):
-    monkeypatch.setattr(writing, "ZIP64_FROM", zip64_from)
+    monkeypatch.setattr(zips, "ZIP64_FROM", zip64_from)
     source = sparsecore.adagrad
     reshard.convert(source.path, tmp_path / "out.pt", format="torch", drop_slots=True)
     assert reshard.verify(source.path, tmp_path / "out.pt", drop_slots=True).ok

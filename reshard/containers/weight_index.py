@@ -20,14 +20,14 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
-class Index:
+class WeightIndex:
     path: str
     fields: Mapping[str, Any]
     homes: Mapping[str, str]
     """The name of each tensor's file."""
 
     @classmethod
-    def read(cls, path: str) -> Index:
+    def read(cls, path: str) -> WeightIndex:
         with parsing(path, "the index of a set of weights"):
             fields = json_object(storage.read_file(path))
             expect(fields.get("metadata", {}), dict)
@@ -60,7 +60,7 @@ class Index:
         )
 
 
-def serialize_index(old: Index | None, homes: Mapping[str, str], size: int) -> bytes:
+def serialize_index(old: WeightIndex | None, homes: Mapping[str, str], size: int) -> bytes:
     fields = old.fields if old else {}
     metadata = fields.get("metadata", {}) | {"total_size": size}
     index = {**fields, "metadata": metadata, "weight_map": dict(sorted(homes.items()))}
