@@ -63,6 +63,7 @@ def convert(
     layouts: PathLike | None = None,
     key: Pairs[str] = None,
     with_dense: bool = False,
+    dense: Pairs[str] = None,
     asset: Pairs[PathLike] = None,
     drop: Strings = None,
     row_map: Pairs[Any] = None,
@@ -104,7 +105,8 @@ def convert(
         layouts, like: Exactly the layouts of this file or JAX `EmbeddingSpecProto`, or of this
             checkpoint.
         into: The result is a copy of this checkpoint, with our tables in it.
-        with_dense: With `into`, the source's other tensors replace those of the same name too.
+        with_dense: With `into`, the source's dense weights, their state and its steps come too.
+        dense: With `with_dense`, the target's path for each layer that has another in the source.
         format: The result's format, if it is not the source's.
         step: The result's step number, if it is not the source's.
         key: Where tables go in the result, such as "emb.{table}.weight", or {table: template}.
@@ -162,7 +164,7 @@ def convert(
         target = target if dry_run else replace(target, stacks=with_means(target.stacks))
         scratch = publish.scratch_folder(output)
         plan = build_plan(
-            [*output.as_stored(target.stacks), *_stored_followers(target, output)],
+            [*output.as_stored(target.stacks), *_other_stacks(target, output)],
             output.files,
             scratch,
             resources.memory,
@@ -257,7 +259,7 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
             streaming=not storage.store_for(destination).seekable,
             remarks=target.remarks,
             removed=target.removed,
-            put={move.key: move.new_tensor for move in target.followers},
+            put={move.key: move.new_tensor for move in target.moves},
             history=note.serialize(),
             assets=assets,
             vocabularies=vocabularies,
@@ -270,11 +272,15 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
     )
 
 
-def _stored_followers(target: Target, output: Output) -> list[Stack]:
-    """Leaves out a copy that the files do not hold, since it shares its table's storage."""
+def _other_stacks(target: Target, output: Output) -> list[Stack]:
+    """Returns the followers and the dense tensors that the mover fills as plain tables.
+
+    The files do not hold a copy that shares its table's storage, so that is left out.
+    """
     parts = (part for file in output.files if target.followers for part in file.parts)
     stored = {part.matrix for part in parts if isinstance(part, Rows)}
-    return [move.stack for move in target.followers if move.stack.matrices[0] in stored]
+    followers = [move.stack for move in target.followers if move.stack.matrices[0] in stored]
+    return followers + [move.stack for move in target.dense if move.stack]
 
 
 def _require_possible_size(target: Target, destination: str) -> None:

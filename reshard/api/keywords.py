@@ -56,7 +56,7 @@ _CHANGES = {
     *("no_stacking", "stack", "batch_size", "first_table", "tf_version", "format", "key"),
 }
 _FOLLOW_FORM = "--follow T=KEY[:AXIS]"
-_RENAME_FORM, _ADD_FORM = "--rename OLD=NEW", "--add T=ROWSxWIDTH"
+_RENAME_FORM, _ADD_FORM, _DENSE_FORM = "--rename OLD=NEW", "--add T=ROWSxWIDTH", "--dense OLD=NEW"
 _SECOND_PAIR = re.compile(r"[^=]+=[^=]*[,; ][^=]+=")
 _KEY_OF_ONE = re.compile(r"[^={}]+=.")
 _TARGETS = ("to", "devices", "like", "into")
@@ -82,6 +82,8 @@ def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMO
     layouts = _layouts(given, topology)
     if "with_dense" in given and "into" not in given:
         raise RefusedError("--with-dense replaces the dense weights of --into, so it needs that.")
+    if "dense" in given and "with_dense" not in given:
+        raise RefusedError("--dense pairs the layers that --with-dense brings, so it needs that.")
     key, table_keys = _keys(given.get("key"))
     return Request(
         given=frozenset(map(_flag, given)),
@@ -89,6 +91,7 @@ def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMO
         reading=_reading(given),
         only=_list(given.get("only")),
         with_dense="with_dense" in given,
+        dense=_pairs(given.get("dense"), _DENSE_FORM),
         embedding=given["embedding"].strip("/") if "embedding" in given else None,
         edits=_edits(given),
         running=_running(given, default_memory),
@@ -179,7 +182,7 @@ def _pairs(value: Pairs[Value], form: str, at_last_equals: bool = False) -> dict
         name, _, setting = text.rpartition("=") if at_last_equals else text.partition("=")
         if not name or not setting:
             raise RefusedError(f"{text!r} does not have the form {form}.")
-        if _SECOND_PAIR.match(text) and form in (_RENAME_FORM, _ADD_FORM):
+        if _SECOND_PAIR.match(text) and form in (_RENAME_FORM, _ADD_FORM, _DENSE_FORM):
             flag = form.partition(" ")[0]
             raise RefusedError(f"{flag} takes one pair, and {text!r} has several. Repeat the flag.")
         if pairs.setdefault(name, setting) != setting:

@@ -14,6 +14,7 @@ from reshard.errors import DamagedError, RefusedError
 from reshard.layout.optimizers import identify
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
+from reshard.model.followers import Role
 from reshard.model.names import pair_up
 from reshard.model.output import Output
 from reshard.remarks import Remarks
@@ -45,6 +46,7 @@ def verify(
     layouts: PathLike | None = None,
     key: Pairs[str] = None,
     with_dense: bool = False,
+    dense: Pairs[str] = None,
     asset: Pairs[PathLike] = None,
     drop: Strings = None,
     row_map: Pairs[Any] = None,
@@ -137,13 +139,20 @@ def _expected(target: Target, moved_keys: Mapping[str, str] | None = None) -> Ex
         )
         for move in target.followers
     ]
-    gone = target.removed.union(move.key for move in target.followers)
-    copied = target.base.outside_stacks.items() if target.base else None
+    followers += [
+        ExpectedFollower(move.key, move.source.shape, None, Role.WEIGHTS, move.table)
+        for move in target.dense
+        if move.table
+    ]
+    gone = target.removed.union(move.key for move in target.moves)
+    stored = target.base.outside_stacks if target.base else {}
+    copied = {key: tensor for key, tensor in stored.items() if key not in gone}
+    copied |= {move.key: move.source for move in target.dense if not move.table}
     return Expected(
         path=target.source.path,
         tables=target.tables,
         followers=followers,
-        others=None if copied is None else {k: t for k, t in copied if k not in gone},
+        others=copied if target.base else None,
         left_behind=list(target.source.others),
     )
 

@@ -55,6 +55,9 @@ GROUPS = {
         _one("--layouts", "FILE", "describe a B that stores no layouts", "verify", "diff"),
         _one("--into", "CKPT", "a copy of CKPT, with our tables in it"),
         _switch("--with-dense", "with --into, bring the source's dense weights too"),
+        _many(
+            "--dense", "OLD=NEW", "the source's layer OLD is the target's NEW; * matches any text"
+        ),
         _many("--key", "[T=]TEMPLATE", "where the target has tables, as in 'emb.{table}.weight'"),
         _one("--format", "NAME", _FORMATS),
         _one("--format", "NAME", "the job's: tf, orbax (JAX), keras or dcp (TorchRec)", "fit"),

@@ -44,7 +44,8 @@ class Verification(Report):
 class ExpectedFollower:
     key: str
     shape: tuple[int, ...]
-    leader: EditedTable
+    leader: EditedTable | None
+    """None for a dense tensor, which follows no table."""
     role: Role
     rows: EditedTable
     """Its cells in C order, as a plain table."""
@@ -137,7 +138,9 @@ def _key_in(actual: Checkpoint, follower: ExpectedFollower, stored: Collection[s
         return role if role is Role.ROWWISE else (role, key.rpartition(".")[2])
 
     leader, wanted = follower.leader, kind(follower.role, follower.key)
-    for table in actual.tables if follower.role.is_state else ():
+    if leader is None or not follower.role.is_state:
+        return follower.key
+    for table in actual.tables:
         is_leader = table.embedding == leader.embedding or follower.key not in stored
         if table.name == leader.name and is_leader:
             keys = [f.tensor.key for f in table.followers if kind(f.role, f.tensor.key) == wanted]
@@ -160,6 +163,8 @@ def _compare_follower(follower: ExpectedFollower, stored: Tensor | None) -> list
 
 
 def _about(follower: ExpectedFollower, matrix_row: int | None) -> Difference:
+    if follower.leader is None:
+        return Difference(f"Tensor {follower.key!r} differs.", tensor=follower.key)
     name, ids = follower.leader.name, follower.leader.shape[0]
     row = matrix_row % ids if matrix_row is not None and not follower.rows.shape[0] % ids else None
     where = "" if row is None else f" at id {row}"

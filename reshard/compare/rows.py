@@ -163,6 +163,8 @@ def edited_rows(
         old[: len(kept)] = True
     with np.errstate(all="ignore"):
         kept = kept.astype(dtype, copy=False)
+        if contents.scale != 1:
+            kept = kept * dtype.type(contents.scale)
         if contents.floor:
             kept[kept == 0] = contents.floor
         if contents.repeats_column:

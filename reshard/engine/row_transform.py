@@ -43,6 +43,8 @@ def transform(
             count = _cast(move, cells[:, : move.kept_width], rows[:, : move.kept_width])
             if count and not_finite is not None:
                 not_finite[move.label] += count
+    if contents.scale != 1:
+        rows *= dtype.type(contents.scale)
     if contents.floor:
         with np.errstate(invalid="ignore"):
             rows[rows == 0] = contents.floor

@@ -12,7 +12,6 @@ from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.job_facts import JobFacts, NextJob
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, StackingHints
-from reshard.remarks import Remarks
 
 
 class Format(ABC):
@@ -66,20 +65,6 @@ class Format(ABC):
     def predict(self, job: NextJob) -> list[TableLayout]:
         """Returns the layouts that a job of this format's framework would choose."""
         raise RefusedError(f"The {self.name} format holds plain tables. Use --to unsharded.")
-
-    def with_dense(
-        self,
-        host: Checkpoint,
-        source: Checkpoint,
-        pairs: Sequence[tuple[Table, Table]],
-        remarks: Remarks,
-    ) -> Checkpoint:
-        """`host`, with the source's other tensors in place of its own. `pairs` has each table of
-        the source beside the host's that it replaces."""
-        raise RefusedError(
-            "--with-dense matches tensors by TensorFlow's object paths, so both the source and "
-            "--into must be TensorFlow's."
-        )
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
         return 0.0 if self.zero_accumulators else optimizers.tensorflow_initial_value(slot, slots)

@@ -35,6 +35,8 @@ class SlotSource:
     padding: float = 0.0
     floor: float = 0.0
     """What a zero becomes."""
+    scale: float = 1.0
+    """What each cell is multiplied by, once it has its dtype."""
     repeats_column: bool = False
     """Whether the source has a single column, whose value fills the row."""
 

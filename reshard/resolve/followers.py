@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from reshard.errors import RefusedError
@@ -24,12 +24,16 @@ def carry_in_place(table: EditedTable, layout: TableLayout, edits: Edits) -> Edi
 
 
 def carry_into_host(
-    table: EditedTable, edits: Edits, serves: bool, remarks: Remarks
+    table: EditedTable, edits: Edits, serves: bool, remarks: Remarks, paired: Mapping[str, Follower]
 ) -> EditedTable:
-    """Gives each follower of the host's table the source's counterpart, if it has one."""
+    """Gives each follower of the host's table the source's counterpart, if it has one.
+
+    `paired` has the followers that `--with-dense` has found a place for, by the host's keys.
+    """
     assert table.replaces
-    spare, carried = _wanted(table, edits), {}
-    for theirs in table.replaces.followers:
+    carried, taken = dict(paired), {follower.tensor.key for follower in paired.values()}
+    spare = [follower for follower in _wanted(table, edits) if follower.tensor.key not in taken]
+    for theirs in (each for each in table.replaces.followers if each.tensor.key not in paired):
         ours = next((each for each in spare if _is_counterpart(each, theirs, table)), None)
         if theirs.role is Role.COPY:
             carried[theirs.tensor.key] = theirs

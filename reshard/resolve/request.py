@@ -110,6 +110,8 @@ class Request:
     assets: Mapping[str, Extent]
     """`--asset`: the files that replace those of a model, by the names that they have there."""
     with_dense: bool
+    dense: Mapping[str, str]
+    """`--dense`: the path that each layer of the source has in the checkpoint of `--into`."""
     stacking: StackingHints
     ids: str | None
     headroom: Fraction

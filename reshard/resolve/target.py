@@ -7,7 +7,7 @@ Each kind places the edited tables in its own way, and all then pass through the
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from reshard import formats
@@ -31,6 +31,8 @@ from reshard.resolve.contents import (
     unchanged,
     with_contents,
 )
+from reshard.resolve.dense import Brought, bring
+from reshard.resolve.dense_moves import DenseMove
 from reshard.resolve.edits import apply_edits
 from reshard.resolve.follower_moves import FollowerMove, follower_moves
 from reshard.resolve.look_alikes import LookAlikes, check_state_as_tables, kept_tensors
@@ -56,6 +58,8 @@ class Target:
     """The keys that leave `base`."""
     keys_change: bool = False
     """Whether `--key` moves the tables within their checkpoint."""
+    dense: Sequence[DenseMove] = ()
+    """The tensors of `base` that get the source's dense weights, their state or its steps."""
     like: Checkpoint | None = None
     step: int = 0
     remarks: Remarks
@@ -78,6 +82,21 @@ class Target:
         """The followers that get new contents. Any others stay as they are stored."""
         return follower_moves(self.stacks, self.keys_change)
 
+    @property
+    def moves(self) -> list[FollowerMove | DenseMove]:
+        """All tensors outside the stacks that get new contents."""
+        return [*self.followers, *self.dense]
+
+
+@dataclass(frozen=True)
+class _Placing:
+    """The tables in their layouts, and what they do to the checkpoint that is copied, if any."""
+
+    placed: list[Placed]
+    replaced: Sequence[Table] = ()
+    removed: Sequence[str] = ()
+    brought: Brought = field(default_factory=Brought)
+
 
 def resolve(
     request: Request, source: Checkpoint, result: Checkpoint | None = None, job: Job | None = None
@@ -85,93 +104,148 @@ def resolve(
     """Works out the target, and makes every refusal that needs no row of any table."""
     if job:
         return _for_job(request, source, job)
-    host = read_counterpart(request.into, source, request) if request.into else None
-    like = read_counterpart(request.like, source, request) if request.like else None
-    remarks = Remarks([*source.notes, *(host.notes if host else ())])
-    where: placement.Where = None
-    format = (
-        formats.named(result.format) if result else placement.choose_format(request, source, host)
-    )
-    if not result:
-        where = None if host else placement.choose_place(request, source, like, format, remarks)
-        placement.require_possible(request, where, format)
-    selected, edits = select(source, request), request.edits
-    edited = apply_edits(source, selected, edits, remarks)
-    for name in request.table_keys:
-        Names(edited).find(name, "--key")
-    known = _counterparts(result or host, edited)
-    sharded = (
-        any(t.layout.topology for t in known.values())
-        if result or host
-        else placement.is_sharded(where)
-    )
-    base = host or (source if source.format == format.container else None)
-    peers = selected
-    if base is source and not sharded and source.optimizer_is_closed:
-        peers = []
-        if added := [table.name for table in edited if table.source is None]:
-            remarks.add(kinds.NOT_IN_OPTIMIZER(tables=added))
-    tables = []
-    for index, table in enumerate(edited):
-        is_sharded = bool(known[index].layout.topology) if index in known else sharded
-        rules = _rules(source, format, is_sharded, edits)
-        tables.append(_filled(table, peers, edits, rules, remarks))
-        if not (base is source or is_sharded or edits.optimizer):
-            tables[-1] = followers.leave_optional_slots(tables[-1], known.get(index), remarks)
+    resolver = _Resolver(request, source, result)
+    selected = select(source, request)
+    tables = resolver.with_slots(resolver.edit(selected), selected)
+    placing = resolver.into_host(tables) if request.into else resolver.into_layouts(tables)
+    return resolver.target(selected, placing)
 
-    if host:
-        rules = _rules(source, format, sharded, edits)
-        placed, replaced = _into(host, tables, request, rules, format, result is not None, remarks)
-        removed = [tensor.key for table in replaced for tensor in table.tensors.values()]
-    else:
+
+class _Resolver:
+    """The steps towards a stored target. `result` is that checkpoint, if it is to be verified."""
+
+    def __init__(self, request: Request, source: Checkpoint, result: Checkpoint | None) -> None:
+        self._request, self._source, self._result = request, source, result
+        self._host = host = (
+            read_counterpart(request.into, source, request) if request.into else None
+        )
+        self._like = read_counterpart(request.like, source, request) if request.like else None
+        self._remarks = Remarks([*source.notes, *(host.notes if host else ())])
+        self._where: placement.Where = None
+        if result:
+            self._format = formats.named(result.format)
+        else:
+            self._format = format = placement.choose_format(request, source, host)
+            if not host:
+                self._where = placement.choose_place(
+                    request, source, self._like, format, self._remarks
+                )
+            placement.require_possible(request, self._where, format)
+        self._base = host or (source if source.format == self._format.container else None)
+
+    def edit(self, selected: Sequence[Table]) -> Sequence[EditedTable]:
+        """Applies the edits to the source's tables."""
+        edited = apply_edits(self._source, selected, self._request.edits, self._remarks)
+        for name in self._request.table_keys:
+            Names(edited).find(name, "--key")
+        return edited
+
+    def with_slots(
+        self, edited: Sequence[EditedTable], peers: Sequence[Table]
+    ) -> list[EditedTable]:
+        """Gives each table the slots that it has in the target, and their contents."""
+        source, edits, remarks = self._source, self._request.edits, self._remarks
+        known, sharded = _counterparts(self._result or self._host, edited), self._is_sharded(edited)
+        if self._base is source and not sharded and source.optimizer_is_closed:
+            peers = []
+            if added := [table.name for table in edited if table.source is None]:
+                remarks.add(kinds.NOT_IN_OPTIMIZER(tables=added))
+        tables = []
+        for index, table in enumerate(edited):
+            is_sharded = bool(known[index].layout.topology) if index in known else sharded
+            rules = _rules(source, self._format, is_sharded, edits)
+            filled = _filled(table, peers, edits, rules, remarks)
+            if not (self._base is source or is_sharded or edits.optimizer):
+                filled = followers.leave_optional_slots(filled, known.get(index), remarks)
+            tables.append(filled)
+        return tables
+
+    def _is_sharded(self, tables: Sequence[EditedTable]) -> bool:
+        if stored := self._result or self._host:
+            return any(table.layout.topology for table in _counterparts(stored, tables).values())
+        return placement.is_sharded(self._where)
+
+    def into_host(self, tables: Sequence[EditedTable]) -> _Placing:
+        """Puts the tables, and what comes with them, in the place of those of `--into`."""
+        host, request, remarks = self._host, self._request, self._remarks
+        assert host
+        rules = _rules(self._source, self._format, self._is_sharded(tables), request.edits)
+        drops_state = self._format.serves or self._result is not None
+        tables = _in_named_embeddings(tables, host, request)
+        fitted = {
+            theirs: replace(ours, replaces=theirs)
+            for theirs, ours in fit_into(tables, host, request.edits, rules, drops_state).items()
+        }
+        brought = bring(self._source, host, [*fitted.values()], request, drops_state, remarks)
+        placed = {
+            theirs: followers.carry_into_host(
+                ours, request.edits, drops_state, remarks, brought.followers.get(theirs, {})
+            )
+            for theirs, ours in fitted.items()
+        }
+        # An embedding is written as a whole, unless each of its tables is a tensor by itself.
+        rewritten = {t.embedding for t in placed if t.layout.topology or not host.loose_tables}
+        for table in host.tables:
+            if table not in placed:
+                remarks.add(kinds.TABLE_KEPT(table=table.name, path=host.path))
+                if table.embedding in rewritten and not table.plain:
+                    placed[table] = replace(unchanged(table, rules), replaces=table)
+        return _Placing(
+            [(ours, theirs.layout) for theirs, ours in placed.items()],
+            replaced=list(placed),
+            removed=[tensor.key for table in placed for tensor in table.tensors.values()],
+            brought=brought,
+        )
+
+    def into_layouts(self, tables: Sequence[EditedTable]) -> _Placing:
+        """Lays the tables out in the source rewritten, or by themselves in another format."""
+        source, request, format, remarks = self._source, self._request, self._format, self._remarks
+        sharded = self._is_sharded(tables)
         if sharded or format.prefers_stacks:
             tables = _rehomed(tables, format, source, request)
-        if base:
+        if self._base:
             tables = [replace(table, replaces=table.source) for table in tables]
-        placed = [
-            (
-                followers.carry_in_place(table, layout, edits)
-                if base
-                else followers.leave_behind(table, edits, remarks),
-                layout,
-            )
-            for table, layout in _as_in(
-                result, placement.place(tables, where, format, source, request, remarks)
-            )
-        ]
-        replaced = list(in_embedding(source, request)) if base else []
-        selected = replaced or selected
-        removed = _leaving_keys(replaced, placed)
+        placed = placement.place(tables, self._where, format, source, request, remarks)
+        placed = _as_in(self._result, placed)
+        if self._base:
+            placed = [(followers.carry_in_place(t, at, request.edits), at) for t, at in placed]
+            replaced = list(in_embedding(source, request))
+            return _Placing(placed, replaced, _leaving_keys(replaced, placed))
+        for table, _ in placed:
+            followers.leave_behind(table, request.edits, remarks)
+            if sharded and format.prefers_stacks and not identify(table.slots):
+                remarks.add(kinds.UNKNOWN_OPTIMIZER(table=table.name, slots=Listed(table.slots)))
+        return _Placing(placed)
 
-    ours = {None, *selected}
-    written = [table for table, _ in placed if table.source in ours]
-    _require_known_slots(edits, written)
-    if base is None and sharded and format.prefers_stacks:
-        for table in (table for table in written if not identify(table.slots)):
-            remarks.add(kinds.UNKNOWN_OPTIMIZER(table=table.name, slots=Listed(table.slots)))
-    stacks = make_stacks(_unsharded(placed) if result and not host else placed)
-    row_counts = note_changes(selected, written, edits, remarks)
-    if host and request.with_dense:
-        moved = [(t.source, t.replaces) for t in written if t.source and t.replaces]
-        base = format.with_dense(host, source, moved, remarks)
-    _account_for_others(request, source, base, replaced, placed, format.serves, remarks)
-    if base is not source:
-        _note_left_behind(source, selected, written, base, remarks)
-    steps = request.step, (host or source).step, source.step
-    return Target(
-        format=format,
-        stacks=stacks,
-        source=source,
-        selected=selected,
-        base=base,
-        replaced=replaced,
-        removed=frozenset(removed),
-        keys_change=request.key is not None or bool(request.table_keys),
-        like=like,
-        step=next((step for step in steps if step is not None), 0),
-        remarks=remarks,
-        row_counts=row_counts,
-    )
+    def target(self, selected: Sequence[Table], placing: _Placing) -> Target:
+        """Checks the placed tables and all other tensors, and notes what changes."""
+        source, request, remarks = self._source, self._request, self._remarks
+        placed, base = placing.placed, self._base
+        selected = placing.replaced or selected if base is source else selected
+        ours = {None, *selected}
+        written = [table for table, _ in placed if table.source in ours]
+        _require_known_slots(request.edits, written)
+        stacks = make_stacks(_unsharded(placed) if self._result and not self._host else placed)
+        row_counts = note_changes(selected, written, request.edits, remarks)
+        _account_for_others(request, source, base, placing, self._format.serves, remarks)
+        if base is not source:
+            _note_left_behind(source, selected, written, placing.brought, remarks)
+        steps = request.step, (self._host or source).step, source.step
+        return Target(
+            format=self._format,
+            stacks=stacks,
+            source=source,
+            selected=selected,
+            base=base,
+            replaced=placing.replaced,
+            removed=frozenset(placing.removed),
+            keys_change=request.key is not None or bool(request.table_keys),
+            dense=placing.brought.moves,
+            like=self._like,
+            step=next((step for step in steps if step is not None), 0),
+            remarks=remarks,
+            row_counts=row_counts,
+        )
 
 
 def _for_job(request: Request, source: Checkpoint, job: Job) -> Target:
@@ -272,39 +346,16 @@ def _filled(
     return with_contents(table, slots, carried, edits, rules)
 
 
-def _into(
-    host: Checkpoint,
-    tables: Sequence[EditedTable],
-    request: Request,
-    rules: TargetRules,
-    format: Format,
-    verifying: bool,
-    remarks: Remarks,
-) -> tuple[list[Placed], list[Table]]:
-    """Returns our tables in the host's layouts, and the host's tables that they replace."""
-    embeddings = host.layouts()
-
-    def in_named_embedding(table: EditedTable) -> EditedTable:
+def _in_named_embeddings(
+    tables: Sequence[EditedTable], host: Checkpoint, request: Request
+) -> list[EditedTable]:
+    """Moves each table to the host's embedding that its `--key` names, if it names one."""
+    embeddings, moved = host.layouts(), []
+    for table in tables:
         key = request.table_keys.get(table.name, request.key) or ""
         path = key.removesuffix("{table}").strip("/")
-        return replace(table, embedding=path) if path and path in embeddings else table
-
-    tables = list(map(in_named_embedding, tables))
-    drops_state = format.serves or verifying
-    placed = {
-        theirs: followers.carry_into_host(
-            replace(ours, replaces=theirs), request.edits, drops_state, remarks
-        )
-        for theirs, ours in fit_into(tables, host, request.edits, rules, drops_state).items()
-    }
-    # An embedding is written as a whole, unless each of its tables is a tensor by itself.
-    rewritten = {t.embedding for t in placed if t.layout.topology or not host.loose_tables}
-    for table in host.tables:
-        if table not in placed:
-            remarks.add(kinds.TABLE_KEPT(table=table.name, path=host.path))
-            if table.embedding in rewritten and not table.plain:
-                placed[table] = replace(unchanged(table, rules), replaces=table)
-    return [(ours, theirs.layout) for theirs, ours in placed.items()], list(placed)
+        moved.append(replace(table, embedding=path) if path and path in embeddings else table)
+    return moved
 
 
 def _leaving_keys(replaced: Sequence[Table], placed: Sequence[Placed]) -> list[str]:
@@ -329,12 +380,12 @@ def _account_for_others(
     request: Request,
     source: Checkpoint,
     base: Checkpoint | None,
-    replaced: Sequence[Table],
-    placed: list[Placed],
+    placing: _Placing,
     serves: bool,
     remarks: Remarks,
 ) -> None:
     """Judges the tensors that are no table's, by what becomes of them."""
+    placed, replaced, pairs = placing.placed, placing.replaced, placing.brought.pairs
     kept = kept_tensors([source, base or source], request.reading.keep)
     resets = request.edits.drop_slots or request.edits.optimizer
     tables = [table for table, _ in placed]
@@ -348,24 +399,24 @@ def _account_for_others(
         if resets:
             fates |= {table: "gets other slots" for table in unmoved if not table.slots}
         copied.check_stale_state(fates)
-    elif base and request.with_dense:
-        # What it brings along is copied as it is, just as within one checkpoint.
-        brought = {t.chunks for t in base.others.values()}
-        brought &= {t.chunks for t in source.others.values()}
-        stays = {t for t in source.others.values() if t.chunks not in brought}
-        copied = LookAlikes(source, kept | stays, remarks)
-        copied.check_moves(placed)
-        copied.check_hash_tables(tables)
-        kept |= {t for t in base.others.values() if t.chunks in brought}
-    elif not resets:
-        left = LookAlikes(source, kept, remarks)
+    else:
+        # What `--with-dense` brings along is copied as it is, just as within one checkpoint.
+        brought = {source.others[key] for key in source.others.keys() & pairs.values()}
         ours = set(source.tables)
-        left.check_moves([(table, layout) for table, layout in placed if table.source in ours])
-        if not serves:
-            left.check_lost_state(table for table in unmoved if table in ours)
+        moves = [(table, layout) for table, layout in placed if table.source in ours]
+        if brought:
+            copied = LookAlikes(source, kept | (set(source.others.values()) - brought), remarks)
+            copied.check_moves(moves)
+            copied.check_hash_tables(tables)
+        if not (resets or (serves and request.with_dense)):
+            left = LookAlikes(source, kept | brought, remarks)
+            left.check_moves(moves)
+            if not serves:
+                left.check_lost_state(table for table in unmoved if table in ours)
     if base and base is not source and not serves:
         fates = {table: "takes the source's values" for table in replaced if table not in taken}
-        LookAlikes(base, kept, remarks).check_stale_state(fates)
+        filled = {tensor for key, tensor in base.others.items() if key in pairs}
+        LookAlikes(base, kept | filled, remarks).check_stale_state(fates)
         _note_named_slots(request.reading.slots, base, replaced, remarks)
     check_state_as_tables(tables, remarks)
 
@@ -386,15 +437,15 @@ def _note_left_behind(
     source: Checkpoint,
     selected: Sequence[Table],
     written: Sequence[EditedTable],
-    base: Checkpoint | None,
+    brought: Brought,
     remarks: Remarks,
 ) -> None:
-    taken, carried = set(selected), {t.chunks for t in base.others.values()} if base else set()
+    taken, carried = set(selected), brought.counters.union(brought.pairs.values())
     tables = [f"{t.embedding}:{t.name}" for t in source.tables if t not in taken]
-    keys = [key for key, t in source.others.items() if not t.chunks or t.chunks not in carried]
+    keys = [key for key in source.others if key not in carried]
     moved = {follower for table in written for follower in table.followers.values()}
     for follower in (follower for table in selected for follower in table.followers):
-        if not (follower in moved or follower.role.is_state):
+        if not (follower in moved or follower.role.is_state or follower.tensor.key in carried):
             keys.append(follower.tensor.key)
     if tables or keys:
         names = Listed([*tables, *keys], most=None)

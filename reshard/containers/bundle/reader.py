@@ -94,20 +94,6 @@ class Bundle:
         name = index_key(key)
         return [name, *slice_keys(name, self.entries[name])] if name in self.entries else []
 
-    def with_tensors(self, donor: Bundle, keys: Mapping[str, str]) -> Bundle:
-        """A view in which each of our tensors in `keys` is the donor's tensor that it maps to."""
-        tensors, entries, extents = dict(self.tensors), dict(self.entries), dict(self.extents)
-        for ours, theirs in keys.items():
-            tensors[ours] = replace(donor.tensors[theirs], key=ours)
-            name, old_keys = index_key(ours), donor.entry_keys(theirs)
-            extents.pop(name, None)
-            new_keys = [name, *slice_keys(name, donor.entries[old_keys[0]])]
-            for new, old in zip(new_keys, old_keys, strict=True):
-                entries[new] = donor.entries[old]
-                if old in donor.extents:
-                    extents[new] = donor.extents[old]
-        return replace(self, tensors=tensors, entries=entries, extents=extents)
-
 
 def has_unknown_fields(message: Message) -> bool:
     known = type(message)()

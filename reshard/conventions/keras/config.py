@@ -46,6 +46,11 @@ class ModelConfig:
     def serialize(self) -> bytes:
         return json.dumps(self._model).encode()
 
+    def classes_of(self, name: str) -> list[str]:
+        """Returns the class of the layer with this name, if all layers of the name have one."""
+        kinds = {kind for kind, own in self._classes if own.get("name") == name}
+        return list(kinds) if len(kinds) == 1 else []
+
     def layers_of_class(self, classes: Collection[str]) -> list[str]:
         """Returns the names of the layers that have one of these classes."""
         return [str(own.get("name")) for kind, own in self._classes if kind in classes]

@@ -29,14 +29,14 @@ class ModelVariables:
         config: ModelConfig,
     ) -> None:
         """`lists` has the numbered variables of each layer and optimizer, by its path."""
-        self._tree, self._tensors, self._config = tree, tensors, config
+        self._tree, self._tensors, self.config = tree, tensors, config
         self.layers = {path: own for path, own in lists.items() if not _counts_steps(own)}
-        self._optimizers = self._legacy_optimizer()
+        self.optimizers = self._legacy_optimizer()
         for path in sorted(lists.keys() - self.layers.keys()):
             optimizer = self._optimizer(tree.layer_name(path) or "", lists[path])
             if optimizer.is_built_in or "optimizer" in f"{path} {optimizer.kind}":
-                self._optimizers[path] = optimizer
-        self._state_keys = {t.key for each in self._optimizers.values() for t in each.variables}
+                self.optimizers[path] = optimizer
+        self._state_keys = {t.key for each in self.optimizers.values() for t in each.variables}
         self._weights_by_shape: dict[tuple[int, ...], list[Tensor]] = {}
         for tensor in tensors.values():
             if self.is_weight(tensor.key):
@@ -44,7 +44,7 @@ class ModelVariables:
         self._reversible = set(config.layers_of_class(["ReversibleEmbedding"]))
 
     def _optimizer(self, name: str, variables: Sequence[Tensor]) -> Optimizer:
-        configured = [each for each in self._config.optimizers() if each[1].get("name") == name]
+        configured = [each for each in self.config.optimizers() if each[1].get("name") == name]
         kind, settings = configured[0] if len(configured) == 1 else (name, None)
         return Optimizer(kind, variables, settings)
 
@@ -85,7 +85,7 @@ class ModelVariables:
         name = self.layer_name(own[0].key)
         named_so = "emb" in f"{path.rpartition('/')[2]} {name}".lower()
         alone = len(own) == 1 or self._output_matrix(own[0]) is not None
-        return alone and (named_so or self._config.is_embedding(name))
+        return alone and (named_so or self.config.is_embedding(name))
 
     def _output_matrix(self, weights: Tensor) -> Tensor | None:
         """Finds the second matrix of an untied `ReversibleEmbedding`, with a column for each id."""
@@ -115,9 +115,7 @@ class ModelVariables:
         if self._weights_by_shape.get(weights.shape) != [weights]:
             return []
         found: list[Slot | Follower] = []
-        keepers = {
-            p: each for p, each in self._optimizers.items() if weights.shape in each.by_shape
-        }
+        keepers = {p: each for p, each in self.optimizers.items() if weights.shape in each.by_shape}
         for path, optimizer in keepers.items():
             # A wrapper, as for loss scaling, lists the state of the optimizer inside it again.
             inner = next((each for p, each in keepers.items() if p.startswith(f"{path}/")), None)
@@ -135,7 +133,7 @@ class ModelVariables:
         """
         return [
             Claim(stack, Slot(state, "gradients"), Evidence.LIKELY)
-            for optimizer in self._optimizers.values()
+            for optimizer in self.optimizers.values()
             for stack in stacks
             for state in optimizer.by_shape.get(stack.shape, ())
             if matrices.issuperset(self._weights_by_shape[stack.shape])

@@ -1,4 +1,4 @@
-"""`--with-dense`: matches the other tensors of two checkpoints, as a TensorFlow restore would.
+"""The paths of a TensorFlow checkpoint's variables, and which of two checkpoints' are the same.
 
 Keys cannot be compared, since a SavedModel calls a layer's kernel `variables/3`. And the two roots
 may differ: a training checkpoint holds the model, where a SavedModel is the model.
@@ -7,157 +7,169 @@ may differ: a training checkpoint holds the model, where a SavedModel is the mod
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
-from reshard.conventions.tensorflow import graph as graphs
+from reshard.conventions.tensorflow.checkpoint import BundleCheckpoint
 from reshard.conventions.tensorflow.graph import Graph
-from reshard.errors import RefusedError, listing
-from reshard.formats.tensorflow.reader import BundleCheckpoint
 from reshard.layout.optimizers import PARAMETERS
-from reshard.model.checkpoint import Checkpoint, Table
-from reshard.remarks import Remarks
+from reshard.model.checkpoint import Table
 
 _MOST_ROOTS = 64
+_COUNTERS = ("_iterations", "iter")
+_RATES = ("_learning_rate", "learning_rate")
+_KERAS_LIST = re.compile(r"_?(all_|trainable_|non_trainable_)?variables")
+_POSITION = re.compile(r"_operations|_layers|layer(_with_weights)?-\d+")
+_NUMBER = re.compile(r"_\d+(?![^/_])")
 
 
-def with_dense(
-    host: Checkpoint, source: Checkpoint, tables: Sequence[tuple[Table, Table]], remarks: Remarks
-) -> Checkpoint:
-    """The host with the source's tensors in place of its own. `tables` pairs theirs, in turn."""
-    assert isinstance(host, BundleCheckpoint)
-    if not isinstance(source, BundleCheckpoint):
-        raise RefusedError(
-            f"--with-dense: {source.path} is in the {source.format} format, and only tables cross "
-            "from one format to another. Leave the flag out to keep the old dense weights."
-        )
-    if host.graph is None and source.graph is None:
-        keys = {key: key for key in host.others if key in source.others}
-    else:
-        keys = _Matcher(host, source, tables).best_match()
-    if host.others and not keys:
-        raise RefusedError(
-            f"--with-dense: no tensor of {source.path} has the object path of one in {host.path}. "
-            "Leave the flag out to keep the old dense weights."
-        )
-    _require_same_shapes(host, source, keys)
-    remarks.changes.append(f"Took {len(keys):,} other tensors from {source.path}.")
-    if kept := [_described(host, key) for key in host.others if key not in keys]:
-        remarks.warnings.append(
-            f"These have no match in the source, and keep their values from {host.path}: "
-            f"{listing(kept, len(kept))}."
-        )
-    bundle = host.bundle.with_tensors(source.bundle, keys)
-    return replace(host, bundle=bundle, others={key: bundle.tensors[key] for key in host.others})
+class Objects:
+    """The object graph of one checkpoint, as far as it tells what a variable is."""
 
-
-def _described(checkpoint: BundleCheckpoint, key: str) -> str:
-    name = checkpoint.variable_names.get(key)
-    return key.removesuffix(graphs.VALUE_SUFFIX) + (f" ({name})" if name else "")
-
-
-def _require_same_shapes(
-    host: BundleCheckpoint, source: BundleCheckpoint, keys: Mapping[str, str]
-) -> None:
-    for key, source_key in keys.items():
-        old, new = host.others[key], source.others[source_key]
-        # A variable has one shape for good, but a lookup table takes any number of entries.
-        fixed = host.graph is None or key.endswith(graphs.VALUE_SUFFIX)
-        if old.dtype != new.dtype or (fixed and old.shape != new.shape):
-            raise RefusedError(
-                f"--with-dense: {_described(host, key)!r} is {old.dtype}{list(old.shape)} in "
-                f"{host.path}, and {new.dtype}{list(new.shape)} in the source. The model has "
-                "changed, so export it again with TensorFlow."
+    def __init__(self, checkpoint: BundleCheckpoint) -> None:
+        self.checkpoint, self.graph = checkpoint, Graph(checkpoint.graph or b"", checkpoint.path)
+        self.optimizers: list[int] = []
+        self.lists: set[int] = set()
+        """The nodes of Keras's lists of variables, in which a position says nothing by itself."""
+        for node in self.graph.reachable():
+            children = self.graph.children(node)
+            if is_optimizer := self._child_key(node, _COUNTERS) is not None:
+                self.optimizers.append(node)
+            self.lists.update(
+                child
+                for name, child in children.items()
+                if (is_optimizer or _KERAS_LIST.fullmatch(name))
+                and "0" in self.graph.children(child)
             )
 
+    def _child_key(self, node: int, names: Sequence[str]) -> str | None:
+        children = self.graph.children(node)
+        return next((self.graph.value_key(children[n]) for n in names if n in children), None)
 
-class _Matcher:
-    def __init__(
-        self,
-        host: BundleCheckpoint,
-        source: BundleCheckpoint,
-        tables: Sequence[tuple[Table, Table]],
-    ) -> None:
-        self._host, self._source = host, source
-        self._host_graph = Graph(host.graph or b"", host.path)
-        self._source_graph = Graph(source.graph or b"", source.path)
-        self._anchors = {
-            host_node: source_node
-            for source_table, host_table in tables
-            if (host_node := _anchor(host, self._host_graph, host_table)) is not None
-            and (source_node := _anchor(source, self._source_graph, source_table)) is not None
-        }
+    def counters(self) -> list[str]:
+        keys = (self._child_key(node, _COUNTERS) for node in self.optimizers)
+        return [*filter(None, keys), *self.checkpoint.others.keys() & {"global_step"}]
 
-    def best_match(self) -> dict[str, str]:
-        """The source's key for each of the host's, from the two objects that are the model.
+    def rate(self, optimizer_path: str) -> str | None:
+        """Returns the key of an optimizer's learning rate, unless it has a schedule."""
+        return self._child_key(self.graph.node_at(optimizer_path) or 0, _RATES)
 
-        They lead to the same tables by the same path, if any do, and have the most in common.
-        """
-        host_anchor, source_anchor = next(iter(self._anchors.items()), (0, 0))
-        roots = itertools.product(
-            _owners_of(self._host_graph, host_anchor), _owners_of(self._source_graph, source_anchor)
-        )
-        best: dict[str, str] = {}
-        best_score = (0, 0)
-        for host_root, source_root in roots:
-            nodes = self._pair_nodes(host_root, source_root)
-            agree = [nodes[ours] == node for ours, node in self._anchors.items() if ours in nodes]
-            # Where an embedding is paired with the wrong one, so is the tower around it.
-            if not all(agree):
-                continue
-            keys = self._pair_keys(nodes)
-            if keys and (score := (len(agree), len(keys))) > best_score:
-                best, best_score = keys, score
-        return best
+    def settings(self) -> set[str]:
+        """Returns the keys of the optimizers' own scalars."""
+        children = (c for node in self.optimizers for c in self.graph.children(node).values())
+        return set(filter(None, map(self.graph.value_key, children)))
 
-    def _pair_nodes(self, host_root: int, source_root: int) -> dict[int, int]:
-        pairs, order = {host_root: source_root}, [host_root]
+    def paths(self) -> dict[str, list[list[str]]]:
+        """Returns the paths of each variable: by attributes, if it has one, and by its own name."""
+        if self.checkpoint.graph is None:
+            return {key: [key.split("/")] for key in self.checkpoint.others}
+        paths, order = {0: list[str]()}, [0]
         for node in order:
-            theirs = self._source_graph.children(pairs[node])
-            for name, child in self._host_graph.children(node).items():
-                if name in theirs and child not in pairs:
-                    pairs[child] = theirs[name]
+            for name, child in self.graph.children(node).items():
+                if not (child in paths or child in self.lists or _POSITION.fullmatch(name)):
+                    paths[child] = [*paths[node], name.lstrip("_")]
                     order.append(child)
-        for node in order:
-            slots = {
-                (slot.original_variable_node_id, slot.slot_name): slot.slot_variable_node_id
-                for slot in self._source_graph.nodes[pairs[node]].slot_variables
-            }
-            for slot in self._host_graph.nodes[node].slot_variables:
-                wanted = pairs.get(slot.original_variable_node_id, -1), slot.slot_name
-                if wanted in slots:
-                    pairs[slot.slot_variable_node_id] = slots[wanted]
-        return pairs
+        found = {}
+        for key, node in self.graph.variables().items():
+            words = self.graph.full_name(node).split("/")
+            has_name = _NUMBER.sub("", words[-1]) not in ("", "Variable")
+            found[key] = [path for path in (paths.get(node), words if has_name else None) if path]
+        return {key: own for key, own in found.items() if own}
 
-    def _pair_keys(self, nodes: Mapping[int, int]) -> dict[str, str]:
-        keys = {}
-        for ours, theirs in nodes.items():
-            stored = {a.name: a.checkpoint_key for a in self._source_graph.nodes[theirs].attributes}
-            for attribute in self._host_graph.nodes[ours].attributes:
-                key, source_key = attribute.checkpoint_key, stored.get(attribute.name, "")
-                # A lookup table is one attribute, and two tensors.
-                for end in ("", "-keys", "-values"):
-                    if key + end in self._host.others and source_key + end in self._source.others:
-                        keys[key + end] = source_key + end
-        return keys
+    def names_in(self, node: int) -> list[str]:
+        return [self.graph.full_name(child) for child in self.graph.children(node).values()]
+
+    def anchor(self, table: Table) -> int | None:
+        """Returns the node of a table's embedding, or its own if it is a plain variable."""
+        if table.plain:
+            return self.graph.variables().get(table.tensors[PARAMETERS].key)
+        return self.checkpoint.embeddings[table.embedding].node
+
+    def owners_of(self, node: int) -> list[int]:
+        """Returns the root, and the nearest objects that lead to this one."""
+        parents: dict[int, list[int]] = {}
+        for parent in self.graph.reachable():
+            for child in self.graph.children(parent).values():
+                parents.setdefault(child, []).append(parent)
+        order, seen = [node], {0, node}
+        for child in order:
+            new = [parent for parent in dict.fromkeys(parents.get(child, ())) if parent not in seen]
+            seen.update(new)
+            order += new
+        return [0, *order[:_MOST_ROOTS]]
 
 
-def _anchor(checkpoint: BundleCheckpoint, graph: Graph, table: Table) -> int | None:
-    """The node of a table's embedding, or of the table itself if it is a plain variable."""
-    if table.plain:
-        return graph.variables().get(table.tensors[PARAMETERS].key)
-    return checkpoint.embeddings[table.embedding].node
+def same_paths(
+    host: Objects, source: Objects, tables: Sequence[tuple[Table, Table]]
+) -> dict[str, str]:
+    """Returns the source's key for each of the host's, from the two objects that are the model.
+
+    Those lead to the same tables by the same path, if any do, and have the most in common.
+    `tables` has each table of the source beside the host's that it replaces.
+    """
+    anchors = {
+        host_node: source_node
+        for source_table, host_table in tables
+        if (host_node := host.anchor(host_table)) is not None
+        and (source_node := source.anchor(source_table)) is not None
+    }
+    host_anchor, source_anchor = next(iter(anchors.items()), (0, 0))
+    best: dict[str, str] = {}
+    best_score = (0, 0)
+    for roots in itertools.product(host.owners_of(host_anchor), source.owners_of(source_anchor)):
+        nodes = _pair_nodes(host, source, *roots)
+        agree = [nodes[ours] == node for ours, node in anchors.items() if ours in nodes]
+        # Where an embedding is paired with the wrong one, so is the tower around it.
+        if not all(agree):
+            continue
+        keys = _pair_keys(host, source, nodes)
+        if keys and (score := (len(agree), len(keys))) > best_score:
+            best, best_score = keys, score
+    return best
 
 
-def _owners_of(graph: Graph, node: int) -> list[int]:
-    """The root, and the nearest objects that lead to this one."""
-    parents: dict[int, list[int]] = {}
-    for parent in graph.reachable():
-        for child in graph.children(parent).values():
-            parents.setdefault(child, []).append(parent)
-    order, seen = [node], {0, node}
-    for child in order:
-        new = [parent for parent in dict.fromkeys(parents.get(child, ())) if parent not in seen]
-        seen.update(new)
-        order += new
-    return [0, *order[:_MOST_ROOTS]]
+def _pair_nodes(host: Objects, source: Objects, host_root: int, source_root: int) -> dict[int, int]:
+    pairs, order = {host_root: source_root}, [host_root]
+    for node in order:
+        is_list = node in host.lists or pairs[node] in source.lists
+        if is_list and not _list_the_same(host.names_in(node), source.names_in(pairs[node])):
+            continue
+        theirs = source.graph.children(pairs[node])
+        for name, child in host.graph.children(node).items():
+            if name in theirs and child not in pairs:
+                pairs[child] = theirs[name]
+                order.append(child)
+    for node in order:
+        slots = {
+            (slot.original_variable_node_id, slot.slot_name): slot.slot_variable_node_id
+            for slot in source.graph.nodes[pairs[node]].slot_variables
+        }
+        for slot in host.graph.nodes[node].slot_variables:
+            wanted = pairs.get(slot.original_variable_node_id, -1), slot.slot_name
+            if wanted in slots:
+                pairs[slot.slot_variable_node_id] = slots[wanted]
+    return pairs
+
+
+def _list_the_same(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    """Tells whether two lists name the same variables in the same order.
+
+    A model that a program builds for the second time has other numbers in its layers' names.
+    """
+    if sorted(ours) == sorted(theirs):
+        return ours == theirs
+    return [_NUMBER.sub("", name) for name in ours] == [_NUMBER.sub("", name) for name in theirs]
+
+
+def _pair_keys(host: Objects, source: Objects, nodes: Mapping[int, int]) -> dict[str, str]:
+    keys = {}
+    our_tensors, their_tensors = host.checkpoint.bundle.tensors, source.checkpoint.bundle.tensors
+    for ours, theirs in nodes.items():
+        stored = {each.name: each.checkpoint_key for each in source.graph.nodes[theirs].attributes}
+        for attribute in host.graph.nodes[ours].attributes:
+            key, source_key = attribute.checkpoint_key, stored.get(attribute.name, "")
+            # A lookup table is one attribute, and two tensors.
+            for end in ("", "-keys", "-values"):
+                if key + end in our_tensors and source_key + end in their_tensors:
+                    keys[key + end] = source_key + end
+    return keys

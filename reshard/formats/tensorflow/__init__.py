@@ -13,7 +13,6 @@ from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.job_facts import JobFacts, NextJob
 from reshard.model.output import Output, WriteRequest
 from reshard.model.target import EditedTable, StackingHints
-from reshard.remarks import Remarks
 
 
 class TensorFlow(Format):
@@ -41,17 +40,6 @@ class TensorFlow(Format):
         from reshard.conventions.tensorflow.rewrite import rehome
 
         return rehome(tables, source.format == self.name, key)
-
-    def with_dense(
-        self,
-        host: Checkpoint,
-        source: Checkpoint,
-        pairs: Sequence[tuple[Table, Table]],
-        remarks: Remarks,
-    ) -> Checkpoint:
-        from reshard.conventions.tensorflow.dense import with_dense
-
-        return with_dense(host, source, pairs, remarks)
 
     def job_facts(
         self, source: Checkpoint, tables: Sequence[Table], hints: StackingHints

@@ -1,0 +1,134 @@
+"""What Keras's weights and their optimizer state are, whether a file names or numbers them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from reshard.conventions.keras.optimizers import Optimizer
+from reshard.model import dense
+from reshard.model.dense import State, Weight
+from reshard.model.tensor import Tensor
+
+DEFAULTS = "1e-3 in normalization and 1e-7 in Adam and Adagrad"
+
+_ROLES = {
+    "kernel": dense.KERNEL,
+    "bias": dense.BIAS,
+    "embeddings": dense.EMBEDDING,
+    "gamma": dense.SCALE,
+    "beta": dense.BIAS,
+    "moving_mean": dense.MEAN,
+    "moving_variance": dense.VARIANCE,
+}
+# The roles in the list of a layer, by its class and the ranks of its variables. A normalization
+# that lacks either its scale or its bias is absent, since its list does not show which.
+_LISTS = {
+    ("dense", (2, 1)): (dense.KERNEL, dense.BIAS),
+    ("dense", (2,)): (dense.KERNEL,),
+    ("embedding", (2,)): (dense.EMBEDDING,),
+    ("embedreduce", (2,)): (dense.EMBEDDING,),
+    ("layernormalization", (1, 1)): (dense.SCALE, dense.BIAS),
+    ("batchnormalization", (1, 1, 1, 1)): (dense.SCALE, dense.BIAS, dense.MEAN, dense.VARIANCE),
+}
+_ADAM = {"momentum": dense.FIRST_MOMENT, "velocity": dense.SECOND_MOMENT}
+_OPTIMIZERS = {
+    "adam": _ADAM,
+    "adamw": _ADAM,
+    "adagrad": {"accumulator": dense.SUM_OF_SQUARES},
+    "sgd": {"momentum": dense.MOMENTUM},
+}
+_SCALARS = 2
+"""An optimizer's list begins with its count of steps and, unless it has a schedule, its rate."""
+
+
+def named_weights(paths: Mapping[str, Sequence[Sequence[str]]]) -> list[Weight]:
+    """Describes weights by their paths, of which the last is the one that Keras gave the variable.
+
+    That begins with the model's name if the model built the layers.
+    """
+    firsts = {own[-1][0] for own in paths.values() if own[-1][-1] in _ROLES}
+    weights = []
+    for key, own in paths.items():
+        layers = [dense.layer_path(path[:-1]) for path in own]
+        if len(firsts) == 1 and own[-1][2:]:
+            layers.insert(-1, dense.layer_path(own[-1][1:-1]))
+        roles = (_ROLES[path[-1]] for path in own if path[-1] in _ROLES)
+        weights.append(Weight(key, layers, next(roles, own[-1][-1])))
+    return weights
+
+
+def named_state(
+    owner: str, optimizer: str, keys: Mapping[str, str], rate: str | None
+) -> list[State]:
+    """Describes a weight's state, whose `keys` go by the endings of the variables' names."""
+    kind = Optimizer(optimizer).kind
+    if kind == "sgd" and rate and len(keys) == 1 and keys.keys() <= {"momentum", "m"}:
+        return [State(key, dense.MOMENTUM, owner, rate) for key in keys.values()]
+    is_known = kind != "sgd" and (kind in _OPTIMIZERS or not Optimizer(optimizer).is_built_in)
+    names = dense.common_names(keys, [_ADAM, _OPTIMIZERS["adagrad"]] if is_known else [])
+    return [State(key, names[name], owner) for name, key in keys.items()]
+
+
+def numbered_weights(
+    variables: Sequence[Tensor], layers: Sequence[str], classes: Sequence[str]
+) -> list[Weight]:
+    """Describes the list of one layer. `classes` are words that may be the name of its class."""
+    ranks = tuple(len(tensor.shape) for tensor in variables)
+    kinds = [re.sub(r"_\d+$|_", "", word).lower() for word in classes]
+    shown = next((_LISTS[kind, ranks] for kind in kinds if (kind, ranks) in _LISTS), None)
+    # A bias shows how its matrix lies, unless that is square.
+    if ranks == (2, 1) and variables[0].shape[0] != variables[0].shape[1] == variables[1].shape[0]:
+        shown = _LISTS["dense", ranks]
+    fitting = [roles for (_, pattern), roles in _LISTS.items() if pattern == ranks]
+    if ranks == (2,) and any("emb" in kind for kind in kinds):
+        fitting = [(dense.EMBEDDING,)]
+    roles = shown or (fitting[0] if len(fitting) == 1 else list(map(str, range(len(ranks)))))
+    return [
+        Weight(tensor.key, layers, role, is_numbered=True, is_guess=not shown)
+        for tensor, role in zip(variables, roles, strict=True)
+    ]
+
+
+def numbered_state(optimizer: Optimizer, layers: Mapping[str, Sequence[Tensor]]) -> list[State]:
+    """Describes an optimizer's list. `layers` has the trainable variables of each, by its path."""
+    scalars = [tensor for tensor in optimizer.variables[:_SCALARS] if not tensor.shape]
+    listed, names = optimizer.variables[len(scalars) :], list(_OPTIMIZERS.get(optimizer.kind, ()))
+    step, settings = len(names), optimizer.settings or {}
+    runs = [[tensor.shape for tensor in listed[start::step]] for start in range(step)]
+    has_more = settings.get("use_ema") or settings.get("gradient_accumulation_steps")
+    is_plain = runs and runs[0] == runs[-1] and not has_more
+    rate = scalars[1].key if scalars[1:] else None
+    # With no owner, state is the same only in another list of the same kind and length.
+    found = {t.key: State(t.key, f"{optimizer.kind} {len(listed)}", None) for t in listed}
+    for position, (owner, by_order) in _owners(runs[0], layers).items() if is_plain else ():
+        keys = {name: listed[position * step + n].key for n, name in enumerate(names)}
+        for state in named_state(owner, optimizer.name, keys, rate):
+            found[state.key] = State(state.key, state.name, owner, state.rate, by_order)
+    return list(found.values())
+
+
+def _owners(
+    shapes: Sequence[tuple[int, ...]], layers: Mapping[str, Sequence[Tensor]]
+) -> dict[int, tuple[str, bool]]:
+    """Returns the weight at each position of a list, and whether only their order shows that.
+
+    A layer's weights lie side by side there. Layers of equal shapes can be told apart only if
+    their paths number them, as `layers/dense` and `layers/dense_1` do.
+    """
+    alike: dict[tuple[tuple[int, ...], ...], list[str]] = {}
+    for path in sorted(layers, key=lambda path: (len(path), path)):
+        alike.setdefault(tuple(tensor.shape for tensor in layers[path]), []).append(path)
+    free: list[tuple[int, ...] | None] = list(shapes)
+    owners: dict[int, tuple[str, bool]] = {}
+    # Those with a matrix come first, since a vector of theirs would also fit a normalization.
+    for run in sorted(alike, key=lambda run: (max(map(len, run)), len(run)), reverse=True):
+        starts, paths = [], alike[run]
+        for start in range(len(free)):
+            if tuple(free[start : start + len(run)]) == run:
+                starts.append(start)
+                free[start : start + len(run)] = [None] * len(run)
+        if len(starts) == len(paths) and len({re.sub(r"_\d+$", "", path) for path in paths}) == 1:
+            for start, path in zip(starts, paths, strict=True):
+                owners |= {start + n: (t.key, len(paths) > 1) for n, t in enumerate(layers[path])}
+    return owners
