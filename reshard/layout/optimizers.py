@@ -19,9 +19,41 @@ SLOTS = {
     "adam": ("momenta", "velocities"),
     "ftrl": (ACCUMULATORS, "linears"),
 }
+"""Each optimizer's slots. A convention lists those that its framework has in a table of its own."""
 
+_SINGULAR = {
+    ACCUMULATORS: "accumulator",
+    "momenta": "momentum",
+    "velocities": "velocity",
+    "linears": "linear",
+}
+_PLURAL = {name: slot for slot, name in _SINGULAR.items()}
+KNOWN_SLOTS = tuple(_SINGULAR)
+
+INITIAL_ACCUMULATOR = 0.1
+"""Where TensorFlow, JAX and Keras start an accumulator by default. PyTorch starts it at zero."""
+STARTING_AT_ZERO = ("adagrad_momentum",)
+"""The optimizers whose accumulators start at zero in TensorFlow too."""
+WITHOUT_EPSILON = ("adagrad", "ftrl")
+"""On SparseCore, these turn a zero accumulator and a zero gradient into NaN."""
 ACCUMULATOR_FLOOR = 1e-12
-"""SparseCore's Adagrad has no epsilon: a zero accumulator and a zero gradient give NaN."""
+"""What a zero accumulator is raised to for those optimizers."""
+
+
+def singular(slot: str) -> str:
+    """Returns the name that JAX, Keras and TorchRec's fused optimizer give one of our slots."""
+    return _SINGULAR.get(slot, slot)
+
+
+def plural(name: str) -> str:
+    """Returns our name for a slot of JAX or Keras."""
+    return _PLURAL.get(name, name)
+
+
+def alternatives(names: Iterable[str]) -> str:
+    """Returns a phrase such as "sgd, adagrad or adam"."""
+    *first, last = names
+    return f"{', '.join(first)} or {last}"
 
 
 def parse_optimizer(name: str) -> str:
@@ -33,13 +65,13 @@ def parse_optimizer(name: str) -> str:
 
 
 def identify(slots: Iterable[str]) -> str | None:
-    """The optimizer that has just these slots."""
+    """Returns the optimizer that has just these slots, if there is one."""
     present = set(slots) - {PARAMETERS}
     return next((name for name, known in SLOTS.items() if set(known) == present), None)
 
 
 def shared_slots(slots: Iterable[str], optimizer: str) -> set[str]:
-    """Those of `slots` that mean the same to `optimizer`."""
+    """Returns those of `slots` that mean the same to `optimizer`."""
     present = set(slots)
     if identify(present) == optimizer:
         return set(SLOTS[optimizer])
@@ -49,4 +81,5 @@ def shared_slots(slots: Iterable[str], optimizer: str) -> set[str]:
 
 
 def tensorflow_initial_value(slot: str, slots: Iterable[str]) -> float:
-    return 0.1 if slot == ACCUMULATORS and identify(slots) != "adagrad_momentum" else 0.0
+    is_positive = slot == ACCUMULATORS and identify(slots) not in STARTING_AT_ZERO
+    return INITIAL_ACCUMULATOR if is_positive else 0.0

@@ -112,12 +112,12 @@ def _dtype(table: EditedTable, stored: Tensor | None, edits: Edits, rules: Targe
 
 
 def _floor(source: Table, slot: str, slots: Sequence[str], rules: TargetRules) -> float:
-    divides = slot == ACCUMULATORS and optimizers.identify(slots) in ("adagrad", "ftrl")
+    divides = slot == ACCUMULATORS and optimizers.identify(slots) in optimizers.WITHOUT_EPSILON
     # A plain table may have come from any framework, whatever format it is in now.
     may_be_zero = (
         rules.source_starts_at_zero
         or not source.layout.topology
-        or optimizers.identify(source.slots) == "adagrad_momentum"
+        or optimizers.identify(source.slots) in optimizers.STARTING_AT_ZERO
     )
     return optimizers.ACCUMULATOR_FLOOR if rules.lacks_epsilon and divides and may_be_zero else 0.0
 

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from reshard.errors import RefusedError, suggestion
-from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.optimizers import KNOWN_SLOTS, PARAMETERS
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.followers import Follower, Role, Slot
@@ -237,7 +237,7 @@ def _refusal(flags: Mapping[Tensor, str]) -> str:
     lines = [
         "These tensors are named, sliced or stored like a part of a table whose rows move. Copied "
         "as they are, their rows would belong to other ids. Say what each is, or keep it as it is. "
-        "A SLOT is accumulators, momenta, velocities, linears or a name of your own:"
+        f"A SLOT is {', '.join(KNOWN_SLOTS)} or a name of your own:"
     ]
     for tensor, flag in list(flags.items())[:_MOST_NAMED]:
         choices = filter(None, [flag, f"--keep {shlex.quote(tensor.key)}"])

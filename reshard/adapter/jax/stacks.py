@@ -15,9 +15,8 @@ import numpy as np
 from jax_tpu_embedding.sparsecore.lib.nn import embedding
 from jax_tpu_embedding.sparsecore.utils import utils
 
-from reshard.conventions.jax.trees import OUR_SLOTS
 from reshard.errors import RefusedError
-from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.optimizers import PARAMETERS, plural
 from reshard.layout.table import TableLayout, find_fault, pad
 from reshard.layout.topology import Topology
 from reshard.model.job import JobTable
@@ -157,7 +156,7 @@ def _layout(table: Any, topology: Topology) -> TableLayout:
 def _slot_names(slots: Any) -> list[str]:
     """Returns our names for an optimizer's tuple of slots. A custom one's may only be numbered."""
     names = getattr(slots, "_fields", map(str, range(len(slots))))
-    return [OUR_SLOTS.get(name, name) for name in names]
+    return [plural(name) for name in names]
 
 
 def _slot_initializers(table: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from reshard.containers.orbax.stored import TreePath
-from reshard.layout.optimizers import ACCUMULATORS
+from reshard.layout.optimizers import ACCUMULATORS, INITIAL_ACCUMULATOR
 from reshard.model.followers import Claim, Evidence, Follower, Role, Slot
 from reshard.model.tensor import Tensor
 
@@ -26,7 +26,6 @@ _WITH_SLOTS = ({"mu", "nu"}, {"mu", "nu", "nu_max"}, {"sum_of_squares"})
 _FACTORS = ("v_row", "v_col")
 """Adafactor's averages along each axis. Which of them goes by rows depends on the shape."""
 _STARTING_AT_ZERO = ("mu", "nu", "nu_max", "trace", "acc_grads", "v", "e_g", "e_x", *_FACTORS)
-_INITIAL_ACCUMULATOR = 0.1
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ def _known_part(
     by_rows = _has_one_value_per_row(tensor, weights)
     if field == "sum_of_squares" and (is_whole or by_rows):
         role = Role.STATE if is_whole else Role.ROWWISE
-        return Follower(tensor, role, initial=_INITIAL_ACCUMULATOR)
+        return Follower(tensor, role, initial=INITIAL_ACCUMULATOR)
     if field in _FACTORS and tensor.shape == weights.shape[1:]:
         # In a square table both factors have this shape, and Optax gives the rows to `v_row`.
         return Follower(tensor, Role.STATE, axis=0 if by_rows and field == "v_row" else None)

@@ -7,19 +7,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from reshard.containers.orbax.items import Item
 from reshard.containers.orbax.stored import MAPPING_KEY, SEQUENCE_KEY, Json, Leaves, TreePath
-from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
+from reshard.layout.optimizers import PARAMETERS, plural, singular
 
 TABLE, SLOT = "table", "slot"
 NNX_TAIL = ("embedding_table", "value")
 LINEN_HOLDER = "sc_embedding_variables"
 _HOLDERS = (NNX_TAIL[0], LINEN_HOLDER)
-_JAX_SLOTS = {
-    ACCUMULATORS: "accumulator",
-    "momenta": "momentum",
-    "velocities": "velocity",
-    "linears": "linear",
-}
-OUR_SLOTS = {theirs: ours for ours, theirs in _JAX_SLOTS.items()}
 NO_SLOTS = {"value_type": "None", "skip_deserialize": True}
 """The value of the empty leaf that a stack with SGD has in place of slots."""
 _MIRRORED_KEYS = 3
@@ -32,7 +25,7 @@ def find_stacks(item: Item) -> dict[TreePath, Leaves]:
         if path[-1:] == (SLOT,) and path not in item.arrays:
             slots.setdefault(path[:-1], {})
         elif path[-2:-1] == (SLOT,):
-            slots.setdefault(path[:-2], {})[OUR_SLOTS.get(path[-1], path[-1])] = path
+            slots.setdefault(path[:-2], {})[plural(path[-1])] = path
     found: dict[TreePath, Leaves] = {}
     for path in item.arrays:
         stack = path[:-1]
@@ -52,9 +45,7 @@ def layer_of(holder: TreePath) -> TreePath:
 
 def below_stack(slots: Sequence[str]) -> list[TreePath]:
     """Returns the keys that lead from a stack to each slot, and to an empty leaf if it has none."""
-    paths: list[TreePath] = [
-        (TABLE,) if s == PARAMETERS else (SLOT, _JAX_SLOTS.get(s, s)) for s in slots
-    ]
+    paths: list[TreePath] = [(TABLE,) if s == PARAMETERS else (SLOT, singular(s)) for s in slots]
     return paths if paths[1:] else [*paths, (SLOT,)]
 
 

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from reshard.layout.optimizers import ACCUMULATORS
+from reshard.layout.optimizers import ACCUMULATORS, INITIAL_ACCUMULATOR
 from reshard.model.followers import Claim, Follower, Role, Slot
 from reshard.model.tensor import Array, Tensor
 
 _AVERAGE = "average"
 _UNNAMED, _UNNAMED_SUM = "state", "sum_of_squares"
 _ADAM = ("momentum", "velocity")
-_INITIAL_ACCUMULATOR = 0.1
 
 # What each kind of optimizer always keeps for a variable, in the order of its list.
 _KEPT = {
@@ -100,7 +99,7 @@ def claims(
     if set(state.values()) >= set(_ADAM) and optimizer.kind not in _UNLIKE_ADAM:
         ours |= {"momentum": "momenta", "velocity": "velocities"}
     stated = (optimizer.settings or {}).get("initial_accumulator_value")
-    first_sum = float(stated) if isinstance(stated, int | float) else _INITIAL_ACCUMULATOR
+    first_sum = float(stated) if isinstance(stated, int | float) else INITIAL_ACCUMULATOR
     parts: list[Slot | Follower] = []
     for tensor, name in state.items():
         initial = first_sum if name in ("accumulator", _UNNAMED_SUM) else 0.0
@@ -147,7 +146,7 @@ def name_state(
         cells = first_rows(tensor)
         if tensor is state[0] and _is_average(cells, first_rows(weights)):
             named[tensor] = _AVERAGE
-        elif not optimizer.is_built_in and (cells >= np.float16(_INITIAL_ACCUMULATOR)).all():
+        elif not optimizer.is_built_in and (cells >= np.float16(INITIAL_ACCUMULATOR)).all():
             named[tensor] = _UNNAMED_SUM
     return {tensor: named.get(tensor, _UNNAMED) for tensor in state}
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from reshard.containers.parsing import count, counts, expect, objects, parsing, text
+from reshard.conventions.keras_rs.names import SETTINGS
 from reshard.conventions.keras_rs.stacking import LayerConfig, TableConfig
 from reshard.errors import listing
 from reshard.layout import optimizers
@@ -20,21 +21,6 @@ from reshard.remarks.keras import CONFIG_OUT_OF_DATE, CONFIG_UPDATED
 
 Json = dict[str, Any]
 KIND = "a Keras model's config"
-
-# The settings by which the library tells two optimizers apart, with Keras's defaults.
-_SETTINGS: dict[str, dict[str, float]] = {
-    "sgd": {"learning_rate": 0.01},
-    "adagrad": {"learning_rate": 0.001, "initial_accumulator_value": 0.1},
-    "adam": {"learning_rate": 0.001, "beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7},
-    "ftrl": {
-        "learning_rate": 0.001,
-        "learning_rate_power": -0.5,
-        "initial_accumulator_value": 0.1,
-        "l1_regularization_strength": 0.0,
-        "l2_regularization_strength": 0.0,
-        "beta": 0.0,
-    },
-}
 
 
 def layer_configs(config_json: bytes | str, origin: str) -> dict[str, LayerConfig]:
@@ -111,9 +97,9 @@ def _optimizer(stored: Any) -> tuple[str | None, Hashable]:
     name, given = text(stored["class_name"]).lower(), expect(stored["config"], dict)
     # AdamW is a subclass of Adam, and the library treats it as one.
     name = "adam" if name == "adamw" else name
-    if name not in _SETTINGS:
+    if name not in SETTINGS:
         return None, json.dumps({**given, "name": name}, sort_keys=True)
-    settings = {key: given.get(key, default) for key, default in _SETTINGS[name].items()}
+    settings = {key: given.get(key, default) for key, default in SETTINGS[name].items()}
     if isinstance(rate := settings["learning_rate"], float):
         with np.errstate(over="ignore"):
             settings["learning_rate"] = float(np.float32(rate))

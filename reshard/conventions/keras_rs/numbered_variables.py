@@ -13,14 +13,14 @@ from reshard.containers.hdf5.tree import join
 from reshard.conventions.keras_rs.names import ITERATION, OPTIMIZERS, in_variable_order
 from reshard.conventions.keras_rs.stacking import LayerConfig
 from reshard.errors import RefusedError
-from reshard.layout.optimizers import PARAMETERS
+from reshard.layout.optimizers import PARAMETERS, alternatives
 from reshard.layout.stored_stacks import StoredStacks
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import ReadOptions, Table
 from reshard.model.tensor import Tensor
 
 _ALIGNMENT = 8
-_OPTIMIZER_LINE = 'optimizer: "NAME"  # sgd, adagrad, adam or ftrl. A table may name its own.'
+_OPTIMIZER_LINE = f'optimizer: "NAME"  # {alternatives(OPTIMIZERS)}. A table may name its own.'
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class StackedLayer:
 
 
 def find_stacked_layer(path: str, variables: Sequence[Tensor]) -> StackedLayer | None:
-    """Takes any layer that could hold stacks for one, since they must never be read as plain."""
+    """Returns the layer if its list could hold stacks, which must never be read as plain."""
     for end, tensor in enumerate(variables):
         if (tensor.shape, tensor.dtype) == ((), "float32"):
             start = end
@@ -150,7 +150,7 @@ def _named_optimizer(
     if len(own) > 1 or (name and name not in OPTIMIZERS):
         raise RefusedError(
             f"{options.layouts_flag}: the tables of stack {stack[0].stack!r} need one optimizer, "
-            "which in keras-rs is sgd, adagrad, adam or ftrl."
+            f"which in keras-rs is {alternatives(OPTIMIZERS)}."
         )
     return name
 
@@ -159,7 +159,8 @@ def _complete_by_count(optimizers: list[str], matrices: int) -> list[str] | None
     """Fills in what the number of matrices proves, for stacks of one shape. None if none fits."""
     unknown = optimizers.count("")
     spare = matrices - sum(1 + len(OPTIMIZERS.get(name, ())) for name in optimizers)
-    if not 0 <= spare <= 2 * unknown:
+    if not 0 <= spare <= unknown * max(map(len, OPTIMIZERS.values())):
         return None
-    proven = "sgd" if not spare else "adagrad" if spare == unknown == 1 else ""
+    fitting = [name for name, slots in OPTIMIZERS.items() if len(slots) == spare]
+    proven = fitting[0] if len(fitting) == 1 and (unknown == 1 or not spare) else ""
     return [name or proven for name in optimizers]

@@ -146,9 +146,10 @@ def require_buildable(stack: Stack, external_slots: Collection[str] = ()) -> str
     table, topology = stack.members[0][0], stack.topology
     optimizer = optimizers.identify(slot for slot in table.slots if slot not in external_slots)
     if optimizer is None or optimizer not in OPTIMIZERS:
+        choices = optimizers.alternatives(name for name, slots in OPTIMIZERS.items() if slots)
         raise RefusedError(
             f"Table {table.name!r} has the slots of {optimizer or listing(table.slots)}, and "
-            "keras-rs has no such optimizer. Choose --optimizer adagrad, adam or ftrl, or leave "
+            f"keras-rs has no such optimizer. Choose --optimizer {choices}, or leave "
             "the slots behind with --drop-slots."
         )
     shapes = {layout.name: layout.shape for layout in stack.layouts}

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from reshard.conventions.tensorflow import graph as graphs
 from reshard.conventions.tensorflow.checkpoint import BundleCheckpoint
-from reshard.conventions.tensorflow.slots import KERAS_NAMES, OptimizerSlot
+from reshard.conventions.tensorflow.slots import KERAS_NAMES, KERAS_OPTIMIZERS, OptimizerSlot
 from reshard.errors import RefusedError
 from reshard.layout import optimizers
 from reshard.model.checkpoint import Table
@@ -18,8 +18,6 @@ from reshard.remarks import tensorflow as said
 
 Keeper = OptimizerSlot | str | None
 """An optimizer in the object graph, a key that must not change, or None for the embedding."""
-
-_KERAS_OPTIMIZERS = ("adagrad", "adam", "ftrl")
 
 
 class SlotKeepers:
@@ -85,7 +83,7 @@ class SlotKeepers:
             for keeper in stored.values()
         }
         only = distinct.pop() if len(distinct) == 1 else None
-        if only and optimizers.identify(table.slots) in _KERAS_OPTIMIZERS:
+        if only and optimizers.identify(table.slots) in KERAS_OPTIMIZERS:
             self._request.remarks.add(said.NEW_KERAS_OPTIMIZER(path=only.optimizer_path))
             return {slot: replace(only, name=KERAS_NAMES[slot]) for slot in table.slots}
         named = {s: o for s, o in stored.items() if isinstance(o, str) and o not in state.in_lists}

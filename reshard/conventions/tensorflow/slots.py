@@ -17,6 +17,8 @@ from reshard.conventions.tensorflow.graph import Graph
 from reshard.layout.optimizers import ACCUMULATORS
 from reshard.model.tensor import Tensor
 
+KERAS_OPTIMIZERS = ("adagrad", "adam", "ftrl")
+"""Those of our optimizers that exist as legacy Keras optimizers."""
 KERAS_NAMES = {ACCUMULATORS: "accumulator", "linears": "linear", "momenta": "m", "velocities": "v"}
 """What the legacy Keras optimizers call our slots."""
 

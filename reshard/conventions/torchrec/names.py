@@ -1,12 +1,14 @@
-"""How TorchRec names its tables and their fused optimizer state."""
+"""TorchRec's optimizers, and how it names its tables and their state."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 
-from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
+from reshard.errors import RefusedError, listing
+from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS, alternatives, identify
 from reshard.model.checkpoint import Table
+from reshard.model.target import EditedTable
 from reshard.model.tensor import Tensor
 
 TABLE_KEY = re.compile(
@@ -17,6 +19,9 @@ FUSED_STATE = {
     "adam": {"momenta": "momentum1", "velocities": "exp_avg_sq"},
 }
 """The fused optimizers' name for each slot. Other optimizers have no counterpart."""
+SPARSECORE_OPTIMIZERS = ("sgd", "adagrad", "adam")
+STACK_SLOTS = {ACCUMULATORS: "accumulators", "momenta": "momentums", "velocities": "velocities"}
+"""The attribute in which a SparseCore collection keeps each slot of those optimizers."""
 
 _FUSED_KEY = re.compile(r"(.+?)\.state\.((?:.*\.)?([^.]+)\.weight)\.(\3\.[^.]+)", re.DOTALL)
 _REMAPPED = re.compile(
@@ -24,7 +29,7 @@ _REMAPPED = re.compile(
     r"|(?P<pruner>.*?)_itep_module\.(?P<pruned>[^./]+)_itp_address_lookup",
     re.DOTALL,
 )
-_STACK_SIGNS = ("learning_rates", "accumulators", "momentums", "velocities")
+_STACK_SIGNS = ("learning_rates", *STACK_SLOTS.values())
 
 
 def collected(tensors: Mapping[str, Tensor]) -> dict[str, re.Match[str]]:
@@ -85,3 +90,12 @@ def state_head(table: Table) -> tuple[str, str] | None:
         if found and rest[1:].startswith(f"{match['name']}."):
             return match["head"], head
     return None
+
+
+def no_such_optimizer(table: EditedTable) -> RefusedError:
+    flags = alternatives(f"--optimizer {name}" for name in FUSED_STATE)
+    return RefusedError(
+        f"Table {table.name!r} has the slots of {identify(table.slots) or listing(table.slots)}, "
+        "and TorchRec has no such optimizer. Leave them behind with --drop-slots, or choose "
+        f"{flags}."
+    )

@@ -11,20 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from reshard.conventions.torchrec.marker import DEFAULT_CORES_PER_DEVICE, Marker
+from reshard.conventions.torchrec.names import STACK_SLOTS
 from reshard.errors import DamagedError, listing
-from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
+from reshard.layout.optimizers import PARAMETERS, singular
 from reshard.layout.stored_stacks import StoredStacks, stack_shapes
 from reshard.layout.table import TableLayout, find_fault, pad
 from reshard.layout.topology import Topology
 from reshard.model.tensor import Tensor
 
 BAGS = "embedding_bags"
-SLOT_NAMES = {
-    ACCUMULATORS: ("accumulators", "accumulator"),
-    "momenta": ("momentums", "momentum"),
-    "velocities": ("velocities", "velocity"),
-}
-"""What the collection calls each slot, and what its fused optimizer calls it."""
+SLOT_NAMES = {slot: (attribute, singular(slot)) for slot, attribute in STACK_SLOTS.items()}
 
 STACK_KEY = re.compile(
     r"(?:(?P<path>.*)\.)?(?P<kind>embedding_bags|embeddings)\.(?P<stack>[^.]+)\.weight", re.DOTALL
@@ -57,7 +53,7 @@ class Collection:
     def key(self, stack: str, slot: str) -> str:
         if slot == PARAMETERS:
             return self._below(f"{self.kind}.{stack}.weight")
-        return self._below(f"{SLOT_NAMES[slot][0]}.{stack}")
+        return self._below(f"{STACK_SLOTS[slot]}.{stack}")
 
     def rate_key(self, stack: str) -> str:
         return self._below(f"learning_rates.{stack}")
@@ -78,11 +74,11 @@ class Collection:
 
 def fused_name(stack: str, slot: str) -> tuple[str, str]:
     """Returns the names of the parameter and its state in the fused optimizer's state dict."""
-    return f"{stack}.weight", f"{stack}.weight.{SLOT_NAMES[slot][1]}"
+    return f"{stack}.weight", f"{stack}.weight.{singular(slot)}"
 
 
 def fused_entries(tensors: Mapping[str, Tensor]) -> list[FusedEntry]:
-    slots = {names[1]: slot for slot, names in SLOT_NAMES.items()}
+    slots = {singular(slot): slot for slot in STACK_SLOTS}
     matches = (_FUSED_KEY.fullmatch(key) for key in tensors if ".weight." in key)
     return [
         FusedEntry(match["head"], match["stack"], slots[match["name"]], tensors[match[0]])
@@ -117,7 +113,7 @@ def _candidates(tensors: Mapping[str, Tensor]) -> list[Collection]:
             continue
         path, kind, stack = match["path"] or "", match["kind"], match["stack"]
         collection = found.setdefault((path, kind), Collection(path, kind))
-        slots = {slot: tensors.get(collection.key(stack, slot)) for slot in SLOT_NAMES}
+        slots = {slot: tensors.get(collection.key(stack, slot)) for slot in STACK_SLOTS}
         collection.stacks[stack] = {PARAMETERS: tensor} | {s: t for s, t in slots.items() if t}
         if rate := tensors.get(collection.rate_key(stack)):
             collection.rates[stack] = rate

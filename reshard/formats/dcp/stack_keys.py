@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from reshard.conventions.torchrec.marker import Lookup, Marker, Member
+from reshard.conventions.torchrec.names import SPARSECORE_OPTIMIZERS, no_such_optimizer
 from reshard.conventions.torchrec.sparsecore import (
     BAGS,
     STACK_KEY,
@@ -17,7 +18,6 @@ from reshard.conventions.torchrec.sparsecore import (
 )
 from reshard.errors import RefusedError, listing
 from reshard.formats.dcp.reader import DcpCheckpoint
-from reshard.formats.keyed.naming import no_such_optimizer
 from reshard.formats.keyed.reading import KeyedCheckpoint
 from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
@@ -30,7 +30,6 @@ from reshard.remarks import torch as remarks
 
 DEFAULT_RATE = 0.01
 """TorchRec's own, for a collection that is given none."""
-_OPTIMIZERS = ("sgd", "adagrad", "adam")
 
 Path = tuple[Any, ...]
 
@@ -247,7 +246,7 @@ def _require_buildable(stacks: Sequence[Stack]) -> None:
             )
     kinds = {tuple(table.slots): table for table in _tables(stacks)}
     for slots, table in kinds.items():
-        if optimizers.identify(slots) not in _OPTIMIZERS:
+        if optimizers.identify(slots) not in SPARSECORE_OPTIMIZERS:
             raise no_such_optimizer(table)
     if len(kinds) > 1:
         raise RefusedError(

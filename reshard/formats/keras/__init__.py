@@ -8,6 +8,7 @@ from reshard import storage
 from reshard.containers.hdf5 import LEGACY_SUFFIXES, SUFFIXES
 from reshard.containers.paths import files_ending
 from reshard.formats.base import Format
+from reshard.layout.optimizers import ACCUMULATORS, INITIAL_ACCUMULATOR
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.job_facts import JobFacts, NextJob
@@ -60,9 +61,7 @@ class Keras(Format):
         return predict(job)
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
-        from reshard.conventions.keras_rs.names import initial_value
-
-        return initial_value(slot)
+        return INITIAL_ACCUMULATOR if slot == ACCUMULATORS else 0.0
 
 
 FORMAT = Keras()

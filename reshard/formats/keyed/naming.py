@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reshard.conventions import torch_optim
-from reshard.conventions.torchrec.names import FUSED_STATE, TABLE_KEY, state_head
+from reshard.conventions.torchrec.names import FUSED_STATE, TABLE_KEY, no_such_optimizer, state_head
 from reshard.errors import RefusedError, listing
 from reshard.formats.keyed.reading import KeyedCheckpoint, state_keys
 from reshard.layout import optimizers
@@ -167,15 +167,6 @@ class Naming:
         assert isinstance(base, KeyedCheckpoint)
         only_tables = not base.others and (bool(base.recorded) or self._style.nested is None)
         return only_tables or any(set(old.slots) - old.external_slots for old in base.tables)
-
-
-def no_such_optimizer(table: EditedTable) -> RefusedError:
-    return RefusedError(
-        f"Table {table.name!r} has the slots of "
-        f"{optimizers.identify(table.slots) or listing(table.slots)}, and TorchRec has no such "
-        "optimizer. Leave them behind with --drop-slots, or choose --optimizer adagrad or "
-        "--optimizer adam."
-    )
 
 
 def _key_is_fixed(state: list[str], key: str) -> RefusedError:
