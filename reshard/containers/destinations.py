@@ -1,4 +1,4 @@
-"""Publishing for the formats whose checkpoint is one file or one folder, by one set of rules."""
+"""Publishes a checkpoint that is one file or one folder, in one atomic step."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class FileOutput(Output):
         self.replaces = [path] if storage.stat(path) else []
 
     def discard(self) -> None:
-        """The draft is inside `work`."""
+        """Does nothing, since the draft is inside `work`."""
 
     def commit(self, checksums: Checksums) -> None:
         storage.store_for(self.path).move(self.draft, self.path)
@@ -141,7 +141,10 @@ class FolderOutput(Output):
         return Journal(self.work).was_publishing()
 
     def _keep_access(self) -> None:
-        """What is new to the folder takes the mode of the marker, or of the folder itself."""
+        """Gives each file and folder of the draft the mode and owners of the one that it replaces.
+
+        A new file takes those of the marker, and a new folder those of the checkpoint's folder.
+        """
         for folder, _, files in os.walk(self.draft, topdown=False):
             old = self.path + folder.removeprefix(self.draft)
             for name in files:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from reshard import limits, storage
-from reshard.errors import DamagedError, RefusedError, listing
-from reshard.storage.base import FileInfo
+from reshard.errors import RefusedError, listing
+from reshard.storage.base import FileInfo, missing
 
 _MOST_STEPS = 64
 _NUMBERED = re.compile(r"(.*?)(\d{1,30})(\D*)", re.DOTALL)
@@ -38,7 +38,7 @@ def require_files(paths: Iterable[str]) -> dict[str, FileInfo]:
     found = storage.stat_all(wanted)
     for path in wanted:
         if not found[path]:
-            raise DamagedError(f"{path} is missing. Copy the checkpoint again, with all its files.")
+            raise missing(path)
     return {path: info for path, info in found.items() if info}
 
 

@@ -18,7 +18,7 @@ from reshard.containers.parsing import counts, expect, json_object, opaque, pars
 from reshard.containers.weight_index import refuse_lfs_pointer
 from reshard.errors import DamagedError, RefusedError
 from reshard.model.output import Copy, NewTensor, Part, Rows
-from reshard.model.tensor import Chunk, Extent, Tensor, numpy_dtype
+from reshard.model.tensor import Chunk, Extent, Tensor, numpy_dtype, shape_around
 from reshard.storage.base import truncated
 from reshard.units import GIB
 
@@ -177,8 +177,7 @@ def _whole(key: str, parts: list[Tensor]) -> Tensor:
     if any(part.dtype != first.dtype for part in parts):
         raise ValueError(f"the ranks disagree on the dtype of {key!r}")
     chunks: list[Chunk] = [chunk for part in parts for chunk in part.chunks]
-    ends = [map(sum, zip(chunk.start, chunk.shape, strict=True)) for chunk in chunks]
-    shape = tuple(map(max, zip(*ends, strict=True))) if chunks else first.shape
+    shape = shape_around(chunks) if chunks else first.shape
     return Tensor.of(key, first.dtype, first.itemsize, shape, chunks)
 
 

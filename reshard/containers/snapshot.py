@@ -22,7 +22,7 @@ from reshard.containers.torch import shards
 from reshard.containers.torch.pickled import DTYPE_SIZES
 from reshard.errors import DamagedError, RefusedError
 from reshard.model.output import Copy, NewTensor, OutputFile
-from reshard.model.tensor import Chunk, Extent, Tensor
+from reshard.model.tensor import Chunk, Extent, Tensor, shape_around
 from reshard.storage.base import FileInfo, truncated
 
 Entry = dict[str, Any]
@@ -180,9 +180,7 @@ def _tensor(
         if extent.size != size or counts(part["shape"]) != sizes:
             raise ValueError(f"a shard of {key!r} does not fit its bytes in {extent.file_name}")
         chunks.append(Chunk(counts(piece["offsets"]), sizes, extent))
-    if shape is None:
-        ends = [map(sum, zip(chunk.start, chunk.shape, strict=True)) for chunk in chunks]
-        shape = tuple(map(max, zip(*ends, strict=True)))
+    shape = shape_around(chunks) if shape is None else shape
     return Tensor.of(key, dtype, DTYPE_SIZES[dtype], shape, chunks)
 
 

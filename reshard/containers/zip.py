@@ -48,10 +48,6 @@ def open_zips(extents: Sequence[Extent], kind: str, advice: str) -> Iterator[Zip
         yield from (Zip(window, kind, advice) for window in windows)
 
 
-def open_zip(extent: Extent, kind: str, advice: str) -> Zip:
-    return next(open_zips([extent], kind, advice))
-
-
 class _Window(io.RawIOBase):
     """An extent as a file, with some ranges of it at hand."""
 

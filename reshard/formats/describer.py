@@ -50,8 +50,8 @@ class Describer:
         if not given and stacks.configured and options.topology:
             given = stacks.configured(options.topology)
             # Other stack names show a wrong topology, so they must reach the check of the shapes.
-            return [at for at in given if _is_stored(at, stacks)] or list(given)
-        layouts = [_spread(at, stacks.devices) for at in given if _is_stored(at, stacks)]
+            return [layout for layout in given if _is_stored(layout, stacks)] or list(given)
+        layouts = [_spread(each, stacks.devices) for each in given if _is_stored(each, stacks)]
         return in_listed_order(layouts) if stacks.listed_order else layouts
 
     def misfit(self, stacks: StoredStacks, typed: Sequence[TableLayout]) -> RefusedError:

@@ -62,12 +62,10 @@ def stack_shapes(layouts: Iterable[TableLayout]) -> dict[str, tuple[int, ...]]:
 
 
 def place_rows_alike(first: Iterable[TableLayout], second: Iterable[TableLayout]) -> bool:
-    """Whether every row has the same place, however stacks are named and cores make up devices."""
+    """Tells whether every row has the same place. Stack names and devices may differ."""
 
-    def places(layouts: Iterable[TableLayout]) -> set[object]:
-        return {
-            (at.name, at.shape, at.stack_shape, at.cores, at.offset, at.rotation % at.cores)
-            for at in layouts
-        }
+    def place(layout: TableLayout) -> object:
+        rotation = layout.rotation % layout.cores
+        return layout.name, layout.shape, layout.stack_shape, layout.cores, layout.offset, rotation
 
-    return places(first) == places(second)
+    return set(map(place, first)) == set(map(place, second))

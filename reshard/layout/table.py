@@ -56,19 +56,19 @@ class TableLayout:
         return self.stack_rows_per_core * self.cores, self.padded_shape[1]
 
     def locate(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The stack rows that hold these logical rows."""
+        """Returns the stack rows that hold these logical rows."""
         # NumPy divides by a constant several times as fast as it finds a remainder.
         depth, core = rows // self.cores, rows + self.rotation
         core -= core // self.cores * self.cores
         return np.asarray(core * self.stack_rows_per_core + self.offset + depth, np.int64)
 
     def ids_by_core(self) -> NDArray[np.int64]:
-        """The logical row at each depth of each core, padding included."""
+        """Returns the logical row at each depth of each core, padding included."""
         firsts = (np.arange(self.cores) - self.rotation) % self.cores
         return np.asarray(firsts[:, None] + np.arange(self.rows_per_core) * self.cores, np.int64)
 
     def runs(self, stride: int, residue: int, start: int, stop: int) -> Iterator[Run]:
-        """Where the logical rows `residue + stride * j` lie, for j in [start, stop).
+        """Yields the runs of the logical rows `residue + stride * j`, for j in [start, stop).
 
         `stride` divides the core count, so those rows are dealt over `cores / stride` lanes: j is
         on lane `j % lanes` at depth `j // lanes`. Each lane is one contiguous run of one core.
@@ -117,7 +117,7 @@ def build_stack(stack: str, shapes: Mapping[str, Shape], topology: Topology) -> 
 
 
 def by_stack(layouts: Iterable[TableLayout]) -> dict[str, list[TableLayout]]:
-    """The tables of each stack, in the order in which they lie."""
+    """Returns the tables of each stack, in the order in which they lie."""
     stacks: dict[str, list[TableLayout]] = {}
     for layout in sorted(layouts, key=lambda layout: (layout.offset, layout.name)):
         stacks.setdefault(layout.stack, []).append(layout)
@@ -125,7 +125,7 @@ def by_stack(layouts: Iterable[TableLayout]) -> dict[str, list[TableLayout]]:
 
 
 def find_fault(layouts: Iterable[TableLayout]) -> str | None:
-    """Why these cannot be the layouts of one embedding, if they cannot."""
+    """Returns why these cannot be the layouts of one embedding, or None if they can."""
     names: set[str] = set()
     for stack, members in by_stack(layouts).items():
         first, filled = members[0], 0

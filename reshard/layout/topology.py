@@ -62,14 +62,15 @@ class Topology:
 
     @property
     def name(self) -> str:
-        """That of its slice, if that is known."""
+        """The name of its slice if that is known, and else its devices and cores."""
         if self.generation is None:
             return str(self)
         chips = self.devices // self.generation.devices_per_chip
         return f"{self.generation.name}-{chips * self.generation.counted_per_chip}"
 
     def __str__(self) -> str:
-        return f"{self.devices} device{'s' * (self.devices != 1)} x {self.cores_per_device} cores"
+        noun = "device" if self.devices == 1 else "devices"
+        return f"{self.devices} {noun} x {self.cores_per_device} cores"
 
 
 CORES_PER_DEVICE = sorted({generation.cores_per_device for generation in GENERATIONS.values()})

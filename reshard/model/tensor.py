@@ -85,6 +85,10 @@ class Extent:
     owner: str = ""
     """The key of its tensor, for messages."""
 
+    @classmethod
+    def in_memory(cls, name: str, data: bytes) -> Extent:
+        return cls(Memory(name, np.frombuffer(data, np.uint8)), 0, len(data))
+
     @property
     def file_name(self) -> str:
         return self.file if isinstance(self.file, str) else self.file.name
@@ -142,6 +146,14 @@ class Tensor:
             return math.prod(self.shape) * self.itemsize
         return sum(chunk.extent.size for chunk in self.chunks)
 
+    @property
+    def is_float_matrix(self) -> bool:
+        return len(self.shape) == 2 and self.dtype in FLOAT_DTYPES
+
+    @property
+    def checksums(self) -> list[Checksum | None]:
+        return [chunk.extent.checksum for chunk in self.chunks]
+
     @cached_property
     def packed(self) -> bool:
         return any(isinstance(chunk.extent.file, Packed) for chunk in self.chunks)
@@ -176,9 +188,25 @@ class Tensor:
         return chunk.strides is None and not chunk.skip and size in (0, chunk.extent.size)
 
     def strides_of(self, chunk: Chunk) -> tuple[int, ...]:
-        return chunk.strides or tuple(
-            math.prod(chunk.shape[axis + 1 :]) * self.itemsize for axis in range(len(chunk.shape))
-        )
+        return chunk.strides or dense_strides(chunk.shape, self.itemsize)
+
+    def span_of(self, chunk: Chunk) -> int:
+        """Returns the bytes from the start of a chunk's first cell to the end of its last."""
+        if chunk.strides is None:
+            return math.prod(chunk.shape) * self.itemsize
+        steps = zip(chunk.shape, chunk.strides, strict=True)
+        return self.itemsize + sum((size - 1) * stride for size, stride in steps)
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int = 1) -> tuple[int, ...]:
+    """Returns the strides of an array in C order with no gaps."""
+    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
+def shape_around(chunks: Iterable[Chunk]) -> tuple[int, ...]:
+    """Returns the least shape that holds the chunks, for a format that stores no whole shape."""
+    ends = [map(sum, zip(chunk.start, chunk.shape, strict=True)) for chunk in chunks]
+    return tuple(map(max, zip(*ends, strict=True)))
 
 
 def _chunk_fault(tensor: Tensor) -> str | None:
@@ -191,13 +219,8 @@ def _chunk_fault(tensor: Tensor) -> str | None:
         for start, size, whole in zip(chunk.start, chunk.shape, tensor.shape, strict=True):
             if not 0 <= start < start + size <= whole:
                 return f"the shard at {chunk.start} lies outside its shape {tensor.shape}"
-        if chunk.strides is None:
-            span = math.prod(chunk.shape) * tensor.itemsize
-        else:
-            steps = zip(chunk.shape, chunk.strides, strict=True)
-            span = tensor.itemsize + sum((size - 1) * stride for size, stride in steps)
         backwards = min(chunk.skip, chunk.extent.offset, *(chunk.strides or ())) < 0
-        if backwards or chunk.skip + span > chunk.extent.size:
+        if backwards or chunk.skip + tensor.span_of(chunk) > chunk.extent.size:
             return f"the shard at {chunk.start} needs more than its {chunk.extent.size:,} bytes"
     return None
 
@@ -238,7 +261,7 @@ def as_matrix(tensor: Tensor, width: int) -> Tensor:
 
 def _boxes(tensor: Tensor, chunk: Chunk, width: int) -> Iterator[Chunk]:
     """Cuts a chunk into parts that are rectangles of the matrix."""
-    sizes = [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
+    sizes = dense_strides(tensor.shape)
     first_cell = sum(start * size for start, size in zip(chunk.start, sizes, strict=True))
     cells = math.prod(chunk.shape)
     if chunk.strides is None and chunk.shape[1:] == tensor.shape[1:] and not cells % width:

@@ -29,6 +29,7 @@ ASSETS = "assets/"
 LEGACY_CONFIG = "model_config"
 """The attribute of the root in which a whole model of the legacy form has its config."""
 SHARD = re.compile(r"(?P<stem>.*)_(?P<number>\d{5})\.weights\.h5", re.DOTALL)
+_SAMPLE_CELLS = 4096
 _VARIABLE = re.compile(r"(?:.*/)?vars/(\d{1,9})", re.DOTALL)
 
 
@@ -67,10 +68,10 @@ class ModelFiles:
             own.append(self.tensors[key])
         return lists
 
-    def first_rows(self, tensor: Tensor, most_cells: int = 4096) -> Array:
+    def first_rows(self, tensor: Tensor) -> Array:
         """Reads the start of a matrix of numbers, as float64."""
         rows, width = tensor.shape
-        rows = min(rows, max(1, most_cells // max(1, width)))
+        rows = min(rows, max(1, _SAMPLE_CELLS // max(1, width)))
         cells = np.empty((rows, width), numpy_dtype(tensor.dtype))
         if isinstance(data := self.tree.datasets[tensor.key].data, Copy):
             with Reader() as reader:
@@ -146,7 +147,7 @@ def _open_file(path: str) -> ModelFiles:
 def _open_archive(path: str) -> ModelFiles:
     files = paths.require_files([path])
     kind, advice = "a Keras archive", "Unzip it into a folder, and name that."
-    archive = zips.open_zip(_whole_file(path, files), kind, advice)
+    (archive,) = zips.open_zips([_whole_file(path, files)], kind, advice)
     with parsing(path, kind):
         members = dict(archive.members)
         weights, config = members.pop(MODEL_WEIGHTS), archive.read(CONFIG)

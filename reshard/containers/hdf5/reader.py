@@ -112,8 +112,8 @@ class _Walk:
         name, origin = "bfloat16" if is_bfloat16 else dtype.name, (0,) * len(shape)
         if dtype.hasobject:
             value = self._decoded(stored, path, size)
-            text = np.frombuffer(repr(np.asarray(value, object).tolist()).encode(), np.uint8)
-            chunk = Chunk(origin, shape, Extent(Memory(path, text), 0, text.size))
+            text = repr(np.asarray(value, object).tolist()).encode()
+            chunk = Chunk(origin, shape, Extent.in_memory(path, text))
             self.tensors[path] = Tensor.of(path, "string", 0, shape, [chunk])
             self.tree.datasets[path] = Dataset(shape, dtype, None, attributes, value)
             return

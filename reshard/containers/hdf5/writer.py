@@ -95,7 +95,7 @@ class _SeveralFiles(Output):
             )
 
     def discard(self) -> None:
-        """Whatever an unfinished run moved into place is replaced by `commit`."""
+        """Does nothing, since `commit` replaces what an unfinished run moved into place."""
 
     def commit(self, checksums: Checksums) -> None:
         store = storage.store_for(self.path)

@@ -88,7 +88,7 @@ def starts_a_tree(path: str) -> bool:
 
 
 def holds_arrays(path: str) -> bool:
-    """Whether the file is a whole tree of this encoding, with an array in it."""
+    """Tells whether the file is a whole tree of this encoding, with an array in it."""
     info = storage.stat(path)
     try:
         values = read_tree(path, info.size) if info and starts_a_tree(path) else {}
@@ -184,7 +184,7 @@ class _Walker:
         return Value(keys, self._since(start), "array", dtype, shape, cells)
 
     def _header(self) -> tuple[str, int]:
-        """The kind of the next value, and its size. For a count, the count itself."""
+        """Reads the kind of the next value and its size, which for a count is the count itself."""
         first = self._read(1)[0]
         if first < 0x80:
             return "count", first

@@ -16,11 +16,11 @@ from fastcrc import crc32
 
 from reshard import limits, storage
 from reshard.containers.bundle.encoding import varint
-from reshard.containers.orbax.stored import KIND, damaged, in_memory, read_all
+from reshard.containers.orbax.stored import KIND, damaged, read_all
 from reshard.containers.parsing import parsing
-from reshard.errors import DamagedError, import_extra
+from reshard.errors import import_extra
 from reshard.model.tensor import Extent
-from reshard.storage.base import FileInfo, truncated
+from reshard.storage.base import FileInfo, missing, truncated
 
 MANIFEST = "manifest.ocdbt"
 MOST_INLINE_BYTES = 1024
@@ -53,7 +53,7 @@ def read_index(folder: str, files: Mapping[str, FileInfo]) -> dict[str, Extent]:
         relative, end = inherited + base + name, int(offset) + int(size)
         path = storage.inside(folder, relative)
         if relative not in files:
-            raise DamagedError(f"{path} is missing. Copy the checkpoint again, with all its files.")
+            raise missing(path)
         if files[relative].size < end:
             raise truncated(path, end)
         return Extent(path, int(offset), int(size)), inherited + base
@@ -76,7 +76,7 @@ def read_index(folder: str, files: Mapping[str, FileInfo]) -> dict[str, Extent]:
                         continue
                     key = (prefix + entry["key"]).decode()
                     if "inline_value" in entry:
-                        values[key] = in_memory(f"{folder}/{key}", entry["inline_value"])
+                        values[key] = Extent.in_memory(f"{folder}/{key}", entry["inline_value"])
                     else:
                         values[key] = locate(entry["indirect_value"], inherited)[0]
     return values
@@ -126,7 +126,7 @@ def _varints(numbers: Iterable[int]) -> bytes:
 
 
 def _strings(strings: list[bytes]) -> bytes:
-    """Their count, the length of the prefix shared with the one before (none), their lengths."""
+    """Encodes the count and the lengths of strings that share no prefix with the one before."""
     return varint(len(strings)) + bytes(max(0, len(strings) - 1)) + _varints(map(len, strings))
 
 

@@ -16,9 +16,9 @@ from fastcrc import crc32
 from reshard import limits
 from reshard.containers.orbax import codecs
 from reshard.containers.orbax.stored import KIND, Json, damaged, part_of, read_all, to_json
-from reshard.containers.parsing import parsing
+from reshard.containers.parsing import counts, parsing
 from reshard.errors import RefusedError
-from reshard.model.tensor import Checksum, Chunk, Extent, Tensor, numpy_dtype
+from reshard.model.tensor import Checksum, Chunk, Extent, Tensor, dense_strides, numpy_dtype
 from reshard.units import ceil_div
 
 Sizes = tuple[int, ...]
@@ -98,12 +98,6 @@ def decode(data: bytes, zarr3: bool, what: str) -> ZarrArray:
     return array
 
 
-def _sizes(stored: Any) -> Sizes:
-    if len(stored) > 32 or not all(type(size) is int and 0 <= size < 1 << 62 for size in stored):
-        raise ValueError(f"{stored} is not a shape")
-    return tuple(stored)
-
-
 def parse_dtype(stored: str) -> str:
     if stored.startswith(_NAMED_TYPES):
         return stored
@@ -116,9 +110,9 @@ def parse_dtype(stored: str) -> str:
 def _decode2(stored: Json) -> tuple[ZarrArray, object]:
     array = ZarrArray(
         zarr3=False,
-        shape=_sizes(stored["shape"]),
+        shape=counts(stored["shape"]),
         dtype=parse_dtype(stored["dtype"]),
-        chunk=_sizes(stored["chunks"]),
+        chunk=counts(stored["chunks"]),
         compressor=stored["compressor"]["id"] if stored["compressor"] else None,
         separator=stored.get("dimension_separator", ""),
         fill=stored["fill_value"],
@@ -131,7 +125,7 @@ def _decode3(stored: Json) -> tuple[ZarrArray, object]:
     chain, naming, inner, unusual = stored["codecs"], stored["chunk_key_encoding"], None, None
     if [codec["name"] for codec in chain] == ["sharding_indexed"]:
         shard = chain[0]["configuration"]
-        chain, inner = shard["codecs"], _sizes(shard["chunk_shape"])
+        chain, inner = shard["codecs"], counts(shard["chunk_shape"])
         usual_index = shard["index_codecs"] == [_BYTES, {"name": "crc32c"}]
         if not usual_index or shard.get("index_location", "end") != "end":
             unusual = "another kind of shard index"
@@ -139,9 +133,9 @@ def _decode3(stored: Json) -> tuple[ZarrArray, object]:
         unusual = f"the codecs {chain}"
     array = ZarrArray(
         zarr3=True,
-        shape=_sizes(stored["shape"]),
+        shape=counts(stored["shape"]),
         dtype=parse_dtype(stored["data_type"]),
-        chunk=_sizes(stored["chunk_grid"]["configuration"]["chunk_shape"]),
+        chunk=counts(stored["chunk_grid"]["configuration"]["chunk_shape"]),
         compressor=chain[1]["name"] if chain[1:] else None,
         inner_chunk=inner,
         separator=naming.get("configuration", {}).get("separator", ""),
@@ -188,16 +182,16 @@ class ArrayReader:
 
     def _chunks(self, array: ZarrArray, indices: dict[str, Sizes], owner: str) -> Iterator[Chunk]:
         shape = array.inner_chunk or array.chunk
-        counts = [outer // inner for outer, inner in zip(array.chunk, shape, strict=True)]
+        per_axis = [outer // inner for outer, inner in zip(array.chunk, shape, strict=True)]
         present = {key: self.values[key] for key in indices if key in self.values}
         if array.inner_chunk is None:
             pieces: dict[str, list[Extent | None]] = {
                 key: [extent] for key, extent in present.items()
             }
         else:
-            pieces = _open_shards(present, math.prod(counts))
+            pieces = _open_shards(present, math.prod(per_axis))
         for key, index in indices.items():
-            for number, place in enumerate(itertools.product(*map(range, counts))):
+            for number, place in enumerate(itertools.product(*map(range, per_axis))):
                 axes = zip(index, array.chunk, place, shape, strict=True)
                 start = tuple(i * outer + j * inner for i, outer, j, inner in axes)
                 if all(first < size for first, size in zip(start, array.shape, strict=True)):
@@ -219,7 +213,7 @@ class ArrayReader:
                 raise ValueError(f"its chunk {key} is missing")
             self.filled.append(name)
             return Chunk(start, shape, Extent(codecs.Filled(name, array.fill_bytes), 0, used))
-        strides = tuple(math.prod(full[axis + 1 :]) * array.itemsize for axis in range(len(full)))
+        strides = dense_strides(full, array.itemsize)
         gaps = shape[1:] != full[1:]
         if array.compressor:
             codec = codecs.Zstd if array.compressor == "zstd" else codecs.Blosc
@@ -235,10 +229,10 @@ class ArrayReader:
 def _grid(array: ZarrArray, what: str) -> Iterator[Sizes]:
     if 0 in array.shape:
         return iter(())
-    counts = list(map(ceil_div, array.shape, array.chunk))
+    per_axis = list(map(ceil_div, array.shape, array.chunk))
     per_key = math.prod(array.chunk) // math.prod(array.inner_chunk or array.chunk)
-    limits.require(math.prod(counts) * per_key, limits.DATA_FILES, f"{what}, number of chunks")
-    return itertools.product(*map(range, counts))
+    limits.require(math.prod(per_axis) * per_key, limits.DATA_FILES, f"{what}, number of chunks")
+    return itertools.product(*map(range, per_axis))
 
 
 def _open_shards(shards: Mapping[str, Extent], count: int) -> dict[str, list[Extent | None]]:

@@ -20,7 +20,7 @@ from reshard.containers.torch.unpickler import unpickle
 from reshard.containers.zip import Zip, open_zips, zip_parts
 from reshard.errors import RefusedError
 from reshard.model.output import Copy, Part, Rows
-from reshard.model.tensor import Checksum, Chunk, Extent
+from reshard.model.tensor import Checksum, Chunk, Extent, dense_strides
 
 PICKLE = "data.pkl"
 KIND = "what torch.save writes"
@@ -107,7 +107,7 @@ def view_of(value: object, archive: Archive) -> tuple[str, Chunk] | None:
     if dtype not in DTYPE_SIZES:
         return None
     itemsize, shape, strides = DTYPE_SIZES[dtype], counts(shape), counts(strides)
-    steps = zip(shape, strides, _dense_strides(shape), strict=True)
+    steps = zip(shape, strides, dense_strides(shape), strict=True)
     dense = all(size == 1 or stride == wanted for size, stride, wanted in steps)
     extent = archive.members[member_of(expect(storage, Stored))]
     in_bytes = None if dense else tuple(stride * itemsize for stride in strides)
@@ -142,7 +142,7 @@ def extras_of(value: Call) -> object:
 
 def record_of(shape: tuple[int, ...], dtype: str, storage_key: str) -> Call:
     """Returns the record of a tensor that fills the member `data/STORAGE_KEY`."""
-    cells, view = math.prod(shape), (0, shape, _dense_strides(shape), False, ordered_dict({}))
+    cells, view = math.prod(shape), (0, shape, dense_strides(shape), False, ordered_dict({}))
     if dtype in _STORAGES:
         storage = Stored(("storage", _STORAGES[dtype], storage_key, "cpu", cells))
         return Call(Name("torch._utils", "_rebuild_tensor_v2"), (storage, *view))
@@ -162,7 +162,3 @@ def overwrite(old: Call, new: Call) -> None:
         old.arguments = (new.maker, old.arguments[1], new.arguments, *old.arguments[3:])
     else:
         old.maker, old.arguments = new.maker, new.arguments
-
-
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

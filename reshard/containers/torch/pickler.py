@@ -176,7 +176,7 @@ def _number(value: float) -> bytes:
         return pickle.BINFLOAT + struct.pack(">d", value)
     if -(1 << 31) <= value < 1 << 31:
         return pickle.BININT + struct.pack("<i", value)
-    digits = pickle.encode_long(value)
+    digits = value.to_bytes(max(value, ~value).bit_length() // 8 + 1, "little", signed=True)
     if len(digits) < 256:
         return pickle.LONG1 + bytes([len(digits)]) + digits
     return pickle.LONG4 + struct.pack("<i", len(digits)) + digits

@@ -167,7 +167,7 @@ def _start_of_kept(state: Sequence[Tensor], optimizer: Optimizer) -> int | None:
 
 
 def _is_average(cells: Array, weights: Array) -> bool:
-    """An average is near the weights, and equals them in the rows that no batch has touched."""
+    """Tells whether the cells are near the weights, or equal them in some untrained rows."""
     untouched = np.isclose(cells, weights, rtol=1e-5, atol=0) & (weights != 0)
     distance, *sizes = (np.linalg.norm(each) for each in (cells - weights, cells, weights))
     return bool(distance < min(sizes) or untouched.sum() > untouched.size / 100)

@@ -13,7 +13,7 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import pad_width
 from reshard.model.checkpoint import ReadOptions, Table
 from reshard.model.followers import Claim, Evidence, Follower, Role
-from reshard.model.tensor import FLOAT_DTYPES, Tensor
+from reshard.model.tensor import Tensor
 from reshard.remarks import Remark
 from reshard.remarks.tensorflow import FROM_SAVER, MODEL_IS_ROOT, PARTITIONED
 
@@ -104,21 +104,17 @@ def copy_claims(
             and names.get(key) == names.get(weights.key)
         ]
         # Two layers may have one name. Their values then tell them apart.
-        equal = [tensor for tensor in alike if _checksums(tensor) == _checksums(weights)]
+        equal = [tensor for tensor in alike if tensor.checksums == weights.checksums]
         evidence = Evidence.PROVEN if len(equal or alike) == 1 else Evidence.LIKELY
         for tensor in equal or alike:
             yield Claim(weights, Follower(tensor, Role.COPY), evidence)
-
-
-def _checksums(tensor: Tensor) -> list[object]:
-    return [chunk.extent.checksum for chunk in tensor.chunks]
 
 
 def table_hints(others: Mapping[str, Tensor], graph: Graph, taken: set[str]) -> dict[str, str]:
     """Returns the key of each Keras Embedding or feature column, by a name that is still free."""
     hints: dict[str, str] = {}
     for key, layer in _layers(others, graph).items():
-        if len(others[key].shape) == 2 and others[key].dtype in FLOAT_DTYPES:
+        if others[key].is_float_matrix:
             base = name = re.sub(r"\W+", "_", layer).strip("_") or "table"
             number = len(hints)
             while name in hints or name in taken:

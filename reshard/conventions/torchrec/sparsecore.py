@@ -131,7 +131,7 @@ def _owner(entry: FusedEntry, collections: list[Collection]) -> Collection | Non
         own = collection.stacks[entry.stack].get(entry.slot)
         words = collection.path.split(".")
         named = entry.head.endswith(f".{words[-1]}.")
-        return bool(own and have_same_checksums(own, entry.tensor)), named, words[0] == "model"
+        return bool(own and own.checksums == entry.tensor.checksums), named, words[0] == "model"
 
     fitting = [
         collection
@@ -140,11 +140,6 @@ def _owner(entry: FusedEntry, collections: list[Collection]) -> Collection | Non
         and slots[PARAMETERS].shape == entry.tensor.shape
     ]
     return max(fitting, key=likeness, default=None)
-
-
-def have_same_checksums(first: Tensor, second: Tensor) -> bool:
-    sums = [[chunk.extent.checksum for chunk in tensor.chunks] for tensor in (first, second)]
-    return sums[0] == sums[1]
 
 
 def stored_stacks(

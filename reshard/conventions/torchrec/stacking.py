@@ -61,12 +61,15 @@ def job_facts(tables: Sequence[Table], lookup_of: Callable[[Table], Lookup | Non
 
 
 def _group(facts: TableFacts | None) -> Hashable:
-    """A collection has one optimizer, so only the lookups keep its tables apart."""
+    """Returns a table's stacking group. A collection has one optimizer, so only lookups count."""
     return (facts.combiner, facts.length) if facts else (None, None)
 
 
 def predict(job: NextJob, beside_sparsecore: bool) -> list[TableLayout]:
-    """`beside_sparsecore` says that the source is TorchRec's, with a collection on SparseCore."""
+    """Returns the layouts that a SparseCore collection will choose.
+
+    `beside_sparsecore` says that the source is TorchRec's, with a collection on SparseCore.
+    """
     embedding, topology = job.edited[0].embedding, job.topology
     was_plain = {(t.embedding, t.layout.topology) for t in job.new_names} == {(embedding, None)}
     if beside_sparsecore and was_plain and not (job.hints.stacks or job.hints.no_stacking):

@@ -99,9 +99,7 @@ def _tables(
     stale = [
         entry.tensor.key
         for entry in collection.fused
-        if not sparsecore.have_same_checksums(
-            entry.tensor, collection.stacks[entry.stack][entry.slot]
-        )
+        if entry.tensor.checksums != collection.stacks[entry.stack][entry.slot].checksums
     ]
     if stale:
         notes.append(FUSED_STATE_DIFFERS(tensors=stale))

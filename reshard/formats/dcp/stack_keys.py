@@ -14,7 +14,6 @@ from reshard.conventions.torchrec.sparsecore import (
     STACK_KEY,
     Collection,
     fused_name,
-    have_same_checksums,
 )
 from reshard.errors import RefusedError, listing
 from reshard.formats.dcp.reader import DcpCheckpoint
@@ -92,7 +91,7 @@ class StackKeys:
         self.members: dict[str, dict[str, list[Member]]] = {}
         """The tables of each stack of each collection of the result."""
         replaced = {table.embedding for table in request.replaced if table.layout.topology}
-        old = base.collections if base else {}
+        old = self._stored = base.collections if base else {}
         self.removed = {tensor.key for path in replaced for tensor in old[path].tensors}
         by_path: dict[str, list[Stack]] = {}
         for stack in (stack for stack in request.stacks if stack.topology):
@@ -159,7 +158,7 @@ class StackKeys:
 
     def _add(self, collection: Collection, stacks: Sequence[Stack], several: bool) -> None:
         _require_buildable(stacks)
-        self._require_own_slots(stacks)
+        _require_own_slots(stacks)
         heads = self._fused_heads(collection, stacks, several)
         for stack in stacks:
             for matrix in stack.matrices:
@@ -172,56 +171,37 @@ class StackKeys:
                 (layout, self._lookup(table, collection)) for table, layout in stack.members
             ]
 
-    def _require_own_slots(self, stacks: Sequence[Stack]) -> None:
-        """Raises if a slot is another optimizer's, which would not find it in the collection."""
-        for table in _tables(stacks) if self._base else ():
-            origin = self._origin(table)
-            if origin and (outside := origin[1].external_slots.intersection(table.slots)):
-                raise RefusedError(
-                    f"Slot {min(outside)!r} of table {table.name!r} is stored outside its "
-                    "collection, and a SparseCore stack cannot be written there. Leave it behind "
-                    "with --drop-slots, or keep it as a plain table's with --to unsharded."
-                )
-
-    def _origin(self, table: EditedTable) -> tuple[DcpCheckpoint, Table] | None:
-        """Returns the table on SparseCore whose place and settings this one takes, if any."""
-        checkpoint, old = self._request.base, table.replaces
-        if isinstance(checkpoint, DcpCheckpoint) and old and old.layout.topology:
-            return checkpoint, old
-        return None
-
     def _lookup(self, table: EditedTable, collection: Collection) -> Lookup:
-        origin = self._origin(table)
-        known = origin and origin[0].lookup(origin[1])
+        old = _replaced_on_sparsecore(table)
+        known = self._base.lookup(old) if self._base and old else None
         if known and (known.pooling is not None) == (collection.kind == BAGS):
             return known
         return _usual_lookup(table.name, collection)
 
     def _stored_rates(self, stacks: Sequence[Stack]) -> list[Tensor | None]:
-        origins = filter(None, map(self._origin, _tables(stacks)))
-        return [c.collections[old.embedding].rates.get(old.layout.stack) for c, old in origins]
+        olds = filter(None, map(_replaced_on_sparsecore, _tables(stacks)))
+        return [self._stored[old.embedding].rates.get(old.layout.stack) for old in olds]
 
     def _add_rate(self, collection: Collection, stack: Stack, stacks: Sequence[Stack]) -> None:
         rates = list(filter(None, self._stored_rates([stack]) or self._stored_rates(stacks)))
         self.rates[collection.rate_key(stack.name)] = rates[0] if rates else None
         if not rates:
             self._request.remarks.add(remarks.DEFAULT_RATE(rate=DEFAULT_RATE))
-        elif not all(have_same_checksums(rates[0], rate) for rate in rates):
+        elif any(rate.checksums != rates[0].checksums for rate in rates):
             self._request.remarks.add(remarks.RATES_DIFFER(stack=stack.name, tensor=rates[0].key))
 
     def _fused_heads(
         self, collection: Collection, stacks: Sequence[Stack], several: bool
     ) -> list[Path]:
         """Returns each place of the fused optimizer: a path, and then a prefix for its keys."""
-        origins = filter(None, map(self._origin, _tables(stacks)))
-        olds = {(c, c.collections[old.embedding]) for c, old in origins if old.slots}
-        heads: set[Path] = set()
-        for checkpoint, old in olds:
-            for entry in old.fused:
-                path = checkpoint.metadata.paths.get(entry.tensor.key, ())[:-2]
+        replaced = filter(None, map(_replaced_on_sparsecore, _tables(stacks)))
+        olds = {self._stored[old.embedding] for old in replaced if old.slots}
+        if self._base and olds:
+            heads: set[Path] = set()
+            for entry in (entry for old in olds for entry in old.fused):
+                path = self._base.metadata.paths.get(entry.tensor.key, ())[:-2]
                 above = "".join(f"{step}." for step in path)
                 heads.add((*path, entry.head.removeprefix(above)))
-        if olds:
             return sorted(heads, key=str)
         inner = collection.path.removeprefix("model.")
         prefix = f"{inner}." if several and inner else ""
@@ -230,6 +210,11 @@ class StackKeys:
 
 def _tables(stacks: Sequence[Stack]) -> list[EditedTable]:
     return [table for stack in stacks for table, _ in stack.members]
+
+
+def _replaced_on_sparsecore(table: EditedTable) -> Table | None:
+    """Returns the base's table whose place and settings this one takes, if it is in a stack."""
+    return table.replaces if table.replaces and table.replaces.layout.topology else None
 
 
 def _usual_lookup(name: str, collection: Collection) -> Lookup:
@@ -253,3 +238,15 @@ def _require_buildable(stacks: Sequence[Stack]) -> None:
             f"Tables {listing(table.name for table in kinds.values())} have different optimizers, "
             "and a SparseCore collection has one. --optimizer gives them the same."
         )
+
+
+def _require_own_slots(stacks: Sequence[Stack]) -> None:
+    """Raises if a slot is another optimizer's, which would not find it in the collection."""
+    for table in _tables(stacks):
+        old = _replaced_on_sparsecore(table)
+        if old and (outside := old.external_slots.intersection(table.slots)):
+            raise RefusedError(
+                f"Slot {min(outside)!r} of table {table.name!r} is stored outside its "
+                "collection, and a SparseCore stack cannot be written there. Leave it behind "
+                "with --drop-slots, or keep it as a plain table's with --to unsharded."
+            )

@@ -37,7 +37,7 @@ class DcpOutput(KeyedFolder):
         self._paths, self._notes = dict(old.paths), dict(changes.notes)
         for key, tensor in changes.put.items():
             self._list(key, self._checkpoint.write(tensor))
-        self._add_stacks(stacks, request)
+        self._add_stacks(stacks, old)
         self.files = self._checkpoint.files
         roots = {path[0] for path in old.paths.values() if len(path) == 2}
         keys = (*self._checkpoint.kept, *self._checkpoint.new)
@@ -46,7 +46,7 @@ class DcpOutput(KeyedFolder):
         }
         self._mark(stacks, old)
 
-    def _add_stacks(self, stacks: StackKeys, request: WriteRequest) -> None:
+    def _add_stacks(self, stacks: StackKeys, old: Metadata) -> None:
         written = self._checkpoint.write_sharded(stacks.keys)
         for matrix, key in stacks.keys.items():
             self._list(key, written[matrix])
@@ -56,12 +56,11 @@ class DcpOutput(KeyedFolder):
             self._list(key, written[matrix])
             self._paths[key] = path
         for key, rate in stacks.rates.items():
-            self._list(key, self._write_rate(rate, request))
+            self._list(key, self._write_rate(rate, old))
 
-    def _write_rate(self, rate: Tensor | None, request: WriteRequest) -> Written:
-        owner = request.base if request.into else request.source
-        if rate and not rate.shape and rate.itemsize and isinstance(owner, DcpCheckpoint):
-            return self._checkpoint.copy_scalar(owner.metadata.items[rate.key, ()], rate.dtype)
+    def _write_rate(self, rate: Tensor | None, old: Metadata) -> Written:
+        if rate and not rate.shape and rate.itemsize:
+            return self._checkpoint.copy_scalar(old.items[rate.key, ()], rate.dtype)
         return self._checkpoint.write_scalar(np.array(DEFAULT_RATE, "<f4"))
 
     def _list(self, key: str, tensor: Written) -> None:

@@ -1,4 +1,4 @@
-"""Our notes in a checkpoint, and the one of them that says which tensors are a table's."""
+"""The record that we store in a checkpoint, which says which tensors belong to each table."""
 
 from __future__ import annotations
 

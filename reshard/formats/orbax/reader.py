@@ -21,7 +21,7 @@ from reshard.formats.orbax.homes import Home, find_homes
 from reshard.formats.orbax.layouts import Description, StepLayouts, decode_note
 from reshard.formats.orbax.state import find_claims
 from reshard.model.checkpoint import Checkpoint, IdLimits, ReadOptions, Table
-from reshard.model.tensor import FLOAT_DTYPES, Tensor
+from reshard.model.tensor import Tensor
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
 from reshard.remarks import Remark
 from reshard.remarks import jax as remarks
@@ -194,8 +194,8 @@ def _table_hints(step: StoredStep, others: Mapping[str, Tensor]) -> dict[str, st
         path = path[:-1] if path[-1:] == ("value",) else path
         if not (path and path[-1] in _TABLE_WEIGHTS and key in others):
             continue
-        is_matrix = len(others[key].shape) == 2 and others[key].dtype in FLOAT_DTYPES
-        if is_matrix and not optimizer_state.is_optimizer_state((item.name, *path)):
+        is_state = optimizer_state.is_optimizer_state((item.name, *path))
+        if others[key].is_float_matrix and not is_state:
             layers[key] = path[:-1] or path
     hints = {layer[-1]: key for key, layer in layers.items()}
     if len(hints) == len(layers):
