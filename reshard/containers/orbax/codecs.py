@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reshard import storage
-from reshard.containers.orbax.stored import KIND, damaged, part_of, read_all
+from reshard.containers.orbax.stored import KIND, damaged, part_of, read_all, read_into
 from reshard.containers.parsing import parsing
 from reshard.errors import import_extra
 from reshard.model.tensor import Blob, Extent, Packed
@@ -39,11 +39,16 @@ class _ExtentFile:
 
     def __init__(self, extent: Extent) -> None:
         self._extent, self._position = extent, 0
+        self._buffer = memoryview(b"")
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int) -> memoryview:
+        """Returns the next bytes. The next call overwrites them."""
         part = part_of(self._extent, self._position, min(size, self._extent.size - self._position))
         self._position += part.size
-        return read_all([part])[0]
+        if len(self._buffer) < part.size:
+            self._buffer = np.empty(part.size, np.uint8).data
+        read_into([part], [self._buffer[: part.size]])
+        return self._buffer[: part.size]
 
 
 def _read_bytes(stored: Extent) -> int:
@@ -85,7 +90,7 @@ class Blosc(Packed):
             header = part_of(self.stored, 0, _BLOSC_HEADER.size)
             settings, size, block, end = _BLOSC_HEADER.unpack(stream.read(header.size))
             if settings[2] & _BLOSC_UNCOMPRESSED:
-                yield from iter(lambda: stream.read(_read_bytes(self.stored)), b"")
+                yield from iter(lambda: bytes(stream.read(_read_bytes(self.stored))), b"")
                 return
             if not 0 < block <= min(size, _LARGEST_BLOSC_BLOCK):
                 raise ValueError(f"its blocks cannot have {block:,} bytes")

@@ -51,6 +51,12 @@ def read_all(extents: Sequence[Extent]) -> list[bytes]:
     total = sum(extent.size for extent in extents)
     limits.require(total, limits.METADATA_BYTES, "Bytes of array metadata")
     buffers = [memoryview(bytearray(extent.size)) for extent in extents]
+    read_into(extents, buffers)
+    return [buffer.tobytes() for buffer in buffers]
+
+
+def read_into(extents: Sequence[Extent], buffers: Sequence[memoryview]) -> None:
+    """Fills each buffer from its extent, in one batch."""
     ranges = []
     for extent, buffer in zip(extents, buffers, strict=True):
         if isinstance(extent.file, Blob):
@@ -60,7 +66,6 @@ def read_all(extents: Sequence[Extent]) -> list[bytes]:
     if ranges:
         with storage.store_for(ranges[0][0]).reader() as reader:
             reader.read(ranges)
-    return [buffer.tobytes() for buffer in buffers]
 
 
 def raw_bytes(key: str, extent: Extent) -> Tensor:
