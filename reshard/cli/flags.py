@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from reshard.layout import optimizers
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -97,7 +99,7 @@ GROUPS = {
         _many("--rename", "OLD=NEW", "rename a table"),
         _many("--add", "T=ROWSxWIDTH", "add a fresh table"),
         _switch("--expand-rowwise", "make a full accumulator of row-wise Adagrad state"),
-        _one("--optimizer", "NAME", "sgd, adagrad, adagrad_momentum, adam or ftrl"),
+        _one("--optimizer", "NAME", optimizers.alternatives(optimizers.SLOTS)),
         _switch("--drop-slots", "leave all optimizer state out"),
         _one("--dtype", "NAME", "cast the tables to float32, float16 or bfloat16"),
         _one("--init", "KIND", "new rows: zeros, mean or normal[:STD] (default: truncated normal)"),

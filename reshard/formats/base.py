@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
 from reshard.errors import RefusedError
-from reshard.layout import optimizers
+from reshard.layout.optimizers import ACCUMULATORS, INITIAL_ACCUMULATOR
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.job_facts import JobFacts, NextJob
@@ -36,7 +36,7 @@ class Format(ABC):
 
     @abstractmethod
     def recognizes(self, path: str) -> bool:
-        """Whether the path stands for a checkpoint of this format, even a damaged one."""
+        """Tells whether the path stands for a checkpoint of this format, even a damaged one."""
 
     @abstractmethod
     def read(self, path: str, options: ReadOptions) -> Checkpoint:
@@ -53,7 +53,7 @@ class Format(ABC):
         return tables
 
     def given_layouts(self, layouts: Sequence[TableLayout]) -> Sequence[TableLayout]:
-        """What one embedding of a layouts file means to this format's framework."""
+        """Returns one embedding of a layouts file as this format's framework would lay it out."""
         return layouts
 
     def job_facts(
@@ -67,4 +67,5 @@ class Format(ABC):
         raise RefusedError(f"The {self.name} format holds plain tables. Use --to unsharded.")
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
-        return 0.0 if self.zero_accumulators else optimizers.tensorflow_initial_value(slot, slots)
+        """Returns the value at which its frameworks start one of a table's `slots`."""
+        return INITIAL_ACCUMULATOR if slot == ACCUMULATORS and not self.zero_accumulators else 0.0

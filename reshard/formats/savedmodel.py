@@ -14,7 +14,7 @@ from reshard.formats.tensorflow import TensorFlow
 from reshard.formats.tensorflow.writer import bundle_writer
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.output import Checksums, Copy, Output, OutputFile, WriteRequest
-from reshard.model.target import Matrix
+from reshard.model.target import Matrix, tables_in
 from reshard.model.tensor import Extent
 from reshard.remarks.tensorflow import SAME_INPUTS, VOCABULARIES_STAY
 
@@ -70,7 +70,7 @@ class SavedModelOutput(FolderOutput):
         self.files = [*self._bundle.files, *self._new_assets, *copies]
         if not request.assets:
             request.remarks.add(SAME_INPUTS(path=old))
-        mapped = [t.name for stack in request.stacks for t, _ in stack.members if t.row_map]
+        mapped = [t.name for t in tables_in(request.stacks) if t.row_map]
         if len(mapped) > len(request.assets):
             request.remarks.add(VOCABULARIES_STAY(tables=mapped, path=old))
 
@@ -78,7 +78,7 @@ class SavedModelOutput(FolderOutput):
         """Puts each table just where it was, since the program names variables by their keys."""
         keys, table_keys = dict[Matrix, str](), dict[str, str]()
         for stack in request.stacks:
-            old = stack.members[0][0].replaces
+            old = stack.first.replaces
             assert old
             keys |= {matrix: old.tensors[matrix.slot].key for matrix in stack.matrices}
             if old.plain:

@@ -34,6 +34,7 @@ from reshard.formats.keyed.writing import Changes, KeyedFile
 from reshard.layout.optimizers import ACCUMULATORS
 from reshard.model.checkpoint import ReadOptions
 from reshard.model.output import Output, Part, WriteRequest
+from reshard.model.target import tables_in
 from reshard.model.tensor import Tensor
 from reshard.remarks.requests import LATEST_CHOSEN
 from reshard.remarks.torch import ALL_RANKS, OTHER_INITIAL_SUM, RANKS_JOINED
@@ -207,7 +208,7 @@ def _change_with_entries(file: NewFile, changes: Changes) -> None:
 
 
 def _warn_of_initial_sums(request: WriteRequest, base: TorchCheckpoint) -> None:
-    for table in (stack.members[0][0] for stack in request.stacks):
+    for table in tables_in(request.stacks):
         sums = table.contents.get(ACCUMULATORS)
         if not (sums and sums.source and table.may_have_new_rows):
             continue

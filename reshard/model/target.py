@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -120,6 +120,15 @@ class Stack:
     """Measured from `--ids`, for a format that stores limits."""
 
     @property
+    def tables(self) -> list[EditedTable]:
+        return [table for table, _ in self.members]
+
+    @property
+    def first(self) -> EditedTable:
+        """The only table of an unsharded stack. All the tables of a stack have the same slots."""
+        return self.members[0][0]
+
+    @property
     def layouts(self) -> list[TableLayout]:
         return [layout for _, layout in self.members]
 
@@ -146,6 +155,10 @@ class Stack:
             )
             for slot in (PARAMETERS, *table.slots)
         ]
+
+
+def tables_in(stacks: Iterable[Stack]) -> list[EditedTable]:
+    return [table for stack in stacks for table in stack.tables]
 
 
 @dataclass(frozen=True)

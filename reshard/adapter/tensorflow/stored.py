@@ -13,6 +13,7 @@ from reshard.adapter.tensorflow.internals import tf
 from reshard.containers.bundle.reader import Bundle, read_bundle
 from reshard.conventions.tensorflow import graph as graphs
 from reshard.conventions.tensorflow import plain
+from reshard.conventions.tensorflow.checkpoint import BundleCheckpoint
 from reshard.errors import RefusedError, StorageError
 from reshard.formats.tensorflow import reader
 from reshard.layout.optimizers import PARAMETERS
@@ -119,7 +120,7 @@ class StoredCheckpoint:
         return tables
 
 
-def _with_tables(source: reader.BundleCheckpoint, tables: list[Table]) -> reader.BundleCheckpoint:
+def _with_tables(source: BundleCheckpoint, tables: list[Table]) -> BundleCheckpoint:
     """Returns the checkpoint with these tables in it, which were among its other tensors."""
     taken = {tensor for table in tables for tensor in table.all_tensors}
     kept = [table for table in source.tables if table.tensors[PARAMETERS] not in taken]

@@ -16,7 +16,7 @@ from reshard.containers.bundle import encoding, sstable
 from reshard.errors import DamagedError, RefusedError
 from reshard.model.tensor import FLOAT_DTYPES, Array, Checksum, Chunk, Extent, Tensor, numpy_dtype
 from reshard.protos.bundle_pb2 import BundleEntry, BundleHeader
-from reshard.storage.base import FileInfo, truncated
+from reshard.storage.base import FileInfo, missing, truncated
 
 VERSION = 1
 STRING, VARIANT = 7, 21
@@ -174,7 +174,7 @@ def read_bundle(prefix: str) -> Bundle:
         for bounds in map(_bounds, entry.slices):
             if len(bounds) != len(shape):
                 raise DamagedError(f"{path} is damaged: a slice of {name!r} has another rank.")
-            start = tuple(at for at, _ in bounds)
+            start = tuple(first for first, _ in bounds)
             sizes = tuple(
                 whole if n < 0 else n for (_, n), whole in zip(bounds, shape, strict=True)
             )
@@ -216,7 +216,7 @@ def _end_to_end(chunks: list[Chunk]) -> tuple[tuple[int, ...], list[Chunk]]:
 
 def _require_bytes(path: str, info: FileInfo | None, needed: int) -> None:
     if needed and info is None:
-        raise DamagedError(f"{path} is missing. Copy the checkpoint again, with all its files.")
+        raise missing(path)
     if info and info.size < needed:
         raise truncated(path, needed)
 

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from reshard.containers.parsing import objects
-from reshard.model.tensor import Extent, Memory
+from reshard.model.tensor import Extent
 
 Json = dict[str, Any]
 
@@ -83,9 +81,9 @@ class ModelConfig:
             entry.update({field: size for field, size in zip(fields, new, strict=True) if field})
         return len(found) == 1
 
-    def lookups(self) -> list[Lookup]:
+    def lookups(self) -> list[LookupLayer]:
         return [
-            Lookup(settings, is_integer=kind == "IntegerLookup")
+            LookupLayer(settings, is_integer=kind == "IntegerLookup")
             for kind, settings in self._classes
             if kind in _LOOKUPS
         ]
@@ -95,8 +93,7 @@ class ModelConfig:
         found = {}
         for lookup in self.lookups():
             if name := lookup.listed_asset:
-                data = np.frombuffer(as_asset(lookup.tokens()), np.uint8)
-                found[name] = Extent(Memory(name, data), 0, data.size)
+                found[name] = Extent.in_memory(name, as_asset(lookup.tokens()))
         return found
 
     def embeddings_fed_by(self, name: str) -> set[str]:
@@ -134,14 +131,14 @@ def _leaves(value: object) -> list[object]:
 
 
 @dataclass(frozen=True)
-class Lookup:
+class LookupLayer:
     """A lookup layer. One that was given a list has it in its settings, and others in an asset."""
 
     settings: Json
     is_integer: bool = False
 
     @classmethod
-    def unlisted(cls, name: str) -> Lookup:
+    def unlisted(cls, name: str) -> LookupLayer:
         """Stands for a layer that has an asset, and that a subclassed model's config leaves out."""
         return cls({"name": name, "mask_token": None, "num_oov_indices": 0})
 

@@ -12,7 +12,7 @@ from reshard.conventions.keras import optimizers
 from reshard.conventions.keras.config import ModelConfig
 from reshard.conventions.keras.optimizers import Optimizer
 from reshard.model.followers import Claim, Evidence, Follower, Role, Slot
-from reshard.model.tensor import FLOAT_DTYPES, Array, Tensor
+from reshard.model.tensor import Array, Tensor
 
 _LEGACY_STATE = "optimizer_weights"
 _LEGACY_WEIGHT = re.compile(rf"(?!{_LEGACY_STATE}/).*?([^/]+)/([^/:]+)(?::0)?", re.DOTALL)
@@ -78,7 +78,7 @@ class ModelVariables:
         return {
             name if uses[name] == 1 else tensor.key.removesuffix("/vars/0"): tensor.key
             for tensor, name in names.items()
-            if len(tensor.shape) == 2 and tensor.dtype in FLOAT_DTYPES
+            if tensor.is_float_matrix
         }
 
     def _is_embedding(self, path: str, own: Sequence[Tensor]) -> bool:

@@ -15,7 +15,7 @@ from reshard.conventions.keras_rs.names import SETTINGS
 from reshard.conventions.keras_rs.stacking import LayerConfig, TableConfig
 from reshard.errors import listing
 from reshard.layout import optimizers
-from reshard.model.target import Stack
+from reshard.model.target import Stack, tables_in
 from reshard.remarks import Remarks
 from reshard.remarks.keras import CONFIG_OUT_OF_DATE, CONFIG_UPDATED
 
@@ -121,7 +121,7 @@ def edited_config(
 
 
 def _edit_layer(layer: Json, stacks: Sequence[Stack], remarks: Remarks) -> None:
-    tables = [table for stack in stacks for table, _ in stack.members]
+    tables = tables_in(stacks)
     by_old_name = {table.source.name: table for table in tables if table.source}
     topology = stacks[0].topology if stacks else None
     for entry in layer["tables"]:
@@ -149,7 +149,7 @@ def _edit_layer(layer: Json, stacks: Sequence[Stack], remarks: Remarks) -> None:
 
 def _stale_parts(layer: Json, stacks: Sequence[Stack]) -> list[str]:
     """Lists the changes that the config cannot follow, since they lie in the model's code."""
-    tables = {table.name: table for stack in stacks for table, _ in stack.members}
+    tables = {table.name: table for table in tables_in(stacks)}
     configured = {table.name: table for table in _parse(layer).tables}
     sharded = any(stack.topology for stack in stacks)
     causes = []

@@ -143,7 +143,7 @@ def _automatic_stacks(job: NextJob, names: Sequence[str]) -> list[list[str]]:
 
 def require_buildable(stack: Stack, external_slots: Collection[str] = ()) -> str:
     """Returns the name of a stack's optimizer. Raises if no `DistributedEmbedding` builds it."""
-    table, topology = stack.members[0][0], stack.topology
+    table, topology = stack.first, stack.topology
     optimizer = optimizers.identify(slot for slot in table.slots if slot not in external_slots)
     if optimizer is None or optimizer not in OPTIMIZERS:
         choices = optimizers.alternatives(name for name, slots in OPTIMIZERS.items() if slots)

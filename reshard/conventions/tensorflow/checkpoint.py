@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from reshard.containers.bundle.reader import Bundle
 from reshard.conventions.tensorflow.embeddings import EmbeddingObject
-from reshard.conventions.tensorflow.graph import Graph
 from reshard.conventions.tensorflow.slots import OptimizerState
 from reshard.model.checkpoint import Checkpoint
 
@@ -22,9 +20,3 @@ class BundleCheckpoint(Checkpoint):
     not_understood: Mapping[str, str]
     """Why an embedding is stored in no known way, by its path."""
     optimizer_state: OptimizerState
-
-    @cached_property
-    def variable_names(self) -> Mapping[str, str]:
-        """What its program called each variable, by key."""
-        graph = Graph(self.graph or b"", self.path)
-        return {key: graph.full_name(node) for key, node in graph.variables().items()}

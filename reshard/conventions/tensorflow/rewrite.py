@@ -69,7 +69,7 @@ class Rewrite:
         by_embedding: dict[str, dict[Stack, Mapping[str, Keeper]]] = {}
         for stack in request.stacks:
             slots, stays = keepers.of(stack)
-            if stays and (replaced := stack.members[0][0].replaces):
+            if stays and (replaced := stack.first.replaces):
                 self._keep_plain(stack, replaced.tensors[PARAMETERS].key, slots)
             else:
                 by_embedding.setdefault(stack.embedding, {})[stack] = slots
@@ -108,7 +108,7 @@ class Rewrite:
     def _keep_plain(self, stack: Stack, key: str, keepers: Mapping[str, Keeper]) -> None:
         """Rewrites a plain table and its slots at their old keys."""
         parameters, *slots = stack.matrices
-        table = stack.members[0][0]
+        table = stack.first
         self.table_keys[table.name] = key
         if table.source and table.source.name != table.name and not self._request.into:
             self._request.remarks.add(KEY_STAYS(table=table.name, tensor=key))

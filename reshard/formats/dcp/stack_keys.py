@@ -23,7 +23,7 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.output import WriteRequest
-from reshard.model.target import EditedTable, Matrix, Stack
+from reshard.model.target import EditedTable, Matrix, Stack, tables_in
 from reshard.model.tensor import Tensor
 from reshard.remarks import torch as remarks
 
@@ -144,7 +144,7 @@ class StackKeys:
         request = self._request
         if self._base and request.into:
             return self._base.collections[path]
-        keys = (request.key_for(table.name) for table in _tables(stacks))
+        keys = (request.key_for(table.name) for table in tables_in(stacks))
         named = {key: _named_by(key) for key in keys if key is not None}
         if len({(each.path, each.kind) for each in named.values()}) > 1:
             raise RefusedError(
@@ -153,7 +153,7 @@ class StackKeys:
             )
         if named:
             return next(iter(named.values()))
-        before = (_collection_of(table.source, request.source) for table in _tables(stacks))
+        before = (_collection_of(table.source, request.source) for table in tables_in(stacks))
         return Collection(path, next((old.kind for old in before if old), BAGS))
 
     def _add(self, collection: Collection, stacks: Sequence[Stack], several: bool) -> None:
@@ -179,7 +179,7 @@ class StackKeys:
         return _usual_lookup(table.name, collection)
 
     def _stored_rates(self, stacks: Sequence[Stack]) -> list[Tensor | None]:
-        olds = filter(None, map(_replaced_on_sparsecore, _tables(stacks)))
+        olds = filter(None, map(_replaced_on_sparsecore, tables_in(stacks)))
         return [self._stored[old.embedding].rates.get(old.layout.stack) for old in olds]
 
     def _add_rate(self, collection: Collection, stack: Stack, stacks: Sequence[Stack]) -> None:
@@ -194,7 +194,7 @@ class StackKeys:
         self, collection: Collection, stacks: Sequence[Stack], several: bool
     ) -> list[Path]:
         """Returns each place of the fused optimizer: a path, and then a prefix for its keys."""
-        replaced = filter(None, map(_replaced_on_sparsecore, _tables(stacks)))
+        replaced = filter(None, map(_replaced_on_sparsecore, tables_in(stacks)))
         olds = {self._stored[old.embedding] for old in replaced if old.slots}
         if self._base and olds:
             heads: set[Path] = set()
@@ -206,10 +206,6 @@ class StackKeys:
         inner = collection.path.removeprefix("model.")
         prefix = f"{inner}." if several and inner else ""
         return [(*optimizer_root(self._request.source), "state", prefix)]
-
-
-def _tables(stacks: Sequence[Stack]) -> list[EditedTable]:
-    return [table for stack in stacks for table, _ in stack.members]
 
 
 def _replaced_on_sparsecore(table: EditedTable) -> Table | None:
@@ -229,7 +225,7 @@ def _require_buildable(stacks: Sequence[Stack]) -> None:
                 f"TorchRec cannot name a stack {stack.name!r}, since a dot separates the parts of "
                 "a key. --rename its tables."
             )
-    kinds = {tuple(table.slots): table for table in _tables(stacks)}
+    kinds = {tuple(table.slots): table for table in tables_in(stacks)}
     for slots, table in kinds.items():
         if optimizers.identify(slots) not in SPARSECORE_OPTIMIZERS:
             raise no_such_optimizer(table)
@@ -242,7 +238,7 @@ def _require_buildable(stacks: Sequence[Stack]) -> None:
 
 def _require_own_slots(stacks: Sequence[Stack]) -> None:
     """Raises if a slot is another optimizer's, which would not find it in the collection."""
-    for table in _tables(stacks):
+    for table in tables_in(stacks):
         old = _replaced_on_sparsecore(table)
         if old and (outside := old.external_slots.intersection(table.slots)):
             raise RefusedError(

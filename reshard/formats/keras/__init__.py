@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from reshard import storage
 from reshard.containers.hdf5 import LEGACY_SUFFIXES, SUFFIXES
 from reshard.containers.paths import files_ending
 from reshard.formats.base import Format
-from reshard.layout.optimizers import ACCUMULATORS, INITIAL_ACCUMULATOR
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.job_facts import JobFacts, NextJob
@@ -59,9 +58,6 @@ class Keras(Format):
         from reshard.conventions.keras_rs.stacking import predict
 
         return predict(job)
-
-    def initial_value(self, slot: str, slots: Iterable[str]) -> float:
-        return INITIAL_ACCUMULATOR if slot == ACCUMULATORS else 0.0
 
 
 FORMAT = Keras()

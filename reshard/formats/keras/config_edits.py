@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from reshard.containers.parsing import parsing
-from reshard.conventions.keras.config import Lookup, ModelConfig, as_asset
+from reshard.conventions.keras.config import LookupLayer, ModelConfig, as_asset
 from reshard.conventions.keras_rs.config import edited_config
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError
@@ -15,7 +15,7 @@ from reshard.formats.keras.reader import KerasCheckpoint
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.followers import Role
 from reshard.model.output import WriteRequest
-from reshard.model.target import Stack
+from reshard.model.target import Stack, tables_in
 from reshard.model.tensor import Extent
 from reshard.remarks import keras as kinds
 from reshard.remarks.core import Names
@@ -34,7 +34,7 @@ class ConfigEditor:
         self.config = base.stored.config
         self.assets: dict[str, bytes] = {}
         self._base, self._request, self._remarks = base, request, request.remarks
-        self._tables = [table for stack in request.stacks for table, _ in stack.members]
+        self._tables = tables_in(request.stacks)
         if not request.into:
             layers = {base.stored.tree.layer_name(p) or "": new for p, new in by_layer.items()}
             self.config = edited_config(self.config, layers, self._remarks)
@@ -95,7 +95,7 @@ class ConfigEditor:
             names = [table.name for table in mapped]
             self._remarks.add(kinds.LOOKUPS_STAY(tables=names, layers=Names(stale)))
 
-    def _lookups(self) -> list[tuple[Lookup, list[str]]]:
+    def _lookups(self) -> list[tuple[LookupLayer, list[str]]]:
         """Returns each lookup layer with the assets that hold its vocabulary."""
         assets: dict[str, list[str]] = {}
         for asset in self._base.stored.assets:
@@ -106,9 +106,9 @@ class ConfigEditor:
                 assets.setdefault(self._base.stored.tree.layer_name(path) or path, []).append(asset)
         listed = [(lookup, assets.get(lookup.name, [])) for lookup in self._model.lookups()]
         unlisted = assets.keys() - {lookup.name for lookup, _ in listed}
-        return listed + [(Lookup.unlisted(name), assets[name]) for name in sorted(unlisted)]
+        return listed + [(LookupLayer.unlisted(name), assets[name]) for name in sorted(unlisted)]
 
-    def _take_given_asset(self, lookup: Lookup, assets: Sequence[str]) -> bool:
+    def _take_given_asset(self, lookup: LookupLayer, assets: Sequence[str]) -> bool:
         """Gives a lookup layer the file that `--asset` names for it. Returns whether one does."""
         names = [name for name in (lookup.listed_asset, *assets) if name in self._request.assets]
         if not (names and names[0]):
@@ -122,11 +122,15 @@ class ConfigEditor:
         self._set_tokens(lookup, assets, tokens)
         return True
 
-    def _set_tokens(self, lookup: Lookup, assets: Sequence[str], tokens: Sequence[str]) -> None:
+    def _set_tokens(
+        self, lookup: LookupLayer, assets: Sequence[str], tokens: Sequence[str]
+    ) -> None:
         lookup.replace(tokens)
         self.assets |= dict.fromkeys(assets, as_asset(tokens))
 
-    def _replace_vocabulary(self, lookup: Lookup, assets: Sequence[str], tables: set[str]) -> bool:
+    def _replace_vocabulary(
+        self, lookup: LookupLayer, assets: Sequence[str], tables: set[str]
+    ) -> bool:
         """Gives a lookup layer NEW if it has OLD. Returns whether it now has NEW.
 
         `tables` are those that the layer is known to feed, if any.

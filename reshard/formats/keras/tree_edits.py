@@ -56,7 +56,7 @@ class TreeEditor:
         self._put_other_tensors()
         leaving = dict.fromkeys(request.replaced)
         for stack in request.stacks:
-            replaced = stack.members[0][0].replaces
+            replaced = stack.first.replaces
             if replaced and not replaced.layout.topology and not stack.topology:
                 self._rewrite_in_place(stack, replaced)
                 leaving.pop(replaced, None)
@@ -97,7 +97,7 @@ class TreeEditor:
 
     def _rewrite_in_place(self, stack: Stack, replaced: Table) -> None:
         """Writes an unsharded table and its slots at the keys of the table that it replaces."""
-        table = stack.members[0][0]
+        table = stack.first
         keys = {slot: tensor.key for slot, tensor in replaced.tensors.items()}
         if not (replaced.plain or replaced.external_slots):
             self._put_unsharded(stack, self._take_out_unsharded(replaced))
@@ -197,11 +197,13 @@ class TreeEditor:
 
     def _external_keys(self, stack: Stack) -> dict[str, str]:
         """Returns the key of each slot that the model's optimizer keeps for a stack."""
-        replaced = [table.replaces for table, _ in stack.members if table.replaces]
+        replaced = [table.replaces for table in stack.tables if table.replaces]
         keys = {slot: old.tensors[slot].key for old in replaced for slot in old.external_slots}
-        if keys and (
-            not self._request.replaced_stack(stack) or keys.keys() - stack.members[0][0].slots
-        ):
+        if not keys:
+            return keys
+        weights = replaced[0].tensors[PARAMETERS]
+        stored = {old for old in self._request.replaced if old.tensors[PARAMETERS] is weights}
+        if stored != set(replaced) or keys.keys() - stack.first.slots:
             raise RefusedError(
                 f"The model's optimizer keeps {listing(keys.values())} in a numbered list, so "
                 f"stack {stack.name!r} must keep its tables and slots. {INTO_ADVICE}"
@@ -235,7 +237,7 @@ class TreeEditor:
         ):
             raise RefusedError(f"{layer!r} already has tables off SparseCore. {INTO_ADVICE}")
         config = self._base.keras_layers.get(layer) if self._base else None
-        sources = {stack: stack.members[0][0].source for stack in stacks}
+        sources = {stack: stack.first.source for stack in stacks}
         names = {source.name: stack.name for stack, source in sources.items() if source}
         features = [names[name] for name in config.features if name in names] if config else []
         if rest := sorted({stack.name for stack in stacks} - set(features)):

@@ -14,6 +14,7 @@ from reshard.formats.keyed.staying import moves_rows
 from reshard.formats.keyed.writing import Changes, KeyedFolder
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.output import Checksums, Copy, OutputFile, Part, WriteRequest
+from reshard.model.target import tables_in
 from reshard.model.tensor import Algorithm, Extent
 from reshard.remarks import Names, Remark
 from reshard.remarks.torch import (
@@ -68,7 +69,7 @@ def companions(request: WriteRequest, folder: str | None, one_file: bool) -> dic
     """Returns the folder's other files that the result takes, and reports what is stale or left."""
     if request.base is None or folder is None:
         return {}
-    tables = [stack.members[0][0] for stack in request.stacks]
+    tables = tables_in(request.stacks)
     moved = not request.into and any(table.source and moves_rows(table) for table in tables)
     copies, left, stale = {}, [], []
     for name, info in storage.walk(folder).items():
@@ -94,7 +95,7 @@ def _warn_of_stale_copies(request: WriteRequest, folder: str, copied: Sequence[s
     if request.into and (state := list(filter(huggingface.TRAINER_STATE.fullmatch, copied))):
         request.remarks.add(TRAINER_STATE_STALE(files=Names(state)))
     config, fields, renumbered = read_config(folder), [], []
-    for table in (stack.members[0][0] for stack in request.stacks):
+    for table in tables_in(request.stacks):
         if not (old := table.replaces):
             continue
         key = old.tensors[PARAMETERS].key

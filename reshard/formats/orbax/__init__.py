@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from reshard.containers.orbax import step_folders
 from reshard.formats.base import Format
-from reshard.layout.optimizers import ACCUMULATORS
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.job_facts import JobFacts, NextJob
@@ -63,9 +62,6 @@ class Orbax(Format):
         homes = job.source.homes if isinstance(job.source, StepCheckpoint) else {}
         for_keras = is_for_keras(job.edited[0].embedding, homes)
         return keras_rs.predict(job) if for_keras else jax.predict(job)
-
-    def initial_value(self, slot: str, slots: Iterable[str]) -> float:
-        return 0.1 if slot == ACCUMULATORS else 0.0
 
 
 FORMAT = Orbax()

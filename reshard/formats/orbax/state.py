@@ -16,7 +16,7 @@ from reshard.formats.orbax.homes import Home
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.followers import Claim, Evidence, Slot
-from reshard.model.target import EditedTable, Stack
+from reshard.model.target import EditedTable, Stack, tables_in
 from reshard.model.tensor import Tensor
 
 
@@ -75,8 +75,7 @@ def require_mirrors_alike(
                     "and give their tables the same edits.",
                     code="mirror-differs",
                 )
-            state = (table for stack in stacks.get(other, ()) for table, _ in stack.members)
-            if any(map(_draws_new_rows, state)):
+            if any(map(_draws_new_rows, tables_in(stacks.get(other, ())))):
                 raise RefusedError(
                     f"{subject}, so its new cells must not be random: --init zeros",
                     code="mirror-differs",

@@ -71,7 +71,7 @@ class TreeEdits:
 
     def _rewrite_in_place(self, stack: Stack) -> bool:
         """Rewrites a plain table and its slots at their old keys. Returns whether it did."""
-        table = stack.members[0][0]
+        table = stack.first
         is_sent_elsewhere = self._request.key_for(table.name) and not self._request.into
         old = None if is_sent_elsewhere else table.replaces
         if not (old and old.plain) or stack.topology:
@@ -93,7 +93,7 @@ class TreeEdits:
 
     def _put_external_slots(self, stack: Stack) -> list[str]:
         """Rewrites the slots that an optimizer keeps for a stack at their keys, and names them."""
-        olds = [table.replaces for table, _ in stack.members if table.replaces]
+        olds = [table.replaces for table in stack.tables if table.replaces]
         owner = next((old for old in olds if old.external_slots and not old.plain), None)
         external = [m for m in stack.matrices if owner and m.slot in owner.external_slots]
         for matrix in external:
@@ -106,7 +106,7 @@ class TreeEdits:
                     "--stack or --layouts."
                 )
             self._put(key, matrix)
-            self.slot_keys |= {(table.name, matrix.slot): key for table, _ in stack.members}
+            self.slot_keys |= {(table.name, matrix.slot): key for table in stack.tables}
         return [matrix.slot for matrix in external]
 
     def _add_embedding(self, embedding: str, stacks: Sequence[Stack]) -> None:

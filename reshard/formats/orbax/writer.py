@@ -21,6 +21,7 @@ from reshard.formats.orbax.layouts import encode_note
 from reshard.formats.orbax.reader import StepCheckpoint
 from reshard.formats.orbax.tree_edits import TreeEdits
 from reshard.model.output import WriteRequest
+from reshard.model.target import tables_in
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
 from reshard.remarks.jax import LATER_STEP, STALE_CONFIG
 
@@ -68,7 +69,7 @@ def _spec_files(
     source, described = request.source, set()
     job = source.job if isinstance(source, StepCheckpoint) else SourceJob([])
     for number, (embedding, stacks) in enumerate(trees.stacks.items()):
-        homes = [t.source.embedding for stack in stacks for t, _ in stack.members if t.source]
+        homes = [t.source.embedding for t in tables_in(stacks) if t.source]
         file = next((file_of[name] for name in (embedding, *homes) if name in file_of), None)
         if base is None:
             item = f"{SPEC_ITEM}_{number + 1}" if number else SPEC_ITEM

@@ -8,6 +8,7 @@ from reshard.containers.bundle import paths
 from reshard.conventions.tensorflow.slots import plain_name
 from reshard.formats.base import Format
 from reshard.formats.tensorflow import reader
+from reshard.layout.optimizers import tensorflow_initial_value
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.job_facts import JobFacts, NextJob
@@ -32,7 +33,7 @@ class TensorFlow(Format):
         return BundleOutput(request)
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
-        return super().initial_value(plain_name(slot), slots)
+        return tensorflow_initial_value(plain_name(slot), slots)
 
     def rehome(
         self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None

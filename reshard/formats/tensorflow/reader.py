@@ -22,8 +22,6 @@ from reshard.model.followers import Claim, Slot
 from reshard.model.tensor import Tensor
 from reshard.remarks.requests import LATEST_CHOSEN
 
-__all__ = ["BundleCheckpoint", "describe", "read", "state_claims"]
-
 
 def read(path: str, options: ReadOptions) -> BundleCheckpoint:
     found = paths.find_prefix(path)

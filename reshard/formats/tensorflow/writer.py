@@ -60,7 +60,7 @@ def _wants_device_slices(stack: Stack) -> bool:
     # With other slices, a restore takes time in proportion to devices x slices.
     if topology.cores > _MANY_CORES:
         return True
-    sources = (table.source.layout for table, _ in stack.members if table.source)
+    sources = (table.source.layout for table in stack.tables if table.source)
     return all(source.cores % topology.cores_per_device == 0 for source in sources)
 
 
