@@ -37,6 +37,7 @@ def export_layouts(embedding: Any, path: PathLike) -> None:
     file = storage.normalize(path)
     kind = _KINDS.get(file.rpartition(".")[2].lower(), "text")
     storage.put(file, format_layouts(layouts, kind, _optimizers(layers.values())))
+    storage.remove_old_drafts(file.rpartition("/")[0])
 
 
 def _optimizers(layers: Iterable[Any]) -> dict[str, str]:

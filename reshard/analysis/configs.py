@@ -123,6 +123,7 @@ def write_limits(
     files |= {f"limits_{framework}.txt": lines.encode() for framework, lines in config.items()}
     for relative, data in files.items():
         storage.put(f"{folder}/{relative}", data)
+        storage.remove_old_drafts(f"{folder}/{relative}".rpartition("/")[0])
     return [f"{folder}/{relative}" for relative in files]
 
 

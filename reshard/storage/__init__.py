@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
+import time
 from collections.abc import Iterable
 
 from reshard import limits
@@ -16,6 +18,7 @@ from reshard.storage.mounted_bucket import MountedBucket
 PathLike = str | os.PathLike[str]
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
+_DRAFT_SECONDS = 600
 _LOCAL, _MOUNTED_BUCKET = local.LocalStore(), MountedBucket()
 
 
@@ -144,6 +147,19 @@ def read_file(path: str) -> bytes:
 def put(path: str, data: bytes) -> None:
     """Writes a small file atomically and durably, creating its folders."""
     store_for(path).put(path, data)
+
+
+def remove_old_drafts(folder: str) -> None:
+    """Removes the drafts that a killed `put` left in a folder of the user's.
+
+    Every host of a job may be writing the same file, so a recent draft stays.
+    """
+    if _is_url(folder):
+        return
+    for name in filter(local.is_draft, children(folder)):
+        with contextlib.suppress(OSError):
+            if time.time() - os.path.getmtime(f"{folder}/{name}") > _DRAFT_SECONDS:
+                os.unlink(f"{folder}/{name}")
 
 
 def remove(path: str) -> None:

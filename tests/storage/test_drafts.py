@@ -3,12 +3,14 @@
 import contextlib
 import os
 
+import numpy as np
 import pytest
 
 import reshard
 from reshard.storage import local
 from tests.support.faults import Crash, Disk
 from tests.support.formats import WRITERS
+from tests.support.tf_job import Job
 
 
 def names_in(folder):
@@ -54,3 +56,31 @@ def test_a_draft_that_an_older_release_left_is_not_published(steps, folder, monk
     assert list(folder.rglob("*.draft"))
     assert reshard.convert(steps[1], folder / "out", format="dcp", resume=True).bytes_reused
     assert not list(folder.rglob("*.draft"))
+
+
+def export_layouts(source, folder):
+    reshard.export_layouts(Job(2, 2).embedding(), folder / "layouts.pbtxt")
+
+
+def write_limits(source, folder):
+    columns = {table.name: np.zeros((16, 1), int) for table in reshard.inspect(source).tables}
+    np.savez(ids := folder.parent / "ids.npz", **columns)
+    reshard.fit(source, "v6e-4", ids=ids, batch_size=4, write_limits=folder)
+
+
+@pytest.mark.parametrize("write", [export_layouts, write_limits])
+def test_the_next_run_removes_a_draft_from_the_users_folder(steps, tmp_path, monkeypatch, write):
+    def killed(*_):
+        raise Crash
+
+    out = tmp_path / "out"
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(os, "replace", killed)
+        patch.setattr(os, "unlink", killed)
+        write(steps[1], out)
+    (draft,) = out.rglob("*.draft")
+    write(steps[1], out)
+    assert draft.exists(), "Another host may still be writing it."
+    os.utime(draft, (0, 0))
+    write(steps[1], out)
+    assert not draft.exists()
