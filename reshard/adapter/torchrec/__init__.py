@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+
+import torch.distributed as dist
 
 from reshard.adapter.torchrec.filling import Filler
 from reshard.adapter.torchrec.loading import load
 from reshard.adapter.torchrec.tables import find_collections
-from reshard.errors import RefusedError, listing
+from reshard.errors import RefusedError, ReshardError, listing
 from reshard.layout.table import TableLayout
 from reshard.resolve.request import Request
 from reshard.restore.restoration import Restored, read_source
@@ -18,7 +22,25 @@ __all__ = ["load"]
 def restore_tables(layer: Any, path: str, request: Request) -> Restored:
     """Fills a collection, or all those of any other module."""
     collections = find_collections(layer)
-    return Filler(collections, read_source(path, request), request).run()
+    with _failing_together() if request.strict else contextlib.nullcontext():
+        filler = Filler(collections, read_source(path, request), request)
+    return filler.run()
+
+
+@contextlib.contextmanager
+def _failing_together() -> Iterator[None]:
+    """Raises on every rank if one fails. A rank sees only the warnings about its own shards."""
+    failure = None
+    try:
+        yield
+    except ReshardError as error:
+        failure = error
+    failures = [failure]
+    if dist.is_initialized():
+        failures *= dist.get_world_size()
+        dist.all_gather_object(failures, failure)
+    if first := failure or next(filter(None, failures), None):
+        raise first
 
 
 def layouts_of(layer: Any) -> list[TableLayout]:

@@ -164,3 +164,20 @@ def test_the_ranks_own_files_are_joined_with_the_state_of_every_table(job, tmp_p
         expected = np.pad(before, [(0, 0), (0, 4 * (name == "item"))]).ravel()
         found = state[f"ebc.embedding_bags.{name}.weight"][f"{name}.momentum1"]
         np.testing.assert_array_equal(found, expected)
+
+
+def test_strict_stops_every_rank_at_a_warning_that_only_one_has(job, tmp_path):
+    """Only rank 1 holds the table that is not sharded, whose state the source lacks."""
+    reshard.convert(job[0], tmp_path / "fresh", drop="weight", add=f"weight=20x{WIDTH}")
+
+    def work():
+        model = build(ROWS)
+        shards = [s.tensor for t in model.state_dict().values() for s in t.local_shards()]
+        before = [shard.clone() for shard in shards]
+        with pytest.raises(reshard.RefusedError) as refusal:
+            reshard.restore_tables(model, tmp_path / "fresh", strict=True)
+        assert all(map(torch.equal, shards, before))
+        assert reshard.restore_tables(model, job[0], strict=True).tables == sorted(ROWS)
+        return refusal.value.code
+
+    assert on_ranks(RANKS, work) == ["strict"] * RANKS
