@@ -116,18 +116,22 @@ def compare(
 def _compare_settings(
     expected: Sequence[EditedTable], actual: Sequence[Table]
 ) -> tuple[list[Difference | Scan], list[str]]:
-    """Returns comparisons of the settings that both sides store, and the keys of the others."""
-    pairs: dict[tuple[Tensor, Tensor], None] = {}
+    """Returns comparisons of the settings that both sides store, and the keys of the others.
+
+    A stack that joins several has room for one value, and takes that of its first table.
+    """
+    origins: dict[Tensor, Tensor] = {}
     unpaired: dict[str, None] = {}
-    for ours, theirs in pair_up(expected, actual).items():
+    pairs = pair_up(expected, actual).items()
+    for ours, theirs in sorted(pairs, key=lambda pair: actual[pair[1]].layout.offset):
         old = expected[ours].replaces or expected[ours].source
         before, after = old.settings if old else {}, actual[theirs].settings
         for name, tensor in {**before, **after}.items():
-            if name in before and name in after:
-                pairs[before[name], after[name]] = None
-            else:
+            if name not in before or name not in after:
                 unpaired[tensor.key] = None
-    work = [item for a, b in pairs for item in compare_tensors({b.key: a}, {b.key: b})]
+            elif origins.setdefault(after[name], before[name]) is not before[name]:
+                unpaired[before[name].key] = None
+    work = [item for b, a in origins.items() for item in compare_tensors({b.key: a}, {b.key: b})]
     return [*work], list(unpaired)
 
 

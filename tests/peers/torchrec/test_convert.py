@@ -318,6 +318,28 @@ def test_verify_compares_the_learning_rates(saved, tmp_path):
     assert all("learning_rates" in difference.tensor for difference in report.differences)
 
 
+@pytest.mark.parametrize("stack", ["item,user,zip", "zip,user,item"])
+def test_stacks_with_different_learning_rates_are_merged(tmp_path, stack):
+    rates = {"item": 0.125, "user": 0.25, "zip": 0.5}
+
+    def work():
+        job = TpuJob(SHAPES, auto_stack=False).fill(make_values(SHAPES, "adagrad", 0))
+        for name, rate in rates.items():
+            job.collection.learning_rates[name].detach().fill_(rate)
+        job.save(tmp_path / "in")
+
+    on_ranks(2, work)
+    report = convert(tmp_path / "in", tmp_path / "out", stack=[stack], to="v6e-2")
+    assert "learning-rates-differ" in [remark.code for remark in report.remarks]
+    first, *others = stack.split(",")
+    (uncompared,) = (each for each in report.verification.remarks if "rates" in each.message)
+    assert sorted(key.rpartition(".")[2] for key in uncompared.tensors) == sorted(others)
+    dcp_to_torch_save(tmp_path / "out", tmp_path / "out.pt")
+    stored = torch.load(tmp_path / "out.pt", weights_only=False)["model"]
+    (key,) = (key for key in stored if "learning_rates" in key and "zip" in key)
+    assert stored[key] == rates[first]
+
+
 @pytest.mark.parametrize("to", ["unsharded", "v6e-1"])
 def test_bags_and_sequences_are_exported_together(saved, tmp_path, to):
     keys = [KEY, "wide=model.ec.embeddings.{table}.weight"]
