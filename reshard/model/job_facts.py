@@ -106,14 +106,12 @@ class NextJob:
     def new_names(self) -> Mapping[Table, str]:
         return {table.source: table.name for table in self.edited if table.source}
 
-    def in_order(self, as_before: bool) -> list[str]:
-        """Returns the tables in feature order, which is that of the source or else by name."""
-        ranks = {self.new_names.get(table): rank for rank, table in enumerate(self.facts.in_order)}
-        last = len(self.facts.in_order)
+    def in_order(self, leading: Sequence[Table]) -> list[str]:
+        """Returns the tables in feature order: these of the source, and then the rest by name."""
+        ranks = {self.new_names.get(table): rank for rank, table in enumerate(leading)}
 
         def place(name: str) -> tuple[bool, int, str]:
-            rank = ranks.get(name, last) if as_before else 0
-            return name != self.hints.first_table, rank, name
+            return name != self.hints.first_table, ranks.get(name, len(leading)), name
 
         return sorted(self.tables, key=place)
 

@@ -54,3 +54,11 @@ def test_a_chosen_stack_overrides_stacking_off(sources, tmp_path, format):
     flags = {"to": "v5p-16", "stack": [["ads", "user"]], "add": {"zip": (9, 8)}}
     result = write(sources["tf", True], tmp_path, "result", format, **flags)
     assert stacks(result) == [["ads", "user"], ["item"], ["zip"]]
+
+
+@pytest.mark.parametrize("first", ["tf", "orbax", "dcp"])
+def test_keras_features_keep_their_order_through_a_rename(sources, tmp_path, first):
+    edits = {"rename": "ads=zz", "add": "banner=9x8"}
+    tables = reshard.inspect(write(sources[first, False], tmp_path, "m", "keras", **edits)).tables
+    in_order = [table.name for table in sorted(tables, key=lambda table: table.row_offset)]
+    assert in_order == ["zz", "item", "user", "banner"]

@@ -122,7 +122,7 @@ def _stack_order(tables: Sequence[Table]) -> list[str]:
 
 def predict(job: NextJob) -> list[TableLayout]:
     related = job.facts.framework == _FRAMEWORK
-    names = job.in_order(as_before=related)
+    names = job.in_order(job.facts.in_order if related else ())
     tables = job.table_facts(names)
     samples = job.samples(tables)
     if not job.hints.batch_size:

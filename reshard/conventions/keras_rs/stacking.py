@@ -109,7 +109,9 @@ def job_facts(tables: Sequence[Table], configs: Mapping[str, LayerConfig | None]
 def predict(job: NextJob) -> list[TableLayout]:
     """Returns the layouts that a `DistributedEmbedding` will choose."""
     facts, related = job.facts, job.facts.framework == _FRAMEWORK
-    names = job.in_order(as_before=related)
+    # Features go by their keys, which stay when a table is renamed.
+    by_old_name = sorted(facts.stacked, key=lambda table: table.name)
+    names = job.in_order(facts.in_order if related else by_old_name)
     stacks = list(job.hints.stacks)
     if job.hints.no_stacking:
         stacks = []

@@ -86,7 +86,7 @@ def predict(job: NextJob, beside_sparsecore: bool) -> list[TableLayout]:
 
 
 def _stacks(job: NextJob) -> list[_PlannedStack]:
-    names = job.in_order(as_before=job.facts.framework == _FRAMEWORK)
+    names = job.in_order(job.facts.in_order if job.facts.framework == _FRAMEWORK else ())
     if job.hints.no_stacking:
         return [_PlannedStack(name, [name]) for name in names]
     tables, batch = job.table_facts(names), job.hints.batch_size or 0
