@@ -26,6 +26,8 @@ class Format(ABC):
     """Whether its tables are float32, and keep the source's topology when no target is named."""
     zero_accumulators = True
     """Whether its frameworks start Adagrad at zero, and add an epsilon before they divide."""
+    lists_state = False
+    """Whether an optimizer finds its state by position, so that none can be taken out."""
     replaces_vocabularies = False
     """Whether its writer decides by itself which stored vocabularies `--vocab` replaces."""
 

@@ -45,6 +45,8 @@ class Follower:
     initial: float = 0.0
     may_stay_behind: bool = False
     """Whether the table can leave its checkpoint without it, and with no flag that says so."""
+    twin: str | None = None
+    """The key of another follower, where the checkpoint stores the same weights twice."""
 
     def __str__(self) -> str:
         return f"{self.role.value} {self.tensor.key!r}"
@@ -72,6 +74,9 @@ class Claim:
     """A convention's word that one of a checkpoint's other tensors is a table's."""
 
     weights: Tensor
-    """The table's own tensor. A slot belongs to every table of a stack."""
+    """The table's own tensor. A slot belongs to every table of a stack.
+
+    It may also be one of the other tensors. Its copy then follows whichever table it follows.
+    """
     part: Slot | Follower
     evidence: Evidence = Evidence.PROVEN

@@ -34,6 +34,11 @@ STATE_STAYS = warning(
     "Table {table} leaves its optimizer state {tensors} behind, since the target has no place for "
     "it.",
 )
+STATE_IN_LIST = warning(
+    "state-not-dropped",
+    "Table {table} keeps its optimizer state {tensors}, since Keras finds that by its position in "
+    "a list. To start without it, pass load_model compile=False.",
+)
 SAME_SHAPE = warning(
     "may-follow",
     "The rows of table {tables} move, but not those of {tensors}, with as many rows. If that is "

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from reshard.errors import RefusedError
+from reshard.layout.optimizers import SLOTS
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Table
 from reshard.model.followers import Follower, Role
@@ -14,6 +15,23 @@ from reshard.model.job import JobTable
 from reshard.model.target import EditedTable
 from reshard.remarks import Remarks, state
 from reshard.resolve.request import Edits
+
+
+def edits_in_list(table: EditedTable, edits: Edits, remarks: Remarks) -> Edits:
+    """Returns the edits for a table whose optimizer finds its state by position in a list.
+
+    No entry can leave such a list, so state that the edits would drop follows its rows instead.
+    """
+    old = table.source
+    if not (old and old.plain) or set(old.slots) - old.optional_slots:
+        return edits
+    keys = [old.tensors[slot].key for slot in old.slots]
+    keys += [follower.tensor.key for follower in old.followers if follower.role.is_state]
+    wants_none = not SLOTS[edits.optimizer] if edits.optimizer else edits.drop_slots
+    if not (keys and wants_none):
+        return edits
+    remarks.add(state.STATE_IN_LIST(table=table.name, tensors=keys))
+    return replace(edits, drop_slots=False, optimizer=None)
 
 
 def carry_in_place(table: EditedTable, layout: TableLayout, edits: Edits) -> EditedTable:
@@ -40,6 +58,8 @@ def carry_into_host(
         elif ours:
             carried[theirs.tensor.key] = ours
             spare.remove(ours)
+        elif theirs.twin in carried:
+            carried[theirs.tensor.key] = carried[theirs.twin]
         elif not serves:
             key, role = theirs.tensor.key, theirs.role.value
             remarks.add(state.HOST_STATE_KEPT(table=table.name, tensor=key, role=role))

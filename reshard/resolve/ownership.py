@@ -39,6 +39,9 @@ def judge(checkpoint: Checkpoint, options: ReadOptions) -> Checkpoint:
         spoken_for |= {find_tensor(key, checkpoint.others) for key in options.slots.values()}
     free = set(checkpoint.others.values()) - spoken_for
     claims = [claim for claim in checkpoint.claims if claim.part.tensor in free]
+    on_others = [claim for claim in claims if claim.weights.key in checkpoint.others]
+    twins = {claim.weights: claim.part.tensor for claim in _undisputed(on_others)}
+    claims = [claim for claim in claims if claim.weights.key not in checkpoint.others]
     owners.take(_undisputed(claims))
     for (label, slot), key in options.slots.items():
         with _unless_optional(checkpoint, options):
@@ -49,6 +52,9 @@ def judge(checkpoint: Checkpoint, options: ReadOptions) -> Checkpoint:
             table = owners.current(names.find(label, "--follow"))
             if follower := _named_follower(table, key, axis, owners.others):
                 owners.give(table, follower)
+                if (twin := twins.get(follower.tensor)) and twin.key in owners.others:
+                    copy = replace(follower, tensor=twin, twin=follower.tensor.key)
+                    owners.give(table, replace(copy, may_stay_behind=True))
     return replace(
         checkpoint,
         tables=[owners.current(table) for table in checkpoint.tables],

@@ -154,11 +154,17 @@ class _Resolver:
         for index, table in enumerate(edited):
             is_sharded = bool(known[index].layout.topology) if index in known else sharded
             rules = _rules(source, self._format, is_sharded, edits)
-            filled = _filled(table, peers, edits, rules, remarks)
-            if not (self._base is source or is_sharded or edits.optimizer):
+            filled = _filled(table, peers, self._edits_of(table), rules, remarks)
+            takes_any_slots = self._base is source or (is_sharded and index not in known)
+            if not (takes_any_slots or edits.optimizer):
                 filled = followers.leave_optional_slots(filled, known.get(index), remarks)
             tables.append(filled)
         return tables
+
+    def _edits_of(self, table: EditedTable) -> Edits:
+        if self._base is self._source and self._format.lists_state:
+            return followers.edits_in_list(table, self._request.edits, self._remarks)
+        return self._request.edits
 
     def _is_sharded(self, tables: Sequence[EditedTable]) -> bool:
         if stored := self._result or self._host:
@@ -208,7 +214,7 @@ class _Resolver:
         placed = placement.place(tables, self._where, format, source, request, remarks)
         placed = _as_in(self._result, placed)
         if self._base:
-            placed = [(followers.carry_in_place(t, at, request.edits), at) for t, at in placed]
+            placed = [(followers.carry_in_place(t, at, self._edits_of(t)), at) for t, at in placed]
             replaced = list(in_embedding(source, request))
             return _Placing(placed, replaced, _leaving_keys(replaced, placed))
         for table, _ in placed:

@@ -102,11 +102,8 @@ class ModelVariables:
         if output := self._output_matrix(weights):
             parts.append(Follower(output, Role.WEIGHTS, axis=1))
             parts += map(_by_columns, self._state(output, first_rows, slots=False))
-        # A table that is taken out of its model is of use without any of its followers.
-        return [
-            Claim(weights, part if isinstance(part, Slot) else replace(part, may_stay_behind=True))
-            for part in parts
-        ]
+        # A table that is taken out of its model is of use without any of these.
+        return [Claim(weights, replace(part, may_stay_behind=True)) for part in parts]
 
     def _state(
         self, weights: Tensor, first_rows: Callable[[Tensor], Array], slots: bool

@@ -86,7 +86,7 @@ def _order_remarks(name: str, tensor: Tensor, graph: Graph) -> Iterator[Remark]:
 def copy_claims(
     tables: Iterable[Table], others: Mapping[str, Tensor], graph: Graph
 ) -> Iterator[Claim]:
-    """Claims the second copy of each table in a Keras export.
+    """Claims the second copy of each table, and of each other weight, in a Keras export.
 
     Some releases of Keras store a weight both as `variables/N` and as `_all_variables/M`, under
     one name. `tf.saved_model.load` serves the first, and a session serves the second.
@@ -95,14 +95,13 @@ def copy_claims(
         return
     seconds = {graph.value_key(node) for node in graph.children(holder).values()}
     names = {key: graph.full_name(node) for key, node in graph.variables().items()}
-    for weights in (table.tensors[PARAMETERS] for table in tables if not table.layout.topology):
-        alike = [
-            tensor
-            for key, tensor in others.items()
-            if (key in seconds) != (weights.key in seconds)
-            and (tensor.shape, tensor.dtype) == (weights.shape, weights.dtype)
-            and names.get(key) == names.get(weights.key)
-        ]
+    by_kind: dict[object, list[Tensor]] = {}
+    for key, tensor in others.items():
+        by_kind.setdefault((names.get(key), tensor.shape, tensor.dtype), []).append(tensor)
+    matrices = [table.tensors[PARAMETERS] for table in tables if not table.layout.topology]
+    for weights in (*matrices, *others.values()):
+        namesakes = by_kind.get((names.get(weights.key), weights.shape, weights.dtype), ())
+        alike = [each for each in namesakes if (each.key in seconds) != (weights.key in seconds)]
         # Two layers may have one name. Their values then tell them apart.
         equal = [tensor for tensor in alike if tensor.checksums == weights.checksums]
         evidence = Evidence.PROVEN if len(equal or alike) == 1 else Evidence.LIKELY

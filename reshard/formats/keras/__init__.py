@@ -21,6 +21,7 @@ class Keras(Format):
     holds_stacks = True
     prefers_stacks = True
     zero_accumulators = False
+    lists_state = True
     replaces_vocabularies = True
 
     def recognizes(self, path: str) -> bool:

@@ -139,19 +139,45 @@ def test_a_dense_layer_that_follows_gets_its_new_size(tmp_path):
     np.testing.assert_allclose(logits[..., NEW_IDS], model(IDS), atol=1e-7)
 
 
-def test_state_cannot_leave_the_middle_of_a_list(tmp_path):
-    train(model := ranker(ROWS, "rmsprop"), steps=1)
-    model.save(tmp_path / "m.keras")
-    with pytest.raises(RefusedError, match="by their position"):
-        move(tmp_path / "m.keras", tmp_path / "out.keras", drop_slots=True)
-
-
 @pytest.mark.parametrize(
-    ("name", "slots"), [("centered rmsprop", []), ("scaled adagrad", ["accumulators"])]
+    ("name", "flags"), [("rmsprop", {"drop_slots": True}), ("adam", {"optimizer": "sgd"})]
 )
-def test_a_table_leaves_for_another_format_with_its_slots_and_no_flag(tmp_path, name, slots):
+def test_state_that_cannot_leave_a_list_follows_its_rows(tmp_path, name, flags):
+    train(model := ranker(ROWS, name), steps=1)
+    model.save(tmp_path / "m.keras")
+    report = move(tmp_path / "m.keras", out := tmp_path / "out.keras", **flags)
+    assert [each.code for each in report.remarks if each.level == "warning"] == [
+        "state-not-dropped"
+    ]
+    fresh = keras.saving.load_model(out, compile=False)
+    np.testing.assert_array_equal(fresh(NEW_IDS[IDS]), model(IDS))
+    moved = keras.saving.load_model(out)
+    np.testing.assert_allclose(train(moved, NEW_IDS[IDS], 2), train(model, steps=2), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["centered rmsprop", "scaled adagrad"])
+def test_a_table_leaves_its_model_without_its_state(tmp_path, name):
     train(model := ranker(ROWS, OPTIMIZERS[name]()), steps=1)
     model.save_weights(path := tmp_path / "m.weights.h5")
     report = move(path, out := tmp_path / "t.safetensors", row_map={})
     assert any("optimizer/vars/" in warning for warning in report.warnings)
-    assert sorted(read_values(out)["item"]) == [*slots, "parameters"]
+    assert list(read_values(out)["item"]) == ["parameters"]
+
+    server = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(ROWS, 4)])
+    server.save_weights(host := tmp_path / "server.weights.h5")
+    move(path, out := tmp_path / "out.weights.h5", row_map={}, into=host, key="layers/embedding")
+    server.load_weights(out)
+    np.testing.assert_array_equal(server.get_weights()[0], model.get_weights()[0])
+
+
+def test_slots_come_along_to_sparsecore_or_on_request(tmp_path):
+    train(model := ranker(ROWS, "adagrad"), steps=1)
+    model.save_weights(path := tmp_path / "m.weights.h5")
+    for out, flags in ("t.safetensors", {"optimizer": "adagrad"}), ("c", {"to": "v6e-4"}):
+        move(path, tmp_path / out, row_map={}, format="tf" if out == "c" else None, **flags)
+        sums = read_values(tmp_path / out)["item"]["accumulators"]
+        np.testing.assert_array_equal(sums, model.optimizer.variables[2].numpy())
+    # A job on SparseCore with another optimizer takes the table alone.
+    move(path, host := tmp_path / "sgd", row_map={}, format="tf", to="v6e-4", drop_slots=True)
+    move(path, tmp_path / "next", row_map={}, into=host)
+    assert list(read_values(tmp_path / "next")["item"]) == ["parameters"]

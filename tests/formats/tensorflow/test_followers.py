@@ -88,6 +88,30 @@ def test_both_copies_of_an_export_get_the_new_table(tmp_path, key):
     np.testing.assert_array_equal([v.numpy() for v in loaded._all_variables], cells[[2, 0]])
 
 
+@pytest.mark.parametrize("key", ["variables/1", "_all_variables/1"])
+def test_both_copies_of_an_exported_bias_follow(tmp_path, key):
+    cells = np.random.default_rng(1).random((20, 5), np.float32)
+    weights, export = {"embeddings": cells[:, :4], "bias": cells[:, 4]}, tf.train.Checkpoint()
+    export.variables = [tf.Variable(values, name=name) for name, values in weights.items()]
+    export._all_variables = [tf.Variable(values, name=name) for name, values in weights.items()]
+    old, new, order = tmp_path / "old", tmp_path / "new", np.roll(np.arange(20), 3)
+    tf.saved_model.save(export, old)
+    flags = {"table": "item=variables/0", "follow": f"item={key}", "row_map": {"item": order}}
+    report = reshard.convert(old, new, format="savedmodel", into=old, verify=True, **flags)
+    assert report.verification.ok
+    loaded = tf.saved_model.load(new)
+    for table, bias in loaded.variables, loaded._all_variables:
+        np.testing.assert_array_equal(np.column_stack([table, bias]), cells[order])
+
+    # A training checkpoint has the bias just once.
+    tf.train.Checkpoint(**{key.partition("/")[0]: export.variables}).write(tmp_path / "ckpt")
+    flags["table"] = f"item={key.replace('/1', '/0')}"
+    reshard.convert(tmp_path / "ckpt", tmp_path / "next", format="savedmodel", into=old, **flags)
+    loaded = tf.saved_model.load(tmp_path / "next")
+    for table, bias in loaded.variables, loaded._all_variables:
+        np.testing.assert_array_equal(np.column_stack([table, bias]), cells[order])
+
+
 def test_the_history_does_not_outlive_a_save_by_tensorflow(tmp_path):
     model = compiled(20, "rmsprop")
     prefix, table = saved(model, tmp_path / "a")
