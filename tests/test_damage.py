@@ -21,6 +21,7 @@ UNNOTICED = {
     "keras": {"flip", "swap"},
     "npy": {"flip", "swap"},
     "torch": {"swap"},
+    "parquet": {"swap"},
     "dcp": {"swap"},
     "dcp-sparsecore": {"swap"},
 }
@@ -58,7 +59,7 @@ def test_each_file_damaged_in_each_way(steps, tmp_path, writer):
         reshard.convert(tmp_path / "1" / name, tmp_path / "out/ckpt", to="v6e-2", format="tf")
         tables = read_values(tmp_path / "out")
         cells = [(t, slot, array.tobytes()) for t in tables for slot, array in tables[t].items()]
-        if writer.startswith("dcp"):
+        if writer.startswith(("dcp", "parquet")):
             # Its metadata has no checksum, so a name may change. No row may.
             return sorted(data for _, _, data in cells)
         return contents(tmp_path / "out") if writer == "tf" else cells

@@ -34,6 +34,7 @@ class _EditKeywords(TypedDict, total=False):
     drop: Strings
     row_map: Pairs[Any]
     vocab: Pairs[tuple[PathLike, PathLike] | str]
+    tokens: Pairs[PathLike]
     vocab_format: str | None
     reserved: Pairs[Count]
     resize: Pairs[Count]

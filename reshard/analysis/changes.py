@@ -32,7 +32,8 @@ from reshard.units import count
 
 @dataclass(frozen=True)
 class MovedRow:
-    row: int
+    row: int | str
+    """Its id, in a table that goes by keys."""
     distance: float
     """Euclidean."""
 
@@ -72,11 +73,14 @@ class TableChange(SlotChange):
     name: str
     shapes: tuple[Shape, Shape]
     slots: dict[str, SlotChange]
+    ids_only_in_a: int = 0
+    ids_only_in_b: int = 0
+    """These count the keys of a table that goes by keys, as do the rows of its `shapes`."""
 
     @property
     def is_equal(self) -> bool:
         changed = any(part.rows_changed for part in (self, *self.slots.values()))
-        return not changed and self.shapes[0] == self.shapes[1]
+        return not (changed or self.ids_only_in_a) and self.shapes[0] == self.shapes[1]
 
 
 @dataclass

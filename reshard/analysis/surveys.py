@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,14 +31,15 @@ def stored_parts(table: Table) -> dict[str, StoredRows]:
     """Returns the table itself, each of its slots, and any row-wise Adagrad state."""
     parts = {slot: StoredRows(table, table.tensors[slot]) for slot in (PARAMETERS, *table.slots)}
     if state := _rowwise_state(table):
-        parts[ROWWISE] = as_rows(state)
+        view = replace(as_rows(state).table, row_index=table.row_index)
+        parts[ROWWISE] = StoredRows(view, view.tensors[PARAMETERS])
     return parts
 
 
 def _rowwise_state(table: Table) -> Tensor | None:
     """Returns the state if it has one value for each row, as it has unless sharded by columns."""
     states = (follower.tensor for follower in table.followers if follower.role is Role.ROWWISE)
-    rows = table.shape[0]
+    rows = table.layout.shape[0]
     return next((state for state in states if state.shape in ((rows,), (rows, 1))), None)
 
 

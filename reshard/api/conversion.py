@@ -26,6 +26,7 @@ from reshard.remarks.core import log_warnings
 from reshard.resolve import history
 from reshard.resolve.assets import new_assets, require_matching_assets
 from reshard.resolve.init_mean import with_means
+from reshard.resolve.keys import vocabularies_beside
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint
 from reshard.resolve.target import Target, resolve
@@ -68,6 +69,10 @@ def convert(
     drop: Strings = None,
     row_map: Pairs[Any] = None,
     vocab: Pairs[tuple[PathLike, PathLike] | str] = None,
+    tokens: Pairs[PathLike] = None,
+    ranks: Count | None = None,
+    hash_size: Pairs[Count] | Count = None,
+    changed_since: PathLike | None = None,
     vocab_format: str | None = None,
     reserved: Pairs[Count] = None,
     resize: Pairs[Count] = None,
@@ -121,6 +126,9 @@ def convert(
         only, drop: Tables to take, as names or patterns, and tables to leave out.
         row_map: {table: array or .npy file}. New row i is old row map[i], and -1 is a fresh row.
         vocab: {table: (old file, new file)}. Rows follow their tokens.
+        tokens: {table: file}. It numbers the rows on the side that has no keys.
+        ranks, hash_size: The world size and `input_hash_size` of a job with managed collisions.
+        changed_since: A Parquet result gets only the rows that differ from this checkpoint's.
         vocab_format: "lines", "count-token" or "token-count", or two of them as "OLD,NEW".
         asset: {name: file}, to replace these files of a SavedModel's assets.
         reserved: {table: rows} that come before the first token.
@@ -248,7 +256,7 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
         for table in target.written
         if table.source and (refresh := refreshes.get(table.source))
     ]
-    return target.format.write(
+    output = target.format.write(
         WriteRequest(
             destination=destination,
             names_folder=os.fspath(dst).endswith("/") or storage.is_folder(destination),
@@ -268,8 +276,12 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
             step=target.step,
             step_is_given=request.step is not None,
             set_latest=request.set_latest,
+            memory=request.running.memory,
+            changed_since=request.edits.changed_since,
         )
     )
+    output.beside = vocabularies_beside(output.path, target.written, target.remarks)
+    return output
 
 
 def _other_stacks(target: Target, output: Output) -> list[Stack]:
@@ -305,10 +317,12 @@ def _inputs(target: Target, request: Request) -> dict[str, FileInfo]:
 
 
 def _consulted(target: Target, request: Request) -> list[str]:
-    """The files that only gave layouts or vocabularies."""
+    """The files that only gave layouts or vocabularies, or rows to compare with."""
     files = [
         path for pair in request.edits.vocab.values() for path in (pair.old.name, pair.new.name)
     ]
+    files += [tokens.vocabulary.name for tokens in request.edits.tokens.values()]
+    files += target.earlier.files if target.earlier else []
     files += [extent.file_name for extent in request.assets.values()]
     files += [request.layouts.origin] if request.layouts else []
     return [*files, *(target.like.files if target.like else ())]

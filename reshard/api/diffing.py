@@ -10,6 +10,7 @@ from typing import Any
 from reshard import storage
 from reshard.analysis import changes, runs
 from reshard.analysis.changes import TableChange, TensorChange
+from reshard.analysis.shared_keys import SharedKeys
 from reshard.analysis.surveys import dense_tensors, stored_parts
 from reshard.api import running
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
@@ -75,6 +76,9 @@ def diff(
     table: Pairs[str] = None,
     slot: Pairs[str] = None,
     key: Pairs[str] = None,
+    tokens: Pairs[PathLike] = None,
+    vocab_format: str | None = None,
+    reserved: Pairs[Count] = None,
     source_layouts: PathLike | None = None,
     layouts: PathLike | None = None,
     strict: bool = False,
@@ -87,8 +91,9 @@ def diff(
 ) -> Diff | RunDiff:
     """Measures how far the values moved from `a` to `b`, in any layouts, formats and dtypes.
 
-    It compares numbers, not bits, in the rows and columns that both have. With no `b`, `a` is a
-    run's folder, and each of its checkpoints is compared with the one before.
+    It compares numbers, not bits, in the rows and columns that both have, and by key where a
+    table has keys. With no `b`, `a` is a run's folder, and each of its checkpoints is compared
+    with the one before.
 
     Args:
         only: Compare just these tables of `a`, given as names or patterns.
@@ -96,6 +101,7 @@ def diff(
         rename: {old: new}, for the tables that have another name in `b`.
         table, slot, source_layouts: Say where the tables of `a` are, as for `convert`.
         key, layouts: Say where those of `b` are, if it does not describe itself.
+        tokens, vocab_format, reserved: Where one side goes by keys, the other's vocabulary.
         strict, allow: Raise StrictError at any warning, except those with these codes.
         memory, workers, dask, executor, progress: As for `convert`.
     """
@@ -197,7 +203,15 @@ def _compare(
         dense_tensors(second, theirs if request.only else None),
         remarks,
     )
+    tokens = {names.find(label, "--tokens"): each for label, each in request.edits.tokens.items()}
+    keyed = {
+        label: SharedKeys.of(one, other, tokens.get(one))
+        for label, (one, other) in pairs.items()
+        if one.keys or other.keys or one in tokens
+    }
+    pairs |= {label: shared.views for label, shared in keyed.items()}
     tables, tensors = changes.measure(pairs, dense, top, resources)
+    tables = [keyed[t.name].restated(t) if t.name in keyed else t for t in tables]
     only_in_a = [names.label(t) for t in ours if t not in partners]
     paired = set(second.tables if request.only else partners.values())
     only_in_b = [their_names.label(t) for t in second.tables if t not in paired]

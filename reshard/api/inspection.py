@@ -62,6 +62,8 @@ class TableSummary:
     """The other tensors that go by its ids."""
     vocabulary: str | None
     """The file whose tokens number its rows, if the checkpoint's note says."""
+    keys: str | None
+    """What gives raw ids or tokens their rows, if the table does not go by row numbers."""
     stack: str
     row_offset: int
     rotation: int
@@ -176,6 +178,7 @@ def _summarize(
         slots=table.slots,
         followers=followers,
         vocabulary=noted.vocabulary_file if noted else None,
+        keys=table.keys.scheme if table.keys else None,
         stack=table.layout.stack,
         row_offset=table.layout.offset,
         rotation=table.layout.rotation,

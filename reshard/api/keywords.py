@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, SupportsIndex, TypeVar
 import numpy as np
 
 from reshard import formats, storage
+from reshard.conventions.torchrec.collisions import DEFAULT_HASH_SIZE, MOST_RANKS
 from reshard.errors import RefusedError, listing, suggestion
 from reshard.layout.optimizers import PARAMETERS, parse_optimizer
 from reshard.layout.table import Shape
@@ -28,6 +29,7 @@ from reshard.resolve.sources import read_layouts_file, read_spec
 from reshard.units import KIB, MIB, format_size, parse_count, parse_size
 from reshard.vocabulary.files import FORMATS, LINES, Vocabulary
 from reshard.vocabulary.matching import Refresh
+from reshard.vocabulary.tokens import Tokens
 
 Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
@@ -291,10 +293,19 @@ def _edits(given: Mapping[str, Any]) -> Edits:
     additions = _pairs(given.get("add"), _ADD_FORM, at_last_equals=True)
     slot_values = _pairs(given.get("slot_init"), "--slot-init SLOT=VALUE")
     init, deviation = _init(given["init"]) if "init" in given else (None, None)
+    vocab, tokens = _vocabularies(given)
+    if (ranks := _count(given, "ranks")) and ranks > MOST_RANKS:
+        raise RefusedError(f"--ranks: TorchRec's managed collisions take at most {MOST_RANKS:,}.")
     return Edits(
         drop=_list(given.get("drop")),
         row_map={name: open_row_map(name, rows) for name, rows in row_maps.items()},
-        vocab=_vocabularies(given),
+        vocab=vocab,
+        tokens=tokens,
+        ranks=ranks,
+        hash_size=_hash_sizes(given.get("hash_size")),
+        changed_since=storage.normalize(given["changed_since"])
+        if "changed_since" in given
+        else None,
         widen={name: parse_count(width, f"--widen {name}") for name, width in widths.items()},
         expand_rowwise="expand_rowwise" in given,
         resize={name: parse_count(rows, f"--resize {name}") for name, rows in resizes.items()},
@@ -310,21 +321,42 @@ def _edits(given: Mapping[str, Any]) -> Edits:
     )
 
 
-def _vocabularies(given: Mapping[str, Any]) -> dict[str, Refresh]:
+def _vocabularies(given: Mapping[str, Any]) -> tuple[dict[str, Refresh], dict[str, Tokens]]:
+    """Returns what `--vocab` and `--tokens` ask for, by table."""
+    token_files = _pairs(given.get("tokens"), "--tokens T=FILE")
     files = _pairs(given.get("vocab"), "--vocab T=OLD,NEW")
     reserved = _pairs(given.get("reserved"), "--reserved T=N", at_last_equals=True)
-    if strays := sorted(reserved.keys() - files.keys()):
-        raise RefusedError(f"--reserved {strays[0]} goes with --vocab {strays[0]}=OLD,NEW.")
+    if strays := sorted(reserved.keys() - files.keys() - token_files.keys()):
+        raise RefusedError(
+            f"--reserved {strays[0]} goes with --vocab {strays[0]}=OLD,NEW, or with --tokens."
+        )
+    rows = {name: parse_count(count, f"--reserved {name}", 0) for name, count in reserved.items()}
     layouts = _vocabulary_formats(given.get("vocab_format", LINES))
-    found = {}
+    found, is_given = {}, "vocab_format" in given
     for name, pair in files.items():
         paths = pair.split(",") if isinstance(pair, str) else list(pair)
         if len(paths) != 2:
             raise RefusedError(f"--vocab {name}: {pair!r} is not two files, as in old.txt,new.txt.")
         old, new = map(Vocabulary, map(storage.normalize, paths), layouts)
-        rows = parse_count(reserved[name], f"--reserved {name}", 0) if name in reserved else None
-        found[name] = Refresh(old, new, rows, format_is_given="vocab_format" in given)
-    return found
+        found[name] = Refresh(old, new, rows.get(name), is_given)
+    return found, {
+        name: Tokens(Vocabulary(storage.normalize(path), layouts[1]), rows.get(name), is_given)
+        for name, path in token_files.items()
+    }
+
+
+def _hash_sizes(value: Pairs[Count] | Count) -> dict[str, int]:
+    """Returns the sizes by table, where "" stands for any table."""
+    if not isinstance(value, Mapping):
+        texts = [str(value)] if isinstance(value, SupportsIndex) else _list(value)
+        typed = [text if "=" in text else f"*={text}" for text in map(str, texts)]
+        value = _pairs(typed, "--hash-size [T=]N", at_last_equals=True)
+    sizes = {
+        "" if name == "*" else name: parse_count(n, "--hash-size", 0) for name, n in value.items()
+    }
+    if max(sizes.values(), default=0) > DEFAULT_HASH_SIZE:
+        raise RefusedError(f"--hash-size: TorchRec's largest is {DEFAULT_HASH_SIZE}.")
+    return sizes
 
 
 def _vocabulary_formats(text: str) -> tuple[str, str]:

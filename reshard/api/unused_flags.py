@@ -31,10 +31,15 @@ def for_target(request: Request, target: Target) -> Reasons:
     kinds = {table.contents[PARAMETERS].new_rows.kind for table in growing}
     expands = any(table.expands_rowwise for table in tables)
     dtypes = {table.contents[PARAMETERS].dtype for table in tables}
+    edits = request.edits
+    deals = any(t.rekeying and (t.rekeying.buffers or t.ignores_new_rows) for t in tables)
     host = target.base if request.into else target.like
     return {
         **for_source(target.source),
-        "--vocab-format": not request.edits.vocab and "there is no --vocab",
+        "--vocab-format": not (edits.vocab or edits.tokens) and "there is no --vocab or --tokens",
+        **dict.fromkeys(
+            ("--ranks", "--hash-size"), not deals and "the result has no managed collisions"
+        ),
         "--init": not kinds and "no table gets new rows",
         "--expand-rowwise": not expands and "no row-wise Adagrad state is expanded",
         "--seed": kinds <= {"constant", "row"} and "no row gets random values",

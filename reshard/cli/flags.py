@@ -37,7 +37,7 @@ def _many(name: str, value: str, help: str, *only: str) -> Flag:
     return Flag(name, value, help, repeats=True, only=only)
 
 
-_FORMATS = "tf, savedmodel, orbax, keras, dcp, torchsnapshot, torch, safetensors or npy"
+_FORMATS = "tf, savedmodel, orbax, keras, dcp, torchsnapshot, torch, safetensors, npy or parquet"
 
 GROUPS = {
     "what to show": [
@@ -63,6 +63,9 @@ GROUPS = {
         _many("--key", "[T=]TEMPLATE", "where the target has tables, as in 'emb.{table}.weight'"),
         _one("--format", "NAME", _FORMATS),
         _one("--format", "NAME", "the job's: tf, orbax (JAX), keras or dcp (TorchRec)", "fit"),
+        _one("--ranks", "N", "the world size of a job with managed collisions"),
+        _many("--hash-size", "[T=]N", "that job's input_hash_size"),
+        _one("--changed-since", "CKPT", "Parquet gets only the rows that differ from CKPT's"),
         _one("--step", "N", "the result's step number (default: the source's)"),
     ],
     "facts that correct the predicted layouts": [
@@ -84,6 +87,7 @@ GROUPS = {
         _many("--slot", "TABLE:SLOT=KEY", "the tensor KEY is that table's optimizer state"),
         _many("--follow", "T=KEY[:AXIS]", "the tensor KEY goes by that table's ids"),
         _many("--keep", "KEY", "this tensor only looks like a table's: copy it as it is"),
+        _many("--tokens", "T=FILE", "the vocabulary of T's rows, on the side that has no keys"),
         _one("--source-layouts", "FILE", "describe a source that stores no layouts"),
         _many("--rename", "OLD=NEW", "B has this table under another name", "diff"),
     ],

@@ -117,6 +117,8 @@ def inspection(report: Inspection, brief: bool = False) -> None:
         for follower in each.followers
     ]
     table(("Follower", "Shape", "Of table", "Role"), followers, _FEW if brief else _MOST_TENSORS)
+    keyed = [(each.name, each.keys) for each in report.tables if each.keys]
+    table(("Table", "Ids get their rows from"), keyed, _FEW)
     vocabularies = [(each.name, each.vocabulary) for each in report.tables if each.vocabulary]
     table(("Table", "Vocabulary"), [] if brief else vocabularies, _FEW)
     sharded = [stack for stack in report.stacks if stack.devices]

@@ -102,6 +102,9 @@ def diff(report: Diff) -> None:
         say(f"Table {table.name!r} went from {before} to {after}. What both have is compared.")
     if more := reshaped[_MOST_RESHAPED:]:
         say(f"The shape of {count(len(more), 'more table')} changed.")
+    for table in [t for t in tables if t.ids_only_in_a or t.ids_only_in_b][:_MOST_RESHAPED]:
+        lost, gained = count(table.ids_only_in_a, "id"), table.ids_only_in_b
+        say(f"Table {table.name!r} lost {lost}, and gained {gained:,}.")
     for path, names in zip(report.paths, (report.only_in_a, report.only_in_b), strict=True):
         if names:
             say(f"Only in {path}: {listing(names)}.")

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from reshard.compare.differences import Difference, RowComparison, compare_tables
+from reshard.compare.keys import compare_keys, keys_of
 from reshard.compare.scans import run_scans
 from reshard.compare.tensors import TensorComparison, compare_tensors
 from reshard.engine.run import Resources
@@ -68,8 +69,10 @@ def compare(
 ) -> Verification:
     """Compares `actual` with what it should hold, and checks the checksums of `to_check`."""
     checker, tensors = Checker(), _tensors(to_check, done=())
-    work: list[Difference | Scan] = [*compare_tables(expected.tables, actual.tables)]
-    stored, of_follower = actual.outside_stacks, dict[object, ExpectedFollower]()
+    in_keys, compared = compare_keys(expected.tables, actual.tables)
+    work: list[Difference | Scan] = [*in_keys, *compare_tables(expected.tables, actual.tables)]
+    stored = {key: t for key, t in actual.outside_stacks.items() if key not in compared}
+    of_follower: dict[object, ExpectedFollower] = {}
     for follower in expected.followers:
         items = _compare_follower(follower, stored.pop(_key_in(actual, follower, stored), None))
         of_follower |= dict.fromkeys(items, follower)
@@ -181,6 +184,9 @@ def check(
 ) -> tuple[int, list[Remark]]:
     """Checks all but the `done` tensors. Gives the bytes that checksums cover, and warnings."""
     run_scans([], _tensors(checkpoints, done), resources)
+    for table in (table for checkpoint in checkpoints for table in checkpoint.tables):
+        if table.keys and table.keys.is_understood:
+            keys_of(table)
     return _coverage(checkpoints)
 
 

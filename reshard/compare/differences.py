@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reshard.compare.rows import StoredRows, edited_rows
+from reshard.compare.rows import StoredRows, as_array, edited_rows
 from reshard.compare.scans import RowScan
 from reshard.engine.reader import Reader
 from reshard.layout.optimizers import PARAMETERS
@@ -77,12 +77,19 @@ class RowComparison(RowScan):
         source = self.sides[0] if len(self.sides) > 1 else None
         expected = edited_rows(reader, self.table, self.slot, source, ids)
         actual = self.sides[-1].read(reader, ids)
+        if self.table.ignores_new_rows and self.table.row_map:
+            is_new = reader.take(self.table.row_map, as_array(ids[: len(actual)])) < 0
+            expected = np.where(is_new[:, None], actual, expected)
         if not (cell := _first_unequal(expected, actual)):
             return None
         row, values = ids[cell[0]], f"{expected[cell]} and {actual[cell]}"
-        return _about(
-            self.label, self.slot, f"differs at row {row}, column {cell[1]}: {values}", row
-        )
+        where = f"row {row}{self._id_of(row)}, column {cell[1]}"
+        return _about(self.label, self.slot, f"differs at {where}: {values}", row)
+
+    def _id_of(self, row: int) -> str:
+        if not (self.table.rekeying and row in (keys := self.table.rekeying.keys).rows):
+            return ""
+        return f" (id {keys.at(int((keys.rows == row).argmax()))!r})"
 
     def merge(self, first: Difference | None, second: Difference | None) -> Difference | None:
         return min(filter(None, (first, second)), key=lambda found: found.row or 0, default=None)

@@ -31,7 +31,8 @@ def scratch_folder(output: Output) -> str:
 
 def require_distinct(output: Output, sources: Iterable[str]) -> None:
     """Refuses a destination that is, or holds, any file that is being read."""
-    doomed = {storage.canonical(path) for path in (*output.replaces, output.marker, output.work)}
+    paths = [*output.replaces, *output.beside, output.marker, output.work]
+    doomed = {storage.canonical(path) for path in paths}
     identities = set(map(storage.identity, doomed))
     for source in sources:
         path = storage.canonical(source)
@@ -46,14 +47,16 @@ def require_distinct(output: Output, sources: Iterable[str]) -> None:
 def require_free(output: Output, overwrite: bool, resume: bool) -> None:
     """Refuses a destination that exists, unless it may be overwritten or is ours to resume."""
     whole = storage.stat(output.marker) is not None
-    if overwrite or not output.replaces or (whole and resume):
+    if overwrite or (whole and resume):
         return
-    if whole or not Journal(output.work).exists():
-        raise _exists(output)
+    if output.replaces and (whole or not Journal(output.work).exists()):
+        raise _exists(output.path)
+    if taken := [path for path in output.beside if storage.stat(path)]:
+        raise _exists(taken[0])
 
 
-def _exists(output: Output) -> RefusedError:
-    return RefusedError(f"{output.path} already exists. --overwrite replaces it.")
+def _exists(path: str) -> RefusedError:
+    return RefusedError(f"{path} already exists. --overwrite replaces it.")
 
 
 def write_checkpoint(
@@ -85,7 +88,7 @@ def write_checkpoint(
                 _finish(output, journal)
                 return plan.nbytes, {}
             if not overwrite:
-                raise _exists(output)
+                raise _exists(output.path)
         run = _execute(plan, output, origin, sources, resources, journal, resume)
         storage.store_for(output.path).abort_uploads(_file_sizes(plan))
         require_lock()
@@ -98,6 +101,9 @@ def write_checkpoint(
         _keep_access(output)
         if resume:
             _remove_drafts(output)
+        # A crash must not leave the new rows beside an old vocabulary.
+        for path in output.beside:
+            storage.remove(path)
         with local.drafts_in(output.work):
             output.commit(lambda file, index: run.written.total(part_extent(file, index)))
         _finish(output, journal)
@@ -209,6 +215,8 @@ def _discard_run(output: Output, journal: Journal) -> None:
 @stat_cache.remembering()
 def _finish(output: Output, journal: Journal) -> None:
     with local.drafts_in(output.work):
+        for path, keys in output.beside.items():
+            storage.put(path, b"".join(keys.lines()))
         output.tidy()
     _empty_work_folder(output.work, journal)
 

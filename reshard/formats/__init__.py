@@ -21,6 +21,7 @@ MODULES = {
     "keras": "reshard.formats.keras",
     "torch": "reshard.formats.torch_save",
     "npy": "reshard.formats.npy",
+    "parquet": "reshard.formats.parquet",
 }
 _ALIASES = {
     "keras-rs": "keras",

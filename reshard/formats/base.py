@@ -28,6 +28,8 @@ class Format(ABC):
     """Whether its frameworks start Adagrad at zero, and add an epsilon before they divide."""
     lists_state = False
     """Whether an optimizer finds its state by position, so that none can be taken out."""
+    stores_keys = False
+    """Whether it is an export with an id beside each row, and with no slots or other tensors."""
     replaces_vocabularies = False
     """Whether its writer decides by itself which stored vocabularies `--vocab` replaces."""
 

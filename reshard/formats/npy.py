@@ -202,8 +202,8 @@ class _Folder(FolderOutput):
         recorded = [Recorded(t.embedding, t.name, _stored_keys(t)) for t in staying]
         names, new = Names(tables), []
         for stack, table in zip(request.stacks, tables, strict=True):
-            stem = _escaped(names.label(table))
-            keys = {PARAMETERS: stem} | {s: f"{SLOTS}/{stem}.{_escaped(s)}" for s in table.slots}
+            stem = escaped(names.label(table))
+            keys = {PARAMETERS: stem} | {s: f"{SLOTS}/{stem}.{escaped(s)}" for s in table.slots}
             if request.into and table.replaces:
                 keys = _stored_keys(table.replaces)
             recorded.append(Recorded(table.embedding, table.name, keys))
@@ -239,6 +239,6 @@ def _stored_keys(table: Table) -> dict[str, str]:
     return {slot: tensor.key for slot, tensor in table.tensors.items()}
 
 
-def _escaped(name: str) -> str:
+def escaped(name: str) -> str:
     """Makes a name safe for a file that is not hidden, on a disk and in a URL."""
     return re.sub(r"^\.|[\x00-\x1f/\\%?#*\[\]]", lambda found: f"%{ord(found[0]):02X}", name)

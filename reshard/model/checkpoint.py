@@ -12,6 +12,7 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.followers import Claim, Follower
+from reshard.model.keys import StoredKeys
 from reshard.model.steps import step_of
 from reshard.model.tensor import FLOAT_DTYPES, Extent, Tensor, as_matrix
 from reshard.remarks import Remark
@@ -41,6 +42,8 @@ class Table:
     """What the job stores for the table's stack, such as its learning rate, by name."""
     initial_values: Mapping[str, float] = field(default_factory=dict)
     """The value at which each slot starts, where the checkpoint states it."""
+    keys: StoredKeys | None = None
+    """Where present, a row belongs to the raw id or token that these give it."""
 
     def __post_init__(self) -> None:
         for tensor in self.tensors.values():
@@ -90,8 +93,13 @@ class Table:
     @property
     def all_tensors(self) -> list[Tensor]:
         index = [self.row_index] if self.row_index else []
-        followers = [follower.tensor for follower in self.followers]
-        return [*self.tensors.values(), *followers, *index]
+        return [*self.tensors.values(), *self.companions, *index]
+
+    @property
+    def companions(self) -> list[Tensor]:
+        """The tensors of its followers and of its keys."""
+        keys = self.keys.tensors.values() if self.keys else ()
+        return [*(follower.tensor for follower in self.followers), *keys]
 
 
 class _View(Table):
@@ -200,9 +208,9 @@ class Checkpoint:
 
     @property
     def outside_stacks(self) -> dict[str, Tensor]:
-        """The `others` and the tables' followers, by key."""
-        followers = (follower.tensor for table in self.tables for follower in table.followers)
-        return {**self.others, **{tensor.key: tensor for tensor in followers}}
+        """The `others` and the tensors of the tables' followers and keys, by key."""
+        companions = (tensor for table in self.tables for tensor in table.companions)
+        return {**self.others, **{tensor.key: tensor for tensor in companions}}
 
     def id_limits(self) -> Mapping[tuple[str, str], IdLimits]:
         """Those that are stored, by embedding and stack."""

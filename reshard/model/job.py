@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Table
+from reshard.model.keys import Shards
 from reshard.model.tensor import Array
 
 RowSource = Callable[[range], Array]
@@ -25,6 +26,8 @@ class JobTable:
     """Whether its Adagrad can take a zero accumulator on SparseCore."""
     rowwise: bool = False
     """Whether it has a place for row-wise Adagrad state."""
+    shards: Shards | None = None
+    """Those of its managed collisions, if it has any."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from functools import cached_property
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.followers import Follower
+from reshard.model.keys import KeyList
 from reshard.model.target import EditedTable, Matrix, Stack
 from reshard.model.tensor import Algorithm, Extent, Tensor
 from reshard.remarks import Remarks
@@ -141,6 +142,9 @@ class WriteRequest:
     """That of `--step`, or else of `--into`, or else of the source."""
     step_is_given: bool = False
     set_latest: bool = False
+    memory: int = 0
+    """The budget for buffers, for a writer that encodes the rows itself."""
+    changed_since: str | None = None
 
     @property
     def into(self) -> bool:
@@ -198,6 +202,8 @@ class Output(ABC):
     """The new key of each tensor of `put` that moves with its table's name, by its old key."""
     matrix_keys: Sequence[str] = ()
     """Where the tables and slots are stored, in a format that lets `--key` choose."""
+    beside: Mapping[str, KeyList] = {}
+    """The vocabularies to write next to the result, by path."""
     uses_step = False
     uses_set_latest = False
     uses_id_limits = False

@@ -11,7 +11,8 @@ from reshard.layout.table import Shape, TableLayout
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import IdLimits, Table
 from reshard.model.followers import Follower, Role
-from reshard.model.tensor import Tensor, numpy_dtype
+from reshard.model.keys import KeyList
+from reshard.model.tensor import Array, Tensor, numpy_dtype
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class EditedTable:
     """The table of the base checkpoint whose place it takes."""
     followers: Mapping[str, Follower] = field(default_factory=dict)
     """Those of the source that come along, by the key that each has in the base."""
+    rekeying: Rekeying | None = None
+    """Present if keys, on either side, have decided its rows."""
+    ignores_new_rows: bool = False
+    """Whether a comparison passes over the rows that are mapped from -1, since no id has them."""
 
     @property
     def ids_change(self) -> bool:
@@ -197,3 +202,20 @@ class RowCounts:
     kept: int
     new: int
     dropped: int
+
+
+@dataclass(frozen=True, eq=False)
+class Rekeying:
+    """What becomes of a table's keys."""
+
+    keys: KeyList
+    """Those that the target gets, each with its new row."""
+    counts: RowCounts
+    is_vocabulary: bool = False
+    """Whether the keys go into a file beside the result, which cannot store them itself."""
+    ordered_by: tuple[str, str, int] | None = None
+    """The file of `--tokens`, its digest and its reserved rows, if the rows are in that order."""
+    buffers: Mapping[str, Array] = field(default_factory=dict)
+    """The values of the target's collision module, by name."""
+    faults: Sequence[str] = ()
+    """What is wrong with the collision module of a result that is being verified."""

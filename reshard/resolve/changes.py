@@ -34,7 +34,10 @@ def note_changes(
     all_counts = []
     for table in after:
         old, has_new_rows = table.source, table.may_have_new_rows
-        if old and table.row_map:
+        if table.rekeying:
+            all_counts.append(table.rekeying.counts)
+            has_new_rows = table.rekeying.counts.new > 0
+        elif old and table.row_map:
             all_counts.append(counts := count_rows(table, old, table.row_map))
             remarks.extend(_of_row_map(table, old, counts))
             has_new_rows = counts.new > 0
@@ -70,9 +73,10 @@ def _of_row_map(table: EditedTable, old: Table, counts: RowCounts) -> Iterator[R
 
 def _of_shape(table: EditedTable, old: Table, label: str) -> Iterator[Remark]:
     before, after = old.shape[0], table.shape[0]
-    if after > before and not table.row_map:
+    is_mapped = table.row_map or table.rekeying
+    if after > before and not is_mapped:
         yield kinds.ROWS_ADDED(table=old.name, more=after - before, old=before, new=after)
-    if after < before and not table.row_map:
+    if after < before and not is_mapped:
         yield kinds.ROWS_DROPPED(table=old.name, fewer=before - after, old=before, new=after)
     if table.is_widened:
         yield kinds.WIDENED(table=old.name, old=old.shape[1], new=table.shape[1])

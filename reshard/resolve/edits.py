@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from reshard import limits
+from reshard.compare.keys import are_first_rows
 from reshard.errors import RefusedError, listing
 from reshard.layout.table import Shape
 from reshard.model.checkpoint import DEFAULT_EMBEDDING, Checkpoint, Table
 from reshard.model.names import Names, expand_stars
-from reshard.model.target import EditedTable
-from reshard.model.tensor import Tensor
+from reshard.model.target import EditedTable, Rekeying
+from reshard.model.tensor import Array, Tensor
 from reshard.remarks import Remarks
 from reshard.resolve.history import check_edits
 from reshard.resolve.request import Edits
@@ -24,6 +25,15 @@ def unedited(table: Table) -> EditedTable:
 
 def resized(table: EditedTable, rows: int) -> EditedTable:
     return replace(table, shape=(rows, table.shape[1]), kept_rows=min(rows, table.kept_rows))
+
+
+def rekeyed(table: EditedTable, row_map: Array, rekeying: Rekeying) -> EditedTable:
+    """Returns the table with the rows that its keys call for, in place of any other row map."""
+    rows = len(row_map)
+    lookup = None if are_first_rows(row_map) else Tensor.in_memory(f"{table.name}'s ids", row_map)
+    return replace(
+        table, shape=(rows, table.shape[1]), kept_rows=rows, row_map=lookup, rekeying=rekeying
+    )
 
 
 def apply_edits(

@@ -91,6 +91,7 @@ def _move(table: EditedTable, key: str, follower: Follower) -> FollowerMove:
             kept_rows = rows
     contents = {PARAMETERS: SlotSource(old.tensors[PARAMETERS], stored.dtype, new_rows)}
     plain = EditedTable(label, key, (rows, width), old, kept_rows, contents, row_map)
+    plain = replace(plain, ignores_new_rows=table.ignores_new_rows)
     return FollowerMove(key, shape if stored is tensor else stored.shape, table, follower, plain)
 
 

@@ -42,6 +42,18 @@ def check_edits(
                 f"converted. {advice}",
                 code="wrong-vocabulary",
             )
+    for label, tokens in edits.tokens.items():
+        known = history.of_table(table := names.find(label, "--tokens"))
+        is_moved = label in edits.vocab or label in edits.row_map
+        if table.keys or is_moved or not (known and known.vocabulary):
+            continue
+        if known.vocabulary != tokens.vocabulary.digest():
+            raise RefusedError(
+                f"--tokens: table {label!r} of {source.path} is not in the vocabulary of "
+                f"{tokens.vocabulary.name}, but in that which {known.vocabulary_file} had when it "
+                "was converted. Give that one.",
+                code="wrong-vocabulary",
+            )
     for label, row_map in edits.row_map.items():
         known = history.of_table(names.find(label, "--row-map"))
         if known and known.row_maps and _digest(row_map) in known.row_maps:
@@ -68,7 +80,7 @@ def table_histories(
         if table.source is None:
             continue
         old = histories[table.source].of_table(table.source)
-        if not (old or table.row_map):
+        if not (old or table.row_map or table.rekeying):
             continue
         home = table.replaces or (table.source if base else None)
         key = home.tensors[PARAMETERS].key if home and home.plain else None
@@ -82,6 +94,9 @@ def table_histories(
 def _after_edits(
     entry: TableHistory, table: EditedTable, refresh: Refresh | None, step: int | None
 ) -> TableHistory:
+    if rekeying := table.rekeying:
+        file, digest, reserved = rekeying.ordered_by or (None, None, 0)
+        return replace(entry, vocabulary=digest, vocabulary_file=file, reserved=reserved)
     if refresh:
         old, new = refresh.digests
         earlier = [digest for digest in entry.earlier_vocabularies if digest not in (old, new)]

@@ -6,6 +6,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
+from reshard.compare.keys import keys_of, only_rows
 from reshard.compare.rows import mean_row
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError
@@ -23,8 +26,12 @@ def _with_mean(table: EditedTable) -> EditedTable:
     has_new_cells = table.may_have_new_rows or table.is_widened
     if not (contents.new_rows.kind == "row" and table.source and has_new_cells):
         return table
+    source = table.source
+    if source.keys:
+        # The rows that have no id are untrained.
+        source = only_rows(source, np.sort(keys_of(source).rows))
     with Reader() as reader:
-        row = mean_row(reader, table.source, PARAMETERS)
+        row = mean_row(reader, source, PARAMETERS)
     if not all(map(math.isfinite, row)):
         raise RefusedError(
             f"--init mean: table {table.source.name!r} has a NaN or an infinity, which every new "

@@ -15,11 +15,16 @@ from reshard.model.target import StackingHints
 from reshard.model.tensor import Extent, Tensor
 from reshard.remarks import Remark
 from reshard.vocabulary.matching import Refresh
+from reshard.vocabulary.tokens import Tokens
 
 EDIT_FLAGS = (
     "--drop",
     "--row-map",
     "--vocab",
+    "--tokens",
+    "--ranks",
+    "--hash-size",
+    "--changed-since",
     "--widen",
     "--expand-rowwise",
     "--resize",
@@ -42,6 +47,11 @@ class Edits:
     widen: Mapping[str, int] = field(default_factory=dict)
     rename: Mapping[str, str] = field(default_factory=dict)
     add: Mapping[str, Shape] = field(default_factory=dict)
+    tokens: Mapping[str, Tokens] = field(default_factory=dict)
+    ranks: int | None = None
+    hash_size: Mapping[str, int] = field(default_factory=dict)
+    """By table, where "" stands for any table."""
+    changed_since: str | None = None
     expand_rowwise: bool = False
     optimizer: str | None = None
     drop_slots: bool = False

@@ -23,6 +23,7 @@ from reshard.remarks import Names as Listed
 from reshard.remarks import Remarks, state
 from reshard.remarks import edits as kinds
 from reshard.resolve import followers, job_matching, placement
+from reshard.resolve.changed_rows import read_earlier
 from reshard.resolve.changes import implied_by_job, note_changes
 from reshard.resolve.contents import (
     TargetRules,
@@ -35,6 +36,7 @@ from reshard.resolve.dense import Brought, bring
 from reshard.resolve.dense_moves import DenseMove
 from reshard.resolve.edits import apply_edits
 from reshard.resolve.follower_moves import FollowerMove, follower_moves
+from reshard.resolve.keys import Rekeyer, for_format
 from reshard.resolve.look_alikes import LookAlikes, check_state_as_tables, kept_tensors
 from reshard.resolve.matching import Placed, fit_into, make_stacks
 from reshard.resolve.ownership import find_tensor
@@ -61,6 +63,8 @@ class Target:
     dense: Sequence[DenseMove] = ()
     """The tensors of `base` that get the source's dense weights, their state or its steps."""
     like: Checkpoint | None = None
+    earlier: Checkpoint | None = None
+    """That of `--changed-since`."""
     step: int = 0
     remarks: Remarks
     row_counts: list[RowCounts]
@@ -115,30 +119,46 @@ class _Resolver:
     """The steps towards a stored target. `result` is that checkpoint, if it is to be verified."""
 
     def __init__(self, request: Request, source: Checkpoint, result: Checkpoint | None) -> None:
-        self._request, self._source, self._result = request, source, result
+        self._source, self._result = source, result
         self._host = host = (
             read_counterpart(request.into, source, request) if request.into else None
         )
         self._like = read_counterpart(request.like, source, request) if request.like else None
         self._remarks = Remarks([*source.notes, *(host.notes if host else ())])
         self._where: placement.Where = None
-        if result:
-            self._format = formats.named(result.format)
-        else:
-            self._format = format = placement.choose_format(request, source, host)
+        self._format = format = (
+            formats.named(result.format)
+            if result
+            else placement.choose_format(request, source, host)
+        )
+        self._request = request = for_format(request, format)
+        self._earlier = earlier = read_earlier(request, source)
+        if earlier:
+            self._remarks.extend(earlier.notes)
+            request = replace(request, layouts=None)
+        if not result:
             if not host:
                 self._where = placement.choose_place(
                     request, source, self._like, format, self._remarks
                 )
             placement.require_possible(request, self._where, format)
-        self._base = host or (source if source.format == self._format.container else None)
+        is_rewritten = source.format == format.container and not format.stores_keys
+        self._base = host or (source if is_rewritten else None)
 
     def edit(self, selected: Sequence[Table]) -> Sequence[EditedTable]:
         """Applies the edits to the source's tables."""
         edited = apply_edits(self._source, selected, self._request.edits, self._remarks)
         for name in self._request.table_keys:
             Names(edited).find(name, "--key")
-        return edited
+        return Rekeyer(self._request, self._source, selected, self._remarks).for_checkpoint(
+            edited,
+            self._format,
+            in_place=self._base is self._source and not self._is_sharded(edited),
+            host=self._host,
+            like=self._like,
+            result=self._result,
+            earlier=self._earlier,
+        )
 
     def with_slots(
         self, edited: Sequence[EditedTable], peers: Sequence[Table]
@@ -199,7 +219,10 @@ class _Resolver:
         return _Placing(
             [(ours, theirs.layout) for theirs, ours in placed.items()],
             replaced=list(placed),
-            removed=[tensor.key for table in placed for tensor in table.tensors.values()],
+            removed=[
+                *(tensor.key for table in placed for tensor in table.tensors.values()),
+                *(key for old, table in placed.items() for key in _leaving_buffers(old, table)),
+            ],
             brought=brought,
         )
 
@@ -248,6 +271,7 @@ class _Resolver:
             keys_change=request.key is not None or bool(request.table_keys),
             dense=placing.brought.moves,
             like=self._like,
+            earlier=self._earlier,
             step=next((step for step in steps if step is not None), 0),
             remarks=remarks,
             row_counts=row_counts,
@@ -259,6 +283,7 @@ def _for_job(request: Request, source: Checkpoint, job: Job) -> Target:
     edits = job_matching.applicable_edits(job, request, remarks)
     selected = job_matching.with_loaded_slots_following(job, edits, format)
     edited = apply_edits(source, selected, edits, remarks)
+    edited = Rekeyer(replace(request, edits=edits), source, selected, remarks).for_job(edited, job)
     placed = job_matching.fit_job(
         edited, job, edits, request.allow_shrink, format.zero_accumulators
     )
@@ -370,7 +395,14 @@ def _leaving_keys(replaced: Sequence[Table], placed: Sequence[Placed]) -> list[s
     for old in replaced:
         keys += [tensor.key for tensor in (*old.tensors.values(), old.row_index) if tensor]
         keys += followers.leaving_keys(old, successors.get(old))
+        keys += _leaving_buffers(old, successors.get(old))
     return keys
+
+
+def _leaving_buffers(old: Table, successor: EditedTable | None) -> list[str]:
+    """Returns the keys of a collision module's buffers, unless they stay just as they are."""
+    stays = successor and not successor.rekeying
+    return [] if stays or not old.keys else [tensor.key for tensor in old.keys.tensors.values()]
 
 
 def _require_known_slots(edits: Edits, tables: Sequence[EditedTable | Table]) -> None:

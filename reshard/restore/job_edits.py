@@ -53,7 +53,7 @@ def for_step(source: Checkpoint, request: Request, remarks: Remarks) -> Request:
 def unknown_tables(tables: Sequence[Table], request: Request) -> Iterator[RefusedError]:
     """Yields `convert`'s refusal for each edit that names none of these tables."""
     names, bare_names = Names(tables), {table.name for table in tables}
-    keywords = ["drop", "row_map", "vocab", "resize", "widen"]
+    keywords = ["drop", "row_map", "vocab", "tokens", "resize", "widen"]
     # With no `edits_until`, a rename stays in the line after the job has saved the new name.
     if request.edits_until is not None:
         keywords.append("rename")
@@ -84,6 +84,7 @@ def for_embedding(
         drop=list(filter(names.get, edits.drop)),
         row_map=ours(edits.row_map),
         vocab=ours(edits.vocab),
+        tokens=ours(edits.tokens),
         resize=ours(edits.resize),
         widen=ours(edits.widen),
         add={name: shape for name, shape in edits.add.items() if name in job_names},

@@ -23,7 +23,7 @@ from reshard.vocabulary.index import Index, hash_tokens
 _SHOWN_TOKENS = 3
 _LONGEST_SHOWN = 40
 _MOST_USUAL_RESERVED = 4
-_EXACTLY = "--vocab-format lines takes every line just as it is."
+EXACTLY = "--vocab-format lines takes every line just as it is."
 _SUSPECT_EDGES = (
     b"\n ",
     b"\n\t",
@@ -48,6 +48,7 @@ class Refresh:
     """The rows before the first token."""
     format_is_given: bool = False
     """If so, the user has vouched for every line."""
+    flag: str = "--vocab"
 
     @cached_property
     def digests(self) -> tuple[str, str]:
@@ -56,33 +57,50 @@ class Refresh:
 
 def map_vocabulary(table: Table, refresh: Refresh) -> tuple[Tensor, list[Remark]]:
     """Returns the table's row map, and remarks that show what it does to the tokens."""
-    old, new = refresh.old, refresh.new
-    for each in () if refresh.format_is_given else (old, new):
+    require_lines(refresh)
+    new_count, index = count_distinct(refresh.new), index_of(refresh.old)
+    rows, before = table.shape[0], refresh.reserved or 0
+    after = spare_rows(table.name, rows, refresh, refresh.old, index.count)
+    row_map: Array = np.empty(before + new_count + after, np.int32 if rows < 1 << 31 else np.int64)
+    lines, old_count = row_map[before : before + new_count], index.count
+    _look_up(refresh.new, index, lines)
+    del index
+    remarks = _judge(table.name, refresh, lines, old_count)
+    np.add(lines, before, out=lines, where=lines >= 0)
+    row_map[:before] = np.arange(before)
+    row_map[before + new_count :] = np.arange(rows - after, rows)
+    return Tensor.in_memory(f"the vocabulary {refresh.new.name}", row_map), remarks
+
+
+def match_tokens(table: str, refresh: Refresh) -> tuple[Array, list[Remark]]:
+    """Returns the old line of each new token, or -1, and remarks on them."""
+    require_lines(refresh)
+    lines, index = np.empty(count_distinct(refresh.new), np.int64), index_of(refresh.old)
+    _look_up(refresh.new, index, lines)
+    return lines, _judge(table, refresh, lines, index.count)
+
+
+def require_lines(refresh: Refresh) -> None:
+    """Refuses a file that is JSON, unless the user has vouched for its lines."""
+    for each in () if refresh.format_is_given else (refresh.old, refresh.new):
         if each.is_json:
+            row_map = ", or give the ids themselves with --row-map"
+            advice = row_map if refresh.flag == "--vocab" else ""
             raise RefusedError(
-                f"--vocab: {each.name} is JSON. Write its tokens to a file, one on each line and "
-                "in the order of their ids, or give the ids themselves with --row-map.",
+                f"{refresh.flag}: {each.name} is JSON. Write its tokens to a file, one on each "
+                f"line and in the order of their ids{advice}.",
                 code="vocabulary-format",
             )
-    new_count, index = count_distinct(new), index_of(old)
-    rows, before, old_count = table.shape[0], refresh.reserved or 0, index.count
-    after = rows - before - old_count
-    if after < 0 or (after and refresh.reserved is None):
-        raise _does_not_fit(table, refresh, old_count)
-    row_map: Array = np.empty(before + new_count + after, np.int32 if rows < 1 << 31 else np.int64)
-    lines = row_map[before : before + new_count]
-    _look_up(new, index, lines)
-    del index
+
+
+def _judge(table: str, refresh: Refresh, lines: Array, old_count: int) -> list[Remark]:
+    """Refuses tokens that only just fail to match, and describes what becomes of the others."""
     is_dropped = np.ones(old_count + 1, bool)
     is_dropped[lines] = False
     is_dropped = is_dropped[:-1]  # The last entry took the -1 of the new tokens.
     if not refresh.format_is_given:
         _require_no_near_misses(refresh, lines, is_dropped)
-    remarks = _describe(table.name, refresh, lines, is_dropped)
-    np.add(lines, before, out=lines, where=lines >= 0)
-    row_map[:before] = np.arange(before)
-    row_map[before + new_count :] = np.arange(rows - after, rows)
-    return Tensor.in_memory(f"the vocabulary {new.name}", row_map), remarks
+    return _describe(table, refresh, lines, is_dropped)
 
 
 def index_of(vocabulary: Vocabulary) -> Index:
@@ -136,10 +154,10 @@ def _require_no_near_misses(refresh: Refresh, lines: Array, is_dropped: Array) -
         if miss:
             before, after = old.tokens_at(miss[:1])[0], new.tokens_at(miss[1:])[0]
             raise RefusedError(
-                f"--vocab: the lines have counts, which keep {before[:100]!r} in {old.name} from "
-                f"matching {after[:100]!r} in {new.name}. Say so with --vocab-format "
-                f"{','.join(dict.fromkeys(pair))}. If the numbers are parts of the tokens, "
-                + _EXACTLY,
+                f"{refresh.flag}: the lines have counts, which keep {before[:100]!r} in "
+                f"{old.name} from matching {after[:100]!r} in {new.name}. Say so with "
+                f"--vocab-format {','.join(dict.fromkeys(pair))}. If the numbers are parts of the "
+                f"tokens, {EXACTLY}",
                 code="vocabulary-format",
             )
     oddities = [_oddities(old), _oddities(new)]
@@ -153,9 +171,9 @@ def _require_no_near_misses(refresh: Refresh, lines: Array, is_dropped: Array) -
         if "\ufeff" in before + after:
             cause = "a byte order mark, as files that were joined with cat have"
         raise RefusedError(
-            f"--vocab: {before[:100]!r} on line {miss[0] + 1:,} of {old.name} and {after[:100]!r} "
-            f"on line {miss[1] + 1:,} of {new.name} differ only by {cause}, so that token would "
-            f"lose its row. Clean the files. If they are two tokens, {_EXACTLY}",
+            f"{refresh.flag}: {before[:100]!r} on line {miss[0] + 1:,} of {old.name} and "
+            f"{after[:100]!r} on line {miss[1] + 1:,} of {new.name} differ only by {cause}, so "
+            f"that token would lose its row. Clean the files. If they are two tokens, {EXACTLY}",
             code="vocabulary-format",
         )
     for each, (_, blank), is_unmatched in zip(
@@ -163,9 +181,9 @@ def _require_no_near_misses(refresh: Refresh, lines: Array, is_dropped: Array) -
     ):
         if blank and is_unmatched[blank]:
             raise RefusedError(
-                f"--vocab: line {blank + 1:,} of {each.name} is empty, and the other file has no "
-                f"such line. It would shift every later row. Remove it. If it is a token, "
-                + _EXACTLY,
+                f"{refresh.flag}: line {blank + 1:,} of {each.name} is empty, and the other "
+                "side has no such line. It would shift every later row. Remove it. If it is a "
+                f"token, {EXACTLY}",
                 code="vocabulary-format",
             )
 
@@ -225,10 +243,14 @@ def _describe(table: str, refresh: Refresh, lines: Array, is_dropped: Array) -> 
     return remarks
 
 
-def _does_not_fit(table: Table, refresh: Refresh, tokens: int) -> RefusedError:
-    rows, name, spare = table.shape[0], shlex.quote(table.name), table.shape[0] - tokens
-    facts = f"--vocab: table {table.name!r} has {rows:,} rows, "
-    facts += f"and {refresh.old.name} has {tokens:,} tokens"
+def spare_rows(table: str, rows: int, refresh: Refresh, file: Vocabulary, tokens: int) -> int:
+    """Returns how many rows follow the last token. Refuses a file that does not fit the table."""
+    after = rows - (refresh.reserved or 0) - tokens
+    if after == 0 or (after > 0 and refresh.reserved is not None):
+        return after
+    name, spare = shlex.quote(table), rows - tokens
+    facts = f"{refresh.flag}: table {table!r} has {rows:,} rows, "
+    facts += f"and {file.name} has {tokens:,} tokens"
     advice = "Give the vocabulary that the table was trained with."
     if refresh.reserved:
         facts += f" after {refresh.reserved:,} reserved rows"
@@ -243,4 +265,4 @@ def _does_not_fit(table: Table, refresh: Refresh, tokens: int) -> RefusedError:
             f" If it is that one, say with --reserved {name}=N how many mask and OOV rows come "
             f"before the first token. Any others of the {spare:,} spare rows stay at the end."
         )
-    return RefusedError(f"{facts}. {advice}", code="vocabulary-size")
+    raise RefusedError(f"{facts}. {advice}", code="vocabulary-size")

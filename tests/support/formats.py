@@ -17,6 +17,7 @@ WRITERS = {
     "keras": ("m.weights.h5", {"devices": 2, "cores_per_device": 2}),
     "torch": ("tables.pt", {"format": "torch"}),
     "npy": ("arrays", {"format": "npy"}),
+    "parquet": ("columns", {"format": "parquet", "drop_slots": True}),
 }
 
 

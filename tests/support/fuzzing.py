@@ -9,6 +9,8 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from fastcrc import crc32
 
 import reshard
@@ -24,6 +26,7 @@ from reshard.resolve.sources import read_checkpoint
 from reshard.units import parse_count, parse_size
 from tests.formats.keras import fixtures as keras
 from tests.formats.orbax import fixtures as orbax
+from tests.support import collisions
 
 DEMO = Path(reshard.__file__).parent / "cli/demo_checkpoint"
 _LAYOUTS_KEY = f"embedding/{graph.LAYOUTS}{graph.VALUE_SUFFIX}"
@@ -34,7 +37,7 @@ _SMALL = 1 << 20
 def targets(folder):
     """{name: (a valid input, a function that may only return or raise a ReshardError)}."""
     found = {}
-    for group in (_text, _tensorflow, _pytorch, _sets, _npy, _orbax, _keras):
+    for group in (_text, _tensorflow, _pytorch, _sets, _npy, _parquet, _collisions, _orbax, _keras):
         found |= {name: (seed, _tolerant(run)) for name, seed, run in group(folder)}
     return found
 
@@ -218,6 +221,43 @@ def _npy(folder):
     reshard.convert(DEMO, arrays := folder / "arrays", format="npy", resize={"user": 3})
     yield _raw("npy-array", arrays / "user.npy", arrays / "user.npy")
     yield _raw("npy-record", arrays / "reshard_tables.json", arrays)
+
+
+def _parquet(folder):
+    out = folder / "parquet"
+    reshard.convert(DEMO, out, format="parquet", only="user", resize={"user": 3})
+    yield _raw("parquet", out / "user.parquet", out / "user.parquet")
+    yield _raw("parquet-record", out / "_reshard_tables.json", out)
+    columns = {"word": ["a", "b", "c"], "vector": [[1.0, 2.0]] * 3}
+    pq.write_table(pa.table(columns), theirs := folder / "theirs.parquet")
+    yield _raw("parquet-lists", theirs, theirs)
+
+    def with_tokens(data):
+        (folder / "tokens.txt").write_bytes(data)
+        for source, name in (theirs, "theirs"), (DEMO, "user"):
+            flags = {"tokens": {name: folder / "tokens.txt"}, "only": name, "resize": {name: 3}}
+            result = folder / f"never-written.{'npy' if source == theirs else 'parquet'}"
+            reshard.convert(source, result, dry_run=True, **flags)
+
+    yield "tokens", b"c\n-12\na\n", with_tokens
+
+
+def _collisions(folder):
+    tensors = collisions.tensors_of([[3, 499], [500, 999]], rows_per_rank=4)
+    path = collisions.save(tensors, folder / "collisions.safetensors")
+    whole = path.read_bytes()
+    # The buffers come last, and nearly all of the last one is padding.
+    start = len(whole) - sum(t.nbytes for key, t in tensors.items() if key != collisions.WEIGHTS)
+    stop = len(whole) - 1020 * 8
+
+    def deal(data):
+        path.write_bytes(whole[:start] + data.ljust(stop - start)[: stop - start] + whole[stop:])
+        reshard.verify(path, path, workers=1)
+        reshard.convert(
+            path, folder / "never-written.safetensors", ranks=4, resize="t=20", dry_run=True
+        )
+
+    yield "collisions", whole[start:stop], deal
 
 
 def _orbax(folder):

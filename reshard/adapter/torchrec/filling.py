@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from reshard.adapter.torchrec.collisions import LiveCollisions
 from reshard.adapter.torchrec.tables import Box, LiveCollection, LiveTable, is_on_host, local_parts
 from reshard.errors import RefusedError, listing
 from reshard.layout.optimizers import PARAMETERS
@@ -44,6 +45,9 @@ class Filler:
         self._collections, self._loaded = collections, loaded or {}
         self.restoration = restoration = Restoration(source, request)
         self._boxes: list[tuple[Variable, Box]] = []
+        self._buffers: list[tuple[LiveCollisions, Mapping[str, Array]]] = []
+        self.settled: set[str] = set()
+        """How the keys end of the collision modules' buffers that PyTorch must not load."""
         for tables, embedding in _groups(collections, source, request):
             job = [table.job_table() for table in tables.values()]
             stored = [self._ours(table, tables) for table in restoration.stored_for(job, embedding)]
@@ -52,6 +56,8 @@ class Filler:
                 self._boxes += [(variable, box) for box in live.boxes[variable.slot]]
                 if live.rowwise is not None:
                     self._add_rowwise(variable, live.rowwise)
+                if live.collisions and variable.slot == PARAMETERS:
+                    self._add_collisions(variable.stack.members[0][0], live.collisions)
             if loaded is None and (left := [name for name, t in tables.items() if t.other_state]):
                 restoration.remarks.add(STATE_NOT_RESTORED(tables=left))
         for key, move in restoration.followers.items():
@@ -94,6 +100,13 @@ class Filler:
             box = Box(shard * old // new * rows + row, 0, cells.view(-1, 1))
             self._boxes.append((variable, box))
 
+    def _add_collisions(self, table: EditedTable, collisions: LiveCollisions) -> None:
+        """Adds the buffers of a table's collision module. Those of a new table stay empty."""
+        if table.rekeying:
+            self._buffers.append((collisions, table.rekeying.buffers))
+        if table.rekeying or not table.source:
+            self.settled |= collisions.keys
+
     def _is_loaded(self, tensor: Any) -> bool:
         return any(each is tensor for each in self._loaded.values())
 
@@ -104,6 +117,8 @@ class Filler:
         for variable, box in self._boxes:
             fill = _fill_on_host if is_on_host(box.cells) else _fill_on_device
             fill(box, variable, memory)
+        for collisions, buffers in self._buffers:
+            collisions.fill(buffers)
         for key in restoration.followers:
             whole = _as_torch(restoration.follower_value(key))
             for offsets, cells in local_parts(self._loaded[key]):

@@ -99,6 +99,7 @@ class _Planner(dcp.DefaultLoadPlanner):  # type: ignore[misc]
         self._filler = Filler(self._collections, self._source, self._request, rest)
         restoration = self._filler.restoration
         taken = restoration.followers.keys() | restoration.withheld
+        taken |= {key for key in rest if not self._filler.settled.isdisjoint(_endings(key))}
         rest = {key: value for key, value in rest.items() if key not in taken}
         return create_default_local_load_plan(rest, self.metadata, not self.allow_partial_load)
 

@@ -14,6 +14,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
+from reshard.adapter.torchrec.collisions import LiveCollisions, find_collisions
 from reshard.containers.dcp.reading import not_understood
 from reshard.conventions.torchrec import marker, sparsecore
 from reshard.conventions.torchrec.names import FUSED_STATE
@@ -49,6 +50,7 @@ class LiveTable:
     """Row-wise Adagrad's state, which has a value for each row of each column shard."""
     other_state: list[str] = field(default_factory=list)
     """The names of any other state of its fused optimizer that is no slot."""
+    collisions: LiveCollisions | None = None
 
     def local_cells(self) -> list[Any]:
         """Returns every tensor of this rank that a restore fills."""
@@ -62,8 +64,15 @@ class LiveTable:
         }
         initializers = {PARAMETERS: _already_initialized}
         rowwise = self.rowwise is not None
+        shards = self.collisions.shards if self.collisions else None
         return JobTable(
-            self.layout, slots, initializers, self.dtype, has_epsilon=True, rowwise=rowwise
+            self.layout,
+            slots,
+            initializers,
+            self.dtype,
+            has_epsilon=True,
+            rowwise=rowwise,
+            shards=shards,
         )
 
 
@@ -104,6 +113,9 @@ def find_collections(model: Any) -> list[LiveCollection]:
             f"This {type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection of "
             "TorchRec's, on SparseCore or off it."
         )
+    by_module = {collection.module: collection for collection in found}
+    for module, collisions in find_collisions(model):
+        by_module[module].tables[collisions.table].collisions = collisions
     return found
 
 

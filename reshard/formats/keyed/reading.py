@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 
 from reshard.conventions import colossal, huggingface, torch_optim
 from reshard.conventions.torch_optim import Parameter
+from reshard.conventions.torchrec import collisions
 from reshard.conventions.torchrec import names as torchrec
 from reshard.errors import RefusedError
 from reshard.formats.keyed import record, ties
@@ -108,8 +109,14 @@ def find_tables(contents: Contents, options: ReadOptions, remarks: Sequence[Rema
     }
     for key in tables.keys() & cached.keys():
         tables[key] = replace(tables[key], row_index=cached[key].idx_map)
-    id_maps = torchrec.id_maps(tensors).items()
-    notes += [IDS_REMAPPED(table=tables[key].name, tensor=m) for key, m in id_maps if key in tables]
+    for key, map_key in torchrec.id_maps(tensors).items():
+        if key not in tables:
+            continue
+        keys = collisions.find(tensors[key], readable)
+        if keys and options.keep.isdisjoint(tensor.key for tensor in keys.tensors.values()):
+            tables[key] = replace(tables[key], keys=keys)
+        else:
+            notes.append(IDS_REMAPPED(table=tables[key].name, tensor=map_key))
     taken = {tensor.key for table in tables.values() for tensor in table.all_tensors}
     others = {key: tensor for key, tensor in tensors.items() if key not in taken}
     claims = _claims(contents, tables, copies, usable, others)

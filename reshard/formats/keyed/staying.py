@@ -44,7 +44,9 @@ def check(
         if not (table.replaces and (request.into or moves_rows(table))):
             continue
         weights = table.replaces.tensors[PARAMETERS]
-        if (map_key := id_maps.get(weights.key)) and map_key not in base.kept:
+        if (map_key := id_maps.get(weights.key)) and not (
+            map_key in base.kept or table.replaces.keys
+        ):
             raise RefusedError(
                 f"The rows of table {table.replaces.name!r} cannot change: {map_key!r} says which "
                 "id has each row, and would no longer fit. Change the table in the job itself."

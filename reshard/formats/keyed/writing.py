@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from reshard.containers.destinations import FileOutput, FolderOutput
+from reshard.conventions.torchrec.collisions import buffer_prefix
 from reshard.conventions.torchrec.names import TABLE_KEY
 from reshard.errors import RefusedError, listing
 from reshard.formats.keyed import record, staying, ties
@@ -17,9 +18,9 @@ from reshard.formats.keyed.row_order import in_stored_order
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.followers import Follower, Role
-from reshard.model.output import NewTensor, Output, OutputFile, Part, Rows, WriteRequest
+from reshard.model.output import Copy, NewTensor, Output, OutputFile, Part, Rows, WriteRequest
 from reshard.model.target import EditedTable, Matrix, Stack
-from reshard.model.tensor import Algorithm, Tensor
+from reshard.model.tensor import Algorithm, Array, Tensor
 from reshard.remarks.torch import PUT_IN_ID_ORDER, UNTIED
 
 
@@ -83,6 +84,8 @@ class Changes:
         )
         for matrix in stack.matrices:
             self._put(keys[matrix.slot], whole(matrix))
+        if table.rekeying and table.rekeying.buffers:
+            self._add_buffers(table, keys[PARAMETERS], table.rekeying.buffers)
         if not old:
             return Recorded(table.embedding, table.name, keys)
         if old.row_index and not request.into:
@@ -96,6 +99,17 @@ class Changes:
         # What --follow names is not recorded: it would stop a later export of the tables alone.
         recorded = [follower for follower in followers if follower.role is not Role.WEIGHTS]
         return Recorded(table.embedding, table.name, keys, recorded)
+
+    def _add_buffers(self, table: EditedTable, key: str, buffers: Mapping[str, Array]) -> None:
+        """Places the buffers of a table's collision module, whose keys follow from its own."""
+        if not (prefix := buffer_prefix(key)):
+            raise RefusedError(
+                f"Table {table.name!r} has managed collisions, and no collision module has its "
+                f"table at {key!r}. For a plain table, give its vocabulary with --tokens."
+            )
+        for name, values in buffers.items():
+            extent = Tensor.in_memory(prefix + name, values).chunks[0].extent
+            self._put(prefix + name, NewTensor(values.shape, values.dtype.name, Copy(extent)))
 
     def _keys_in_host(self, stack: Stack, old: Table) -> dict[str, str]:
         if old.plain:

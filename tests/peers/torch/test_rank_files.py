@@ -150,24 +150,6 @@ def test_sparsecores_stacks_are_no_plain_tables(cli, tmp_path, name):
         assert (status, "SparseCoreSavePlanner" in error) == (2, True), error
 
 
-def test_rows_that_a_collision_module_assigns_do_not_move(tmp_path):
-    import torchrec
-    from torchrec.modules import mc_embedding_modules, mc_modules
-
-    configs = [torchrec.EmbeddingBagConfig(32, 4, "user", feature_names=["user"])]
-    policy = mc_modules.LFU_EvictionPolicy()
-    module = mc_modules.MCHManagedCollisionModule(32, torch.device("cpu"), policy, 2)
-    model = mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(
-        torchrec.EmbeddingBagCollection(configs),
-        mc_modules.ManagedCollisionCollection({"user": module}, configs),
-    )
-    torch.save(model.state_dict(), tmp_path / "in.pt")
-    with pytest.raises(reshard.RefusedError, match="which id has each row"):
-        reshard.convert(tmp_path / "in.pt", tmp_path / "out.pt", resize="user=40")
-    report = reshard.convert(tmp_path / "in.pt", tmp_path / "out", format="tf", to="v6e-4")
-    assert "remaps them" in report.warnings[0]
-
-
 def test_the_first_ranks_file_under_another_name_gets_a_warning(saved, tmp_path):
     shutil.copy(min((saved[0] / "hf").glob("*.safetensors")), tmp_path / "model.safetensors")
     assert "only the first rows" in reshard.verify(tmp_path).warnings[0]
