@@ -39,7 +39,11 @@ def test_every_recipe(tmp_path):
     assert np.array_equal(refreshed["item"]["parameters"][after(asked)], item[before(asked)])
     assert np.array_equal(np.load(tmp_path / "item.npy", mmap_mode="r"), item)
     vectors = pyarrow.parquet.read_table(tmp_path / "item.parquet").to_pydict()
-    assert vectors == {"id": list(range(100)), "vector": item.tolist()}
+    assert vectors == {"id": old, "embedding": item[1:].tolist()}
+    doubled = Job(tables=TABLES | {"item": (200, 8)}).restore(runs / "doubled/ckpt")["item"]
+    before, after = (tf.keras.layers.Hashing(buckets)(old) for buckets in (100, 200))
+    assert np.array_equal(doubled["parameters"][after], item[before])
+    assert not np.array_equal(before, after)
     changed = {"user": (2000, 5), "product": (100, 8), "wide": (33, 12), "ad": (500, 8)}
     found = Job(tables=changed).restore(runs / "changed/ckpt")
     assert_same({"item": found["product"]}, {"item": values["item"]})
