@@ -152,9 +152,9 @@ def _may_own(parameter: Tensor, state: Tensor) -> bool:
 
 
 def classify(
-    table: Tensor, stored: Iterable[Tensor], slot_sets: Iterable[Mapping[str, str]], start: float
+    table: Tensor, stored: Sequence[Tensor], slot_sets: Iterable[Mapping[str, str]], start: float
 ) -> list[Slot | Follower]:
-    """Returns a table's state as slots, or else as followers. Step counters are neither.
+    """Returns a table's state as slots, or else as followers. Most step counters are neither.
 
     The state becomes slots if it is just one of the `slot_sets`, which give a name for each slot.
     `start` is the value at which the optimizer starts Adagrad's sums.
@@ -171,7 +171,12 @@ def classify(
     for names in slot_sets if full and len(by_name) == len(state) else ():
         if set(names.values()) == set(by_name):
             return [Slot(by_name[name], slot) for slot, name in names.items()]
-    return [_follower(table, tensor, by_name.keys(), start) for tensor in state]
+    # A fused weight decay notes each row's last step, which means nothing without the count.
+    counts = [t for t in stored if name_of(t) == "iter" and t.shape and "prev_iter" in by_name]
+    return [
+        *(_follower(table, tensor, by_name.keys(), start) for tensor in state),
+        *(Follower(tensor, Role.STATE, axis=None, may_stay_behind=True) for tensor in counts),
+    ]
 
 
 def _follower(table: Tensor, state: Tensor, siblings: Collection[str], start: float) -> Follower:

@@ -7,6 +7,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    GlobalWeightDecayDefinition,
+    WeightDecayMode,
+)
 from safetensors.numpy import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torchrec.distributed import DistributedModelParallel, sharding_plan
@@ -48,14 +52,14 @@ def run(rows, batches, load=None, save=None):
     return np.array(on_ranks(RANKS, work))
 
 
-def build(rows):
+def build(rows, **options):
     configs = [
         torchrec.EmbeddingBagConfig(count, WIDTH, name, feature_names=[name])
         for name, count in rows.items()
     ]
     module = torch.nn.Module()
     module.ebc = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-    options = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.1}
+    options |= {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.1}
     sharder = EmbeddingBagCollectionSharder(options)
     ways = [
         sharding_plan.row_wise(compute_kernel="fused"),
@@ -181,3 +185,30 @@ def test_strict_stops_every_rank_at_a_warning_that_only_one_has(job, tmp_path):
         return refusal.value.code
 
     assert on_ranks(RANKS, work) == ["strict"] * RANKS
+
+
+def test_the_count_of_steps_of_a_weight_decay_follows_a_rename(tmp_path):
+    def state_for(rows):
+        decay = {"weight_decay": 0.1, "global_weight_decay": GlobalWeightDecayDefinition()}
+        model = build(rows, weight_decay_mode=WeightDecayMode.DECOUPLE_GLOBAL, **decay)
+        state = {"model": model.state_dict(), "optim": model.fused_optimizer.state_dict()}
+        entries = state["optim"]["state"].values()
+        counts = [t for entry in entries for key, t in entry.items() if key.endswith(".iter")]
+        return state, [shard.tensor for count in counts for shard in count.local_shards()]
+
+    def save():
+        state, counts = state_for(ROWS)
+        for count in counts:
+            count.fill_(41)
+        dcp.save(state, checkpoint_id=tmp_path / "in")
+
+    def load():
+        state, counts = state_for({f"new_{name}": rows + 2 for name, rows in ROWS.items()})
+        dcp.load(state, checkpoint_id=tmp_path / "out")
+        return {count.item() for count in counts}
+
+    on_ranks(RANKS, save)
+    flags = {"rename": "*=new_*", "resize": {name: rows + 2 for name, rows in ROWS.items()}}
+    assert reshard.convert(tmp_path / "in", tmp_path / "out", verify=True, **flags).verification.ok
+    assert reshard.verify(tmp_path / "in", tmp_path / "out", **flags).ok
+    assert on_ranks(RANKS, load) == [{41}] * RANKS
