@@ -21,7 +21,12 @@ from reshard.model.names import Names, expand_stars, pair_up
 from reshard.model.report import Report
 from reshard.model.tensor import Tensor
 from reshard.remarks import Remark, Remarks
-from reshard.remarks.analysis import SLOT_NOT_COMPARED, STEP_SKIPPED, TENSORS_NOT_COMPARED
+from reshard.remarks.analysis import (
+    ONLY_DENSE_DIFFERS,
+    SLOT_NOT_COMPARED,
+    STEP_SKIPPED,
+    TENSORS_NOT_COMPARED,
+)
 from reshard.remarks.core import log_warnings
 from reshard.resolve.request import Request
 from reshard.resolve.sources import read_checkpoint, read_counterpart, select
@@ -123,6 +128,8 @@ def _diff_pair(a: PathLike, b: PathLike, request: Request, top: int) -> Diff:
     with running.resources(request.running, [first.path, second.path]) as resources:
         found = _compare(first, second, request, top, resources, remarks)
     remarks.extend(changes.not_finite_warnings(found.tables, found.tensors, second.path).values())
+    if found.equal and (moved := [tensor.key for tensor in found.tensors if not tensor.is_equal]):
+        remarks.add(ONLY_DENSE_DIFFERS(tensors=moved))
     return Diff(**vars(found), remarks=list(remarks))
 
 

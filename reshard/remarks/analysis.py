@@ -86,6 +86,9 @@ TENSORS_NOT_COMPARED = warning(
     "These tensors are not compared, since only one checkpoint has them or their shapes do not "
     "match: {tensors}.",
 )
+ONLY_DENSE_DIFFERS = warning(
+    "dense-differs", "The tables are equal, but these other tensors differ: {tensors}."
+)
 UNREADABLE = warning("tables-unreadable", "{reason}")
 UNTOUCHED_IS_A_BOUND = assumption(
     "untouched-bound",

@@ -203,10 +203,24 @@ def test_dense_tensors_of_any_rank(cli, tmp_path):
         assert change.relative_change == pytest.approx(relative, rel=1e-5, abs=0)
         assert change.not_finite_changes == change.not_finite == (~finite).sum()
     about = [(remark.code, remark.tensors[0].split("/")[0]) for remark in report.remarks]
-    assert about == [("not-compared", "gone"), ("not-finite", "filter"), ("not-finite", "logits")]
+    assert about.pop()[0] == "dense-differs"
+    assert about == [
+        ("not-compared", "gone"),
+        ("not-finite", "filter"),
+        ("not-finite", "logits"),
+    ]
     status, output, _ = cli("diff", a, b)
     assert status == 0 and "Equal tables: " in output and "5 of 6 other tensors changed" in output
     assert cli("diff", a, b, "--strict", "--allow", "not-compared")[0] == 1
+
+
+def test_a_difference_in_dense_tensors_alone_is_said_and_fails_a_gate(cli, tmp_path):
+    a, b = (save_with_dense({"same": 1.0, "bias": n}, tmp_path / str(n)) for n in (1.0, 2.0))
+    (remark,) = reshard.diff(a, b).remarks
+    assert remark.code == "dense-differs"
+    assert [key.split("/")[0] for key in remark.tensors] == ["bias"]
+    assert [cli("diff", a, b)[0], cli("diff", a, b, "--strict")[0]] == [0, 1]
+    assert cli("diff", a, a, "--strict")[0] == 0
 
 
 def test_tables_that_came_went_grew_or_were_renamed(before, cli, tmp_path):
