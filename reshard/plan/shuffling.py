@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -40,7 +40,7 @@ from reshard.plan.shuffle_steps import (
     Sort,
     may_be_shuffled,
 )
-from reshard.plan.steps import Ids, Picks, Step, StoredTable, gap_rows, row_spans
+from reshard.plan.steps import Ids, Picks, StoredTable, gap_rows, row_spans
 from reshard.plan.work import Phase, Task
 from reshard.units import KIB, MIB, ceil_div, round_up
 
@@ -89,12 +89,16 @@ def with_shuffles(
     The passes also add up the checksums of the tables in `to_check`, shuffled or not.
     """
     requests: dict[StoredTable, list[Picks]] = {}
-    budgets = []
+    tables_of: dict[int, list[StoredTable]] = {}
+    budget = 0
     for task in (task for phase in phases for task in phase.tasks):
-        for picks in (picks for step in task.steps for picks in step.picks(task.step_bytes)):
-            requests.setdefault((picks.tensor, picks.layout), []).append(picks)
-            budgets.append(task.step_bytes)
-    planner = _Planner(scratch, memory, workers, max(budgets, default=0), reader)
+        for step in task.steps:
+            for picks in step.picks(task.step_bytes):
+                table = picks.tensor, picks.layout
+                requests.setdefault(table, []).append(picks)
+                tables_of.setdefault(id(step), []).append(table)
+                budget = max(budget, task.step_bytes)
+    planner = _Planner(scratch, memory, workers, budget, reader)
     replies = {
         table: iter(found)
         for table, picks in requests.items()
@@ -110,18 +114,16 @@ def with_shuffles(
         f"The rows of {listing(planner.shuffled)} change their order, and are compressed or take "
         "more than --memory."
     )
-    return passes, [
-        replace(phase, tasks=[_served(task, replies) for task in phase.tasks]) for phase in phases
-    ]
 
+    def served(task: Task) -> Task:
+        steps = []
+        for step in task.steps:
+            tables = tables_of.get(id(step), ())
+            found = [next(replies[table]) if table in replies else None for table in tables]
+            steps.append(step.served(task.step_bytes, found) if any(found) else step)
+        return replace(task, steps=steps)
 
-def _served(task: Task, replies: dict[StoredTable, Iterator[Reply]]) -> Task:
-    def serve(step: Step) -> Step:
-        tables = [(picks.tensor, picks.layout) for picks in step.picks(task.step_bytes)]
-        found = [next(replies[table]) if table in replies else None for table in tables]
-        return step.served(task.step_bytes, found) if any(found) else step
-
-    return replace(task, steps=[serve(step) for step in task.steps])
+    return passes, [replace(phase, tasks=[*map(served, phase.tasks)]) for phase in phases]
 
 
 class _Counts:

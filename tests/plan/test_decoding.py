@@ -10,7 +10,7 @@ from reshard.errors import DamagedError
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout, build_stack
 from reshard.layout.topology import Topology
-from reshard.plan import budget, decoding
+from reshard.plan import budget, decoding, shuffle_steps
 from reshard.units import MIB
 from tests.engine import stacks
 
@@ -71,6 +71,19 @@ def test_other_shapes_are_unpacked_once(tmp_path, before, after, memory):
     result = stacks.checkpoint(tmp_path / "c", layouts, VALUES)
     assert stacks.verify(source, tables, result, memory * MIB).ok
     assert stacks.times_decoded(source) == 1
+
+
+@pytest.mark.parametrize(("mapped", "passes"), [("abc", 1), ("a", 2)])
+def test_a_row_map_decodes_once_and_so_do_the_other_tables(tmp_path, monkeypatch, mapped, passes):
+    monkeypatch.setattr(shuffle_steps, "_NEGLIGIBLE_BYTES", 0)
+    source, _ = saved(tmp_path / "a", 4)
+    orders = {name: np.random.default_rng(0).permutation(SHAPES[name][0]) for name in mapped}
+    tables = [stacks.edited(table, row_map=orders.get(table.name)) for table in source.tables]
+    expected = VALUES | {name: VALUES[name][order] for name, order in orders.items()}
+    layouts = build_stack("s", SHAPES, Topology(8, 4))
+    stacks.move(tmp_path / "b", tables, layouts, MIB // 8)
+    assert (tmp_path / "b").read_bytes() == stacks.stacked(layouts, expected).tobytes()
+    assert 1 <= stacks.times_decoded(source) <= passes
 
 
 def test_a_plain_table_is_cut_where_its_chunks_start(tmp_path):

@@ -8,6 +8,7 @@ from multiprocessing import get_context
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import reshard
 from reshard.engine import tasks
@@ -184,6 +185,33 @@ def test_in_other_processes(large, tmp_path):
         report = reshard.convert(source, tmp_path / "b", executor=executor, **flags)
     assert report.scratch_bytes
     assert_shuffled(report.destination, expected)
+
+
+def test_the_dry_run_gives_the_scratch_and_its_reason(large, tmp_path, cli):
+    source, flags, _ = large
+    words = ["convert", source, tmp_path / "b", "--to=v6e-3", "--memory=2MiB", "--dry-run"]
+    for row_map, is_shuffle in (flags["row_map"]["a"], True), (np.arange(9, 200_000), False):
+        np.save(tmp_path / "map.npy", row_map)
+        status, output, _ = cli(*words, f"--row-map=a={tmp_path}/map.npy")
+        assert status == 0
+        assert ("MiB of scratch files" in output) == is_shuffle
+        assert ("Scratch: The rows of 'a' change their order" in output) == is_shuffle
+
+
+def test_followers_are_shuffled_too(tmp_path, small_scale, reads):
+    random, order = np.random.default_rng(0), np.random.default_rng(1).permutation(ROWS)
+    shapes = {"w": (ROWS, 8), "head": (ROWS, 6), "columns": (6, ROWS)}
+    tensors = {key: random.random(shape, np.float32) for key, shape in shapes.items()}
+    source, result = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    safetensors.numpy.save_file(tensors, source)
+    flags = {"table": "w=w", "follow": ["w=head", "w=columns:1"], "row_map": {"w": order}}
+    report = reshard.convert(source, result, memory=128 * KIB, workers=1, **flags)
+    assert all(repr(key) in report.scratch_reasons[0] for key in shapes)
+    read = sum(size for extent, _, size in reads if extent.file == str(source))
+    assert read <= source.stat().st_size
+    for key, cells in safetensors.numpy.load_file(result).items():
+        np.testing.assert_array_equal(cells, tensors[key].take(order, shapes[key].index(ROWS)))
+    assert reshard.verify(source, result, memory=128 * KIB, **flags).ok
 
 
 def test_buffers_stay_within_the_budget(large, tmp_path):

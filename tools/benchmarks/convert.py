@@ -9,7 +9,7 @@ from tools.benchmarks.harness import DEMO, GIB, RESHARD, Bench
 def run(bench: Bench) -> None:
     if bench.wants("inspect"):
         commands = [sys.executable, "-c", "import numpy"], [RESHARD, "inspect", DEMO]
-        numpy, ours = bench.race(*commands, repeats=15)
+        numpy, ours = bench.race(*commands, repeats=3 * bench.repeats)
         detail = f"{ours.seconds:.3f} s against {numpy.seconds:.3f} s"
         bench.report("inspect", ours.seconds / numpy.seconds, "x import numpy", detail, at_most=3)
 

@@ -10,7 +10,8 @@ _LAYERS = (400, 1_600, 10_000)
 def run(bench: Bench) -> None:
     if bench.wants(case := "start-up"):
         convert = [RESHARD, "convert", DEMO, f"{bench.out}/", "--to=v5p-32"]
-        numpy, ours = bench.race([sys.executable, "-c", "import numpy"], convert, repeats=10)
+        bare = [sys.executable, "-c", "import numpy"]
+        numpy, ours = bench.race(bare, convert, repeats=2 * bench.repeats)
         detail = f"converting the demo; importing NumPy takes {numpy.seconds:.2f} s"
         bench.report(case, ours.seconds, "s", detail)
     if bench.wants(case := "planning 500 small tables"):
@@ -27,7 +28,8 @@ def run(bench: Bench) -> None:
     if bench.wants(case := "planning a distributed checkpoint for 65,536 cores"):
         target = ["--format=dcp", "--devices=16384", "--cores-per-device=4", "--dry-run"]
         (ours,) = bench.race([RESHARD, "convert", DEMO, bench.out / "result", *target], repeats=2)
-        bench.report(case, ours.seconds, "s", f"{ours.peak_mib:.0f} MiB")
+        bench.report(case, ours.seconds, "s", f"CPU {ours.cpu_seconds:.2f} s", at_most=3)
+        bench.report(f"{case}, peak memory", ours.peak_mib, "MiB", at_most=256)
     if bench.wants(case := "HDF5"):
         _hdf5(bench, case)
 
@@ -38,7 +40,8 @@ def _hdf5(bench: Bench, case: str) -> None:
     for count in counts:
         measure([sys.executable, "-m", __name__, source, count])
         ours = bench.once([RESHARD, "convert", source, result, "--table=t0=t0", "--resize=t0=20"])
-        bench.report(f"{case}, {count:,} layers", ours.seconds, "s", f"{ours.peak_mib:.0f} MiB")
+        detail = f"CPU {ours.cpu_seconds:.2f} s, {ours.peak_mib:.0f} MiB"
+        bench.report(f"{case}, {count:,} layers", ours.seconds, "s", detail)
         seconds.append(ours.seconds)
     growth = seconds[-1] / seconds[-2] / (counts[-1] / counts[-2])
     bench.report(f"{case}, time for each layer", growth, "x that with fewer layers", at_most=1.25)

@@ -76,6 +76,27 @@ def test_a_table_in_one_chunk_is_decoded_once_within_the_memory(
     np.testing.assert_array_equal(read_values(tmp_path / "out")["t"]["parameters"], cells)
 
 
+@pytest.mark.parametrize("bucket", ["gs"], indirect=True)
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_compressed_chunks_are_fetched_from_a_bucket_once(proxy, tmp_path, shuffled):
+    random = np.random.default_rng(0)
+    cells = random.random((40_000, 64), np.float32)
+    save(tmp_path / "in", cells, {"chunks": [10_000, 64], "compressor": {"id": "zstd"}})
+    (tmp_path / "in/commit_success.txt").touch()
+    url, order = proxy.bucket.upload(tmp_path / "in", "in"), random.permutation(len(cells))
+    flags = {"memory": "4MiB", "row_map": {"t": order} if shuffled else None}
+
+    def fetched():
+        size = sum(request.received for request in proxy.requests)
+        proxy.requests.clear()
+        return size / cells.nbytes
+
+    assert_converts(url, tmp_path / "out", cells[order] if shuffled else cells, **flags)
+    assert 0.8 < fetched() < 1
+    assert reshard.verify(url, tmp_path / "out", **TABLE, **flags).ok
+    assert 0.8 < fetched() < 1
+
+
 def test_tensorstore_reads_a_plain_table_of_uneven_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(item_writer, "_FILE_BYTES", 300)
     assert reshard.convert(STEP, tmp_path, to="unsharded", verify=True).verification.ok
