@@ -12,6 +12,7 @@ from reshard.layout.topology import GENERATIONS, Generation, Topology
 from reshard.model.target import Stack
 from reshard.remarks import Names, Remark
 from reshard.remarks.analysis import DOES_NOT_FIT, STACK_TOO_LONG, TABLE_TOO_LONG
+from reshard.resolve.target import Target
 from reshard.units import format_size
 
 # TensorFlow, JAX and TorchRec all number a stack's rows in int32.
@@ -22,6 +23,10 @@ _HOW_TO_SPLIT = {
     "keras": "list the groups in DistributedEmbedding's table_stacking",
     "dcp": "give each group its own stack_table_name",
 }
+
+
+def sharded_stacks(target: Target) -> list[Stack]:
+    return [stack for stack in target.stacks if stack.topology]
 
 
 def bytes_per_device(stacks: Sequence[Stack], topology: Topology) -> int:

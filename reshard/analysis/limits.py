@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from reshard.analysis.capacity import bytes_per_device
+from reshard.analysis.capacity import bytes_per_device, sharded_stacks
 from reshard.analysis.counting import BUFFER_ALIGNMENT, Tally, count
 from reshard.analysis.features import Feature, Lookups, count_batches
 from reshard.analysis.samples import open_columns
@@ -75,10 +75,6 @@ class Measured:
     batches: int | None = None
     has_sequences: bool = False
     """Whether some ids are sequences, which TorchRec deals to the cores in a way of its own."""
-
-
-def sharded_stacks(target: Target) -> list[Stack]:
-    return [stack for stack in target.stacks if stack.topology]
 
 
 def measure(target: Target, topology: Topology, request: Request) -> Measured:

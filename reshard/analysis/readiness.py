@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from reshard.analysis.capacity import too_large, too_many_rows
-from reshard.analysis.limits import measure, require_complete, sharded_stacks
+from reshard.analysis.capacity import sharded_stacks, too_large, too_many_rows
 from reshard.errors import RefusedError, listing
 from reshard.layout.topology import Topology
 from reshard.model.checkpoint import IdLimits
@@ -37,6 +36,8 @@ def prepare_for_job(target: Target, request: Request) -> Target:
         target.remarks.extend(too_large(stacks, topology))
     target.remarks.extend(too_many_rows(sharded, target.format.name))
     if request.ids:
+        from reshard.analysis.limits import measure, require_complete
+
         fits = measure(target, topology_of(target), request).stacks
         require_complete(fits)
         limits = {

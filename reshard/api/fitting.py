@@ -193,7 +193,7 @@ def _resolve(source: Checkpoint, request: Request) -> Target:
 
 
 def _smallest(target: Target) -> Mapping[str, Topology | None]:
-    stacks = limits.sharded_stacks(target)
+    stacks = capacity.sharded_stacks(target)
     return {name: capacity.smallest_slice(stacks, kind) for name, kind in GENERATIONS.items()}
 
 
@@ -205,7 +205,7 @@ def _smallest_of_each_kind(source: Checkpoint, request: Request) -> list[Request
 
 
 def _fit(target: Target, request: Request) -> TargetFit:
-    topology, stacks = request.topology or topology_of(target), limits.sharded_stacks(target)
+    topology, stacks = request.topology or topology_of(target), capacity.sharded_stacks(target)
     generation = capacity.generation_of(topology)
     smallest = generation and capacity.smallest_slice(stacks, generation)
     if generation and not topology.generation:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint
 from reshard.remarks import Remark
 from reshard.remarks.requests import UNUSED_FLAG
 from reshard.resolve.request import Request
-from reshard.resolve.target import Target
+
+if TYPE_CHECKING:
+    from reshard.resolve.target import Target
 
 Reasons = dict[str, str | bool]
 """By flag: why it would have no effect, or False where it has one."""

@@ -96,21 +96,31 @@ def _wrapped(line: str, stream: TextIO, indent: int) -> str:
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
+    # Importing rich's tables would take a tenth of a short command's time.
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for heading, width in zip(headings, _column_widths([headings, *cells]), strict=True):
-        table.add_column(heading, max_width=width)
-    for row in cells:
-        table.add_row(*map(Text, row))
-    console = Console(width=_UNLIMITED)
-    with console.capture() as captured:
-        console.print(table)
-    write(sys.stdout, re.sub(" +\n", "\n", captured.get()))
+    widths = _column_widths([headings, *cells])
+    dash = "─" if printable("─") == "─" else "-"
+    lines = [*_row_lines(headings, widths), dash * (sum(widths) + _COLUMN_GAP * (len(widths) - 1))]
+    lines += (line for row in cells for line in _row_lines(row, widths))
+    write(sys.stdout, "\n".join(lines) + "\n")
+
+
+def _row_lines(row: Sequence[str], widths: Sequence[int]) -> Iterator[str]:
+    """Yields the lines of one row. A cell that is wider than its column is wrapped at spaces."""
+    from rich.cells import cell_len, set_cell_size
+
+    columns = []
+    for cell, width in zip(row, widths, strict=True):
+        first, *words = cell.split(" ")
+        lines = [first]
+        for word in words:
+            if cell_len(joined := f"{lines[-1]} {word}") <= width:
+                lines[-1] = joined
+            else:
+                lines.append(word)
+        columns.append(lines)
+    for parts in itertools.zip_longest(*columns, fillvalue=""):
+        yield (" " * _COLUMN_GAP).join(map(set_cell_size, parts, widths)).rstrip()
 
 
 def _column_widths(rows: Sequence[Sequence[str]]) -> list[int]:

@@ -9,12 +9,11 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard import storage
 from reshard.engine.checksums import Share
-from reshard.engine.tasks import Outcome
 from reshard.errors import RefusedError
 
 VERSION = 3
@@ -25,6 +24,17 @@ _START_OVER = "Run without --resume to start over."
 class TaskId(NamedTuple):
     phase: int
     position: int
+
+
+class Outcome(NamedTuple):
+    """What a task returns."""
+
+    read: list[Share]
+    written: list[Share]
+    not_finite: Mapping[str, int]
+    """How many NaNs and infinities it cast to fewer bits, by the label of the move."""
+    results: Sequence[object] = ()
+    """What each of its scans returned."""
 
 
 class Journal:

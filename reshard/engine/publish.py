@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 from reshard import storage
 from reshard.engine import fingerprint
-from reshard.engine.journal import Journal, TaskId
+from reshard.engine.journal import Journal, Outcome, TaskId
 from reshard.engine.origin import note_origin
 from reshard.engine.row_transform import Overflow
 from reshard.engine.run import Execution, Resources
 from reshard.engine.sinks import FileSink
-from reshard.engine.tasks import Outcome
 from reshard.errors import DamagedError, RefusedError, StorageError, StrictError
 from reshard.model.output import Output
 from reshard.plan.parts import part_extent

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from reshard.engine import executors, tasks
 from reshard.engine.checksums import Ledger, require_intact
-from reshard.engine.journal import TaskId
+from reshard.engine.journal import Outcome, TaskId
 from reshard.engine.sinks import Sink
 from reshard.plan.work import Phase, Plan
 from reshard.units import MIB
@@ -63,7 +63,7 @@ class Execution:
                 require_intact(self._plan.checked, self.read, self.written)
             self._sink.finish(phase, self.written)
 
-    def _add(self, outcome: tasks.Outcome) -> None:
+    def _add(self, outcome: Outcome) -> None:
         self.read.merge(outcome.read)
         self.written.merge(outcome.written)
         self.not_finite.update(outcome.not_finite)

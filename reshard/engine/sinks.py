@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from reshard import storage
 from reshard.engine.checksums import Ledger
-from reshard.engine.journal import Journal, TaskId
-from reshard.engine.tasks import Outcome
+from reshard.engine.journal import Journal, Outcome, TaskId
 from reshard.engine.writer import Writer
 from reshard.model.output import Trailer
 from reshard.plan.parts import part_extent, put_step

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
 from reshard.engine import shuffler
 from reshard.engine.checksums import Share
+from reshard.engine.journal import Outcome
 from reshard.engine.mover import Mover, move_batch
 from reshard.engine.reader import Reader, flat
 from reshard.engine.writer import Writer
@@ -25,18 +25,6 @@ from reshard.units import MIB
 
 _RESTARTS = 2
 _LARGER_THAN_TEMPORARIES = 8 * MIB
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a task returns."""
-
-    read: list[Share]
-    written: list[Share]
-    not_finite: Mapping[str, int]
-    """How many NaNs and infinities it cast to fewer bits, by the label of the move."""
-    results: Sequence[object] = ()
-    """What each of its scans returned."""
 
 
 def run_task(task: Task) -> Outcome:

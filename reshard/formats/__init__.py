@@ -44,7 +44,8 @@ def named(name: str) -> Format:
 
 
 def _every_format() -> Iterator[Format]:
-    return map(named, MODULES)
+    # A SavedModel is read as "tf", and has no suffix. Asking it would only import its writer.
+    return (named(name) for name in MODULES if name != "savedmodel")
 
 
 def by_suffix(path: str) -> str | None:

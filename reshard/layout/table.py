@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -43,11 +44,11 @@ class TableLayout:
     def unsharded(cls, name: str, shape: Shape) -> TableLayout:
         return cls(name, name, None, shape, shape, shape[0])
 
-    @property
+    @cached_property
     def cores(self) -> int:
         return self.topology.cores if self.topology else 1
 
-    @property
+    @cached_property
     def rows_per_core(self) -> int:
         return self.padded_shape[0] // self.cores
 

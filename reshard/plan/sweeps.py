@@ -139,7 +139,7 @@ class Sweep(Step):
 
     def needs(self) -> Needs:
         move, source, layout = self.move, self.move.contents.source, self.move.in_order
-        stores = distant_stores(chunk.extent for chunk in source.chunks[:1]) if source else None
+        stores = distant_stores([source.chunks[0].extent]) if source and source.distant else None
         lanes = self._written_lanes if move.lookups else move.lanes(self.stride)
         smallest_tile = lanes * _tile_bytes_per_row(move)
         # Under a row map, the number of requests falls as the tiles grow.
