@@ -81,7 +81,7 @@ def test_a_table_in_one_chunk_is_decoded_once_within_the_memory(
 def test_compressed_chunks_are_fetched_from_a_bucket_once(proxy, tmp_path, shuffled):
     random = np.random.default_rng(0)
     cells = random.random((40_000, 64), np.float32)
-    save(tmp_path / "in", cells, {"chunks": [10_000, 64], "compressor": {"id": "zstd"}})
+    save(tmp_path / "in", cells, {"chunks": cells.shape, "compressor": {"id": "zstd"}})
     (tmp_path / "in/commit_success.txt").touch()
     url, order = proxy.bucket.upload(tmp_path / "in", "in"), random.permutation(len(cells))
     flags = {"memory": "4MiB", "row_map": {"t": order} if shuffled else None}

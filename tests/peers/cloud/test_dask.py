@@ -96,6 +96,20 @@ def test_the_same_result_as_on_one_machine(start_dask, job, source, cli, tmp_pat
         reshard.verify(tmp_path / "dask", executor=dask.client)
 
 
+@only_s3
+def test_a_shuffle_through_scratch(start_dask, bucket, job, source, tmp_path):
+    dask, order = start_dask(), np.random.default_rng(0).permutation(40_000)
+    flags = {"row_map": {"user": order}, "memory": "3MiB", "executor": dask.client}
+    with distributed.get_task_stream(dask.client) as stream:
+        report = reshard.convert(source[0], f"{bucket.url}/out/ckpt", to="v6e-4", **flags)
+    assert any("change their order" in reason for reason in report.scratch_reasons)
+    assert len({task["worker"] for task in stream.data}) == 2
+    result = bucket.download("out", tmp_path / "out") / "ckpt"
+    shuffled = {slot: cells[order] for slot, cells in source[1]["user"].items()}
+    assert_same(job.but(devices=4, cores=2).restore(result), source[1] | {"user": shuffled})
+    assert reshard.verify(source[0], result, **flags).ok
+
+
 def test_a_worker_is_killed_mid_run(start_dask, proxy, job, source, tmp_path, monkeypatch):
     bucket, dask = proxy.bucket, start_dask()
     url, result = bucket.upload(source[0], "source"), f"{bucket.url}/out/ckpt"
