@@ -64,21 +64,20 @@ class Ledger:
     """The sum of the shares of each extent."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[str, int], Share] = {}
+        # Plain tuples, since a result for thousands of cores merges a share for each write.
+        self._sums: dict[tuple[str, int], tuple[int, int]] = {}
 
-    def merge(self, shares: Iterable[Share]) -> None:
+    def merge(self, shares: Iterable[tuple[str, int, int, int]]) -> None:
         for file, offset, crc, size in shares:
-            if old := self._sums.get((file, offset)):
-                crc, size = crc ^ old.crc, size + old.size
-            self._sums[file, offset] = Share(file, offset, crc, size)
+            old_crc, old_size = self._sums.get((file, offset), (0, 0))
+            self._sums[file, offset] = crc ^ old_crc, size + old_size
 
     def shares(self) -> list[Share]:
-        return list(self._sums.values())
+        return [Share(*address, *sums) for address, sums in self._sums.items()]
 
     def total(self, extent: Extent) -> int:
         """Returns the extent's checksum. Raises unless just its number of bytes went by."""
-        share = self._sums.get(extent.address) if extent.size else None
-        crc, size = (share.crc, share.size) if share else (0, 0)
+        crc, size = self._sums.get(extent.address, (0, 0)) if extent.size else (0, 0)
         if size != extent.size:
             raise AssertionError(f"{size} of {extent.size} bytes were handled at {extent.address}")
         return crc
@@ -109,7 +108,7 @@ class Tally:
             extents, crcs, distances, sizes = zip(*runs, strict=True)
             moved = advance(algorithm, np.array(crcs, np.uint32), np.array(distances, np.int64))
             self._ledger.merge(
-                Share(extent.file_name, extent.offset, crc, size)
+                (extent.file_name, extent.offset, crc, size)
                 for extent, crc, size in zip(extents, moved.tolist(), sizes, strict=True)
             )
         return self._ledger

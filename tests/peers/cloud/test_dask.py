@@ -99,7 +99,7 @@ def test_the_same_result_as_on_one_machine(start_dask, job, source, cli, tmp_pat
 @only_s3
 def test_a_shuffle_through_scratch(start_dask, bucket, job, source, tmp_path):
     dask, order = start_dask(), np.random.default_rng(0).permutation(40_000)
-    flags = {"row_map": {"user": order}, "memory": "3MiB", "executor": dask.client}
+    flags = {"row_map": {"user": order}, "memory": "6MiB", "executor": dask.client}
     with distributed.get_task_stream(dask.client) as stream:
         report = reshard.convert(source[0], f"{bucket.url}/out/ckpt", to="v6e-4", **flags)
     assert any("change their order" in reason for reason in report.scratch_reasons)
