@@ -47,7 +47,7 @@ def dense_tensors(checkpoint: Checkpoint, only: Iterable[Table] | None) -> dict[
     """Returns the floating-point tensors that are no table's part. `only` keeps just followers."""
     found = dict(checkpoint.others) if only is None else {}
     for table in checkpoint.tables if only is None else only:
-        followers = (follower.tensor for follower in table.followers)
+        followers = (each.tensor for each in table.followers if each.role is not Role.SCALES)
         found |= {each.key: each for each in followers if each is not _rowwise_state(table)}
     return {key: each for key, each in found.items() if each.dtype in FLOAT_DTYPES and each.nbytes}
 

@@ -14,7 +14,7 @@ from reshard import storage
 from reshard.analysis.readiness import cast_warnings, prepare_for_job
 from reshard.api import destination_checks, running, unused_flags
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
-from reshard.api.reports import Conversion, StackSummary, summarize_stacks
+from reshard.api.reports import Conversion, StackSummary, summarize_quantized, summarize_stacks
 from reshard.engine import publish
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError, StorageError
@@ -135,7 +135,8 @@ def convert(
         resize, widen, rename, add: {table: rows}, {table: width}, {old: new} and {table: shape}.
         expand_rowwise: Row-wise Adagrad state becomes a full accumulator.
         optimizer, drop_slots: Give every table this optimizer's slots, or none.
-        dtype: Cast plain tables to "float32", "float16" or "bfloat16".
+        dtype: Cast plain tables to "float32", "float16" or "bfloat16". "int8" and "int4" quantize
+            them as TorchRec does, or as the quantized model of `into` does, and drop their slots.
         init, seed: New rows are "zeros", "mean", "normal[:STD]" or, by default, a truncated normal.
         slot_init: {slot: value}, for what is new in a slot.
         strict, allow: Stop at any warning, except those with these codes.
@@ -158,7 +159,7 @@ def convert(
         target.remarks.extend(destination_checks.check(output, target, overwrite, resume, dry_run))
         if not (dry_run or set_latest):
             target.remarks.extend(destination_checks.becomes_latest(output, target, src))
-    remarks, reused, verification = target.remarks, 0, None
+    remarks, reused, verification, errors = target.remarks, 0, None, None
     remarks.extend(_unused_flags(request, target, output, dry_run))
     request.gate(remarks)
 
@@ -188,7 +189,7 @@ def convert(
             return holds_result(output, target, request, resources)
 
         if not dry_run:
-            reused, _ = publish.write_checkpoint(
+            reused, losses = publish.write_checkpoint(
                 plan,
                 output,
                 inputs,
@@ -200,6 +201,12 @@ def convert(
                 is_finished=is_finished,
                 before_publishing=check_casts,
             )
+            errors = losses.rounding
+            # A resumed run may have found the result finished, and tied tables are written once.
+            if unseen := [t for t in target.written if t.coding and t.full_name not in errors]:
+                from reshard.api.verification import measure_rounding
+
+                errors |= measure_rounding(unseen, output, target, request, resources)
         if verify and not dry_run:
             from reshard.api.verification import compare_result
 
@@ -222,6 +229,7 @@ def convert(
         remarks=list(remarks),
         row_counts=target.row_counts,
         verification=verification,
+        quantized=summarize_quantized(target.written, errors),
     )
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from reshard.api import unused_flags
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
 from reshard.api.reports import StackSummary, summarize_stacks
-from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.history import History, Origin
@@ -174,7 +173,7 @@ def _summarize(
         name=label,
         embedding=table.embedding,
         shape=table.shape,
-        dtype=table.tensors[PARAMETERS].dtype,
+        dtype=table.dtype,
         slots=table.slots,
         followers=followers,
         vocabulary=noted.vocabulary_file if noted else None,

@@ -20,6 +20,7 @@ from reshard.layout.optimizers import PARAMETERS, parse_optimizer
 from reshard.layout.table import Shape
 from reshard.layout.topology import Topology, parse_slice
 from reshard.model.checkpoint import ReadOptions
+from reshard.model.quantizers import BITS
 from reshard.model.target import StackingHints
 from reshard.model.tensor import Extent
 from reshard.remarks import catalogue
@@ -41,7 +42,13 @@ Strings = Sequence[str] | str | None
 
 DEFAULT_MEMORY = 128 * MIB
 _LEAST_MEMORY = 64 * KIB
-_DTYPES = {"float32": ("fp32", "f32"), "float16": ("fp16", "f16", "half"), "bfloat16": ("bf16",)}
+_DTYPES = {
+    "float32": ("fp32", "f32"),
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+    "int8": ("qint8",),
+    "int4": ("quint4x2",),
+}
 _SWITCHES = {
     "with_dense",
     "expand_rowwise",
@@ -296,6 +303,12 @@ def _edits(given: Mapping[str, Any]) -> Edits:
     vocab, tokens = _vocabularies(given)
     if (ranks := _count(given, "ranks")) and ranks > MOST_RANKS:
         raise RefusedError(f"--ranks: TorchRec's managed collisions take at most {MOST_RANKS:,}.")
+    dtype = _dtype(given["dtype"]) if "dtype" in given else None
+    for keyword in ("optimizer", "expand_rowwise") if dtype in BITS else ():
+        if given.get(keyword):
+            raise RefusedError(
+                f"A table in {dtype} is for serving, and has no slots. Omit {_flag(keyword)}."
+            )
     return Edits(
         drop=_list(given.get("drop")),
         row_map={name: open_row_map(name, rows) for name, rows in row_maps.items()},
@@ -312,8 +325,8 @@ def _edits(given: Mapping[str, Any]) -> Edits:
         rename=_pairs(given.get("rename"), _RENAME_FORM),
         add={name: _shape(shape, f"--add {name}") for name, shape in additions.items()},
         optimizer=parse_optimizer(given["optimizer"]) if given.get("optimizer") else None,
-        drop_slots=bool(given.get("drop_slots")),
-        dtype=_dtype(given["dtype"]) if "dtype" in given else None,
+        drop_slots=bool(given.get("drop_slots")) or dtype in BITS,
+        dtype=dtype,
         init=init,
         init_deviation=deviation,
         seed=_count(given, "seed", least=0),

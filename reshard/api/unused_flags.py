@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint
+from reshard.model.quantizers import BITS
 from reshard.remarks import Remark
 from reshard.remarks.requests import UNUSED_FLAG
 from reshard.resolve.request import Request
@@ -46,7 +47,7 @@ def for_target(request: Request, target: Target) -> Reasons:
         "--init": not kinds and "no table gets new rows",
         "--expand-rowwise": not expands and "no row-wise Adagrad state is expanded",
         "--seed": kinds <= {"constant", "row"} and "no row gets random values",
-        "--dtype": request.edits.dtype not in dtypes
+        "--dtype": request.edits.dtype not in {*dtypes, *BITS}
         and f"the checkpoint of --into holds {', '.join(sorted(dtypes))}, and so does the result",
         "--layouts": bool(host and not host.used_given_layouts)
         and "the checkpoint of --into or --like describes itself",

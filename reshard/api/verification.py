@@ -8,6 +8,7 @@ from typing import Any
 
 from reshard.api import running, unused_flags
 from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
+from reshard.compare import rounding
 from reshard.compare.checkpoints import Expected, ExpectedFollower, Verification, check, compare
 from reshard.engine.run import Resources
 from reshard.errors import DamagedError, RefusedError
@@ -17,6 +18,8 @@ from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.followers import Role
 from reshard.model.names import pair_up
 from reshard.model.output import Output
+from reshard.model.quantizers import RoundingError
+from reshard.model.target import EditedTable
 from reshard.remarks import Remarks
 from reshard.remarks.core import log_warnings
 from reshard.resolve.init_mean import with_means
@@ -173,6 +176,18 @@ def compare_result(
     return compare([result], _expected(target, output.moved_keys), result, resources)
 
 
+def measure_rounding(
+    tables: Sequence[EditedTable],
+    output: Output,
+    target: Target,
+    request: Request,
+    resources: Resources,
+) -> dict[str, RoundingError]:
+    """Returns the error of these quantized tables of a published result."""
+    result = _read_result(output, target, request)
+    return rounding.measure(tables, result.tables, replace(resources, progress=None))
+
+
 def holds_result(output: Output, target: Target, request: Request, resources: Resources) -> bool:
     """Whether the destination is already just what the conversion would write."""
 
@@ -208,5 +223,6 @@ def _read_result(output: Output, target: Target, request: Request) -> Checkpoint
         follow=named.follow,
         keep=named.keep,
         lone_name=named.lone_name,
+        widths=named.widths,
     )
     return judge(target.format.read(output.path, options), options)

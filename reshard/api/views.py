@@ -44,7 +44,8 @@ class TableView:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return numpy_dtype(self._table.tensors[self._slot].dtype)
+        stored = self._table.tensors[self._slot].dtype
+        return numpy_dtype("float32" if self._table.quantizer else stored)
 
     @property
     def slots(self) -> dict[str, TableView]:

@@ -105,7 +105,7 @@ GROUPS = {
         _switch("--expand-rowwise", "make a full accumulator of row-wise Adagrad state"),
         _one("--optimizer", "NAME", optimizers.alternatives(optimizers.SLOTS)),
         _switch("--drop-slots", "leave all optimizer state out"),
-        _one("--dtype", "NAME", "cast the tables to float32, float16 or bfloat16"),
+        _one("--dtype", "NAME", "float32, float16 or bfloat16, or quantized int8 or int4"),
         _one("--init", "KIND", "new rows: zeros, mean or normal[:STD] (default: truncated normal)"),
         _one("--seed", "N", "for new rows (default: 0)"),
         _many("--slot-init", "SLOT=VALUE", "fill what is new in a slot with this"),

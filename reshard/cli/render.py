@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from reshard.api.reports import Conversion, StackSummary
+from reshard.api.reports import Conversion, QuantizedTable, StackSummary
 from reshard.cli.terminal import condense, say, say_table
 from reshard.model.history import Origin
 from reshard.remarks import Remark, core
@@ -93,6 +93,20 @@ def _stacks(heading: str, stacks: Sequence[StackSummary], with_limits: bool = Fa
     table(headings, limits if with_limits else [], _MOST_STACKS)
 
 
+def _quantized(tables: Sequence[QuantizedTable]) -> None:
+    """Prints the size and the error of each table, with the largest errors first."""
+    rows = [
+        (
+            shorten(each.table, STACK_NAME),
+            format_size(each.bytes),
+            f"{each.bytes / max(1, each.float32_bytes):.1%}",
+            *("-" if e is None else f"{e:.3g}" for e in (each.max_abs_error, each.rms_error)),
+        )
+        for each in sorted(tables, key=lambda each: -(each.max_abs_error or 0))
+    ]
+    table(("Quantized", "Size", "Of float32", "Largest error", "RMS error"), rows, _MOST_TENSORS)
+
+
 def inspection(report: Inspection, brief: bool = False) -> None:
     """Prints the report. With `brief` it shows less, to leave room for the statistics."""
     say(report.path)
@@ -168,6 +182,7 @@ def conversion(report: Conversion, others_from: str | None) -> None:
     say(f"{report.source} -> {report.destination} ({report.format})")
     _stacks("Before", report.stacks_before)
     _stacks("After", report.stacks_after)
+    _quantized(report.quantized)
     remarks(report.remarks)
     say()
     size = format_size(report.bytes_to_move)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from reshard.compare.differences import Difference, RowComparison, compare_tables
+from reshard.compare.differences import Difference, RowComparison, compare_tables, row_comparison
 from reshard.compare.keys import compare_keys, keys_of
+from reshard.compare.rows import StoredRows
 from reshard.compare.scans import run_scans
 from reshard.compare.tensors import TensorComparison, compare_tensors
 from reshard.engine.run import Resources
@@ -160,13 +162,16 @@ def _compare_follower(follower: ExpectedFollower, stored: Tensor | None) -> list
     key, rows = follower.key, follower.rows
     if stored is None:
         return [Difference(f"Only the first checkpoint has the tensor {key!r}.", tensor=key)]
+    wanted = rows.contents[PARAMETERS].stored_as(rows.shape[1])
     kinds = (
-        f"{rows.contents[PARAMETERS].dtype}{list(follower.shape)}",
+        f"{wanted.dtype}{list(follower.shape)}",
         f"{stored.dtype}{list(stored.shape)}",
     )
     if kinds[0] != kinds[1]:
         return [Difference(f"Tensor {key!r} is {kinds[0]} and {kinds[1]}.", tensor=key)]
-    return [*compare_tables([rows], [Table.viewing(rows.name, stored, rows.shape[1])])]
+    view = Table.viewing(rows.name, stored, wanted.width)
+    actual = StoredRows(view, view.tensors[PARAMETERS])
+    return [row_comparison(rows.name, rows, PARAMETERS, actual)] if math.prod(rows.shape) else []
 
 
 def _about(follower: ExpectedFollower, matrix_row: int | None) -> Difference:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from reshard.engine.reader import Reader
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.names import Names, pair_up
+from reshard.model.quantizers import UnfitRow
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Array
 
@@ -42,6 +43,9 @@ def compare_tables(
         if table.shape != other.shape:
             yield Difference(f"Table {label!r} has shape {table.shape} and {other.shape}.", label)
             continue
+        if table.coding or other.quantizer or (table.source and table.source.quantizer):
+            yield from _compare_quantized(label, table, other)
+            continue
         for slot in (PARAMETERS, *sorted({*table.slots, *other.slots})):
             contents, stored = table.contents.get(slot), other.tensors.get(slot)
             if not (contents and stored):
@@ -50,14 +54,38 @@ def compare_tables(
             elif contents.dtype != stored.dtype:
                 yield _about(label, slot, f"holds {contents.dtype} and {stored.dtype}")
             elif math.prod(table.shape):
-                sides = [StoredRows(other, stored)]
-                if table.source and contents.source:
-                    edit = table if table.row_map else None
-                    sides.insert(0, StoredRows(table.source, contents.source, edit))
-                yield RowComparison(label=label, sides=tuple(sides), table=table, slot=slot)
+                yield row_comparison(label, table, slot, StoredRows(other, stored))
     for j in sorted(set(range(len(actual))) - set(pairs.values())):
         label = their_names.label(actual[j])
         yield Difference(f"Table {label!r} is only in the second checkpoint.", label)
+
+
+def row_comparison(label: str, table: EditedTable, slot: str, actual: StoredRows) -> RowComparison:
+    sides = [actual]
+    if table.source and (stored := table.contents[slot].source):
+        sides.insert(0, StoredRows(table.source, stored, table if table.row_map else None))
+    return RowComparison(label=label, sides=tuple(sides), table=table, slot=slot)
+
+
+def _compare_quantized(
+    label: str, table: EditedTable, other: Table
+) -> Iterator[Difference | RowComparison]:
+    """Compares stored bytes, where either side is quantized. Scales are compared as followers."""
+    copied = table.source.quantizer if table.source else None
+    expected = table.coding.quantizer if table.coding else copied
+    if expected != other.quantizer:
+        ours = expected or table.contents[PARAMETERS].dtype
+        yield _about(label, PARAMETERS, f"holds {ours} and {other.quantizer or other.dtype}")
+    elif table.shape[0]:
+        if table.source and copied:
+            codes = _codes(table.source).table
+            table = replace(table, source=codes, shape=codes.shape)
+        yield row_comparison(label, table, PARAMETERS, _codes(other))
+
+
+def _codes(table: Table) -> StoredRows:
+    tensor = table.tensors[PARAMETERS]
+    return StoredRows(Table.viewing(table.name, tensor, tensor.shape[1]), tensor)
 
 
 def _about(label: str, slot: str, text: str, row: int | None = None) -> Difference:
@@ -77,13 +105,19 @@ class RowComparison(RowScan):
         source = self.sides[0] if len(self.sides) > 1 else None
         expected = edited_rows(reader, self.table, self.slot, source, ids)
         actual = self.sides[-1].read(reader, ids)
+        if coding := self.table.coding:
+            try:
+                expected = coding.quantizer.encode(expected)[coding.part]
+            except UnfitRow as unfit:
+                row = ids[unfit.position]
+                return _about(self.label, self.slot, f"cannot be quantized: row {row} {unfit}", row)
         if self.table.ignores_new_rows and self.table.row_map:
             is_new = reader.take(self.table.row_map, as_array(ids[: len(actual)])) < 0
             expected = np.where(is_new[:, None], actual, expected)
         if not (cell := _first_unequal(expected, actual)):
             return None
         row, values = ids[cell[0]], f"{expected[cell]} and {actual[cell]}"
-        where = f"row {row}{self._id_of(row)}, column {cell[1]}"
+        where = f"row {row}{self._id_of(row)}, {'byte' if coding else 'column'} {cell[1]}"
         return _about(self.label, self.slot, f"differs at {where}: {values}", row)
 
     def _id_of(self, row: int) -> str:

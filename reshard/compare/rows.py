@@ -88,13 +88,28 @@ class StoredRows:
         return self.table.layout.cores
 
     @property
+    def row_bytes(self) -> int:
+        """The size of a row that `read` returns, at most."""
+        decoded = 4 * self.table.shape[1] if self.table.quantizer else 0
+        return max(self.tensor.row_bytes, decoded)
+
+    @property
     def scattered(self) -> bool:
         return bool(self.edit or self.table.row_index)
 
     def take(self, reader: Reader, ids: Ids) -> Array:
         layout = self.table.layout
         positions = _stored_positions(reader, layout, self.table.row_index, ids)
-        return reader.take(self.tensor, positions)[:, : layout.shape[1]]
+        return self._values(reader, reader.take(self.tensor, positions), positions)
+
+    def _values(self, reader: Reader, stored: Array, ids: Ids | range) -> Array:
+        """Returns the values of these stored rows, with no padding and no longer quantized."""
+        table = self.table
+        if not table.quantizer:
+            return stored[:, : table.shape[1]]
+        rows = as_array(ids) if isinstance(ids, range) else ids
+        scales = [reader.take(tensor, rows).reshape(-1, 1) for tensor in table.scales]
+        return table.quantizer.decode([stored, *scales], table.shape[1])
 
     def picks(self, ids: range) -> Picks | None:
         """Returns what `look_up` will take for these consecutive ids, if anything."""
@@ -124,7 +139,7 @@ class StoredRows:
         wanted = [(run.start, flat(by_core[lane, : len(run)])) for lane, run in enumerate(runs)]
         reader.read_runs(self.tensor, wanted, self.checks)
         by_id = by_core.swapaxes(0, 1).reshape(len(runs) * depth, row_bytes)[: len(real)]
-        return by_id.view(numpy_dtype(self.tensor.dtype))[:, : self.table.shape[1]]
+        return self._values(reader, by_id.view(numpy_dtype(self.tensor.dtype)), real)
 
     def spans(self, ids: range) -> Iterator[ExtentSpan]:
         """Yields the bytes that `read` reads, unless the table has a row index or cut columns."""

@@ -66,7 +66,7 @@ class RowScan(Scan):
 
     @property
     def row_bytes(self) -> int:
-        return max(1, *(side.tensor.row_bytes for side in self.sides))
+        return max(1, *(side.row_bytes for side in self.sides))
 
     @property
     def nbytes(self) -> int:

@@ -77,6 +77,7 @@ class _Describer:
                     (move.shape, move.kept_rows, move.kept_width, move.checks),
                     (contents.padding, contents.floor, contents.scale),
                     (new.kind, new.value, new.seed, new.row),
+                    *([contents.coding] if contents.coding else []),
                     [_layout(layout) for layout in (move.source_layout, move.target_layout)],
                     [self._tensor(t) for t in (contents.source, move.target, *move.lookups) if t],
                 ]

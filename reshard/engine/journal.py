@@ -9,12 +9,15 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard import storage
 from reshard.engine.checksums import Share
+from reshard.engine.losses import Losses
 from reshard.errors import RefusedError
+from reshard.model.quantizers import RoundingError
 
 VERSION = 3
 _HEADER = "run.json"
@@ -31,8 +34,7 @@ class Outcome(NamedTuple):
 
     read: list[Share]
     written: list[Share]
-    not_finite: Mapping[str, int]
-    """How many NaNs and infinities it cast to fewer bits, by the label of the move."""
+    losses: Losses
     results: Sequence[object] = ()
     """What each of its scans returned."""
 
@@ -54,7 +56,8 @@ class Journal:
 
     def record(self, outcomes: Mapping[TaskId, Outcome]) -> None:
         tasks = [
-            [*task, done.read, done.written, done.not_finite] for task, done in outcomes.items()
+            [*task, done.read, done.written, *_fields(done.losses)]
+            for task, done in outcomes.items()
         ]
         self._put(f"tasks-{self._count}.json", {"tasks": tasks})
         self._count += 1
@@ -92,10 +95,9 @@ class Journal:
                 self._count = max(self._count, int(number) + 1)
                 # The tasks of a damaged file are simply done again.
                 for task in (self._get(name) or {}).get("tasks", ()):
-                    # Version 1 has no counts.
-                    phase, position, read, written, *counts = task
+                    phase, position, read, written, *losses = task
                     read, written = ([Share(*share) for share in side] for side in (read, written))
-                    done[TaskId(phase, position)] = Outcome(read, written, dict(*counts))
+                    done[TaskId(phase, position)] = Outcome(read, written, _losses(*losses))
         return done
 
     def _put(self, name: str, body: dict[str, Any]) -> None:
@@ -113,6 +115,18 @@ class Journal:
             return {**record["body"], "version": record["version"]} if intact else None
         except (ValueError, KeyError, TypeError, RecursionError):
             return None
+
+
+def _fields(losses: Losses) -> list[object]:
+    return [losses.not_finite, *([losses.rounding] if losses.rounding else [])]
+
+
+def _losses(
+    not_finite: Mapping[str, int] | None = None, rounding: Mapping[str, list[float]] | None = None
+) -> Losses:
+    """Reads what `_fields` gave. Version 1 has neither field."""
+    errors = {table: RoundingError(*error) for table, error in (rounding or {}).items()}
+    return Losses(Counter(not_finite), errors)
 
 
 def _digest(body: object) -> str:

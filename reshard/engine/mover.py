@@ -48,7 +48,7 @@ class Mover:
         move, runs = self._move, self._sweep.target_runs(tile)
         stored = self._read(tile)
         only_copies = tile.residue + tile.stride * (tile.stop - 1) < move.kept_rows
-        only_copies &= move.kept_width == move.shape[1]
+        only_copies &= not move.always_needs_ids
         index = self._gather_index(tile, runs, stored) if runs else None
         stored_rows = stored.reshape(len(stored) * stored.shape[1], move.source_row_bytes)
         for lanes, depths in self._pieces(runs):
@@ -76,7 +76,7 @@ class Mover:
             count = len(runs[lanes]) * (depths.stop - depths.start)
             piece = slice(done, done + count)
             rows = picked.take(piece, self._buffer("gathered", count))
-            if picked.missing[piece].any() or self._move.kept_width < self._move.shape[1]:
+            if picked.missing[piece].any() or self._move.always_needs_ids:
                 ids = self._ids(tile, runs[lanes], depths).reshape(-1)
                 rows = self._transform(rows, ids, picked.missing[piece])
             else:
@@ -87,7 +87,7 @@ class Mover:
     def _transform(
         self, stored: Array, ids: Ids | None = None, unfilled: NDArray[np.bool_] | None = None
     ) -> Array:
-        return transform(self._move, stored, ids, unfilled, self._writer.not_finite)
+        return transform(self._move, stored, ids, unfilled, self._writer.losses)
 
     def _read(self, tile: Tile) -> Array:
         """Reads the tile as [lane, depth, bytes]. The rows that the source lacks are junk."""
@@ -164,7 +164,7 @@ def move_batch(batch: Batch, reader: Reader, writer: Writer) -> None:
         ids = move.target_layout.ids_by_core().reshape(-1)
         places = here.locate(np.minimum(ids, move.kept_rows - 1))
         rows = stored.reshape(-1, source.row_bytes).take(places, axis=0)
-        rows = transform(move, rows, ids, ids >= move.kept_rows, writer.not_finite).view(np.uint8)
+        rows = transform(move, rows, ids, ids >= move.kept_rows, writer.losses).view(np.uint8)
         top = move.target_layout.offset - moves[0].target_layout.offset
         bottom = top + move.target_layout.rows_per_core
         result[:, top:bottom] = rows.reshape(len(result), bottom - top, target.row_bytes)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from reshard import storage
 from reshard.engine import fingerprint
 from reshard.engine.journal import Journal, Outcome, TaskId
+from reshard.engine.losses import Losses
 from reshard.engine.origin import note_origin
 from reshard.engine.row_transform import Overflow
 from reshard.engine.run import Execution, Resources
@@ -70,12 +71,12 @@ def write_checkpoint(
     marker_before: FileInfo | None,
     is_finished: Callable[[], bool],
     before_publishing: Callable[[Mapping[str, int]], None] = lambda _: None,
-) -> tuple[int, Mapping[str, int]]:
-    """Writes and publishes. Returns the bytes that an earlier run moved, and the counts of NaNs.
+) -> tuple[int, Losses]:
+    """Writes and publishes. Returns the bytes that an earlier run moved, and the losses.
 
     `origin` is the source checkpoint's path. `marker_before` is the marker as it was when `output`
     was made. `is_finished` tells whether the destination already holds just this result.
-    `before_publishing` is given those counts, and may raise StrictError to discard the result.
+    `before_publishing` gets the counts of NaNs, and may raise StrictError to discard the result.
     """
     journal = Journal(output.work)
     with lock(output.work) as require_lock:
@@ -85,14 +86,14 @@ def write_checkpoint(
             may_be_ours = journal.was_publishing() or not (overwrite or journal.exists())
             if may_be_ours and is_finished():
                 _finish(output, journal)
-                return plan.nbytes, {}
+                return plan.nbytes, Losses()
             if not overwrite:
                 raise _exists(output.path)
         run = _execute(plan, output, origin, sources, resources, journal, resume)
         storage.store_for(output.path).abort_uploads(_file_sizes(plan))
         require_lock()
         try:
-            before_publishing(run.not_finite)
+            before_publishing(run.losses.not_finite)
         except StrictError:
             _discard_run(output, journal)
             raise
@@ -106,7 +107,7 @@ def write_checkpoint(
         with local.drafts_in(output.work):
             output.commit(lambda file, index: run.written.total(part_extent(file, index)))
         _finish(output, journal)
-        return run.bytes_reused, run.not_finite
+        return run.bytes_reused, run.losses
 
 
 def _remove_drafts(output: Output) -> None:

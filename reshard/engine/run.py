@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from reshard.engine import executors, tasks
 from reshard.engine.checksums import Ledger, require_intact
 from reshard.engine.journal import Outcome, TaskId
+from reshard.engine.losses import Losses
 from reshard.engine.sinks import Sink
 from reshard.plan.work import Phase, Plan
 from reshard.units import MIB
@@ -41,7 +41,7 @@ class Execution:
         )
         self._phases_done = 0
         self.read, self.written = Ledger(), Ledger()
-        self.not_finite: Counter[str] = Counter()
+        self.losses = Losses()
 
     def execute(self) -> None:
         """Runs the whole plan. Afterwards the sink has everything, and every checksum was right."""
@@ -66,7 +66,7 @@ class Execution:
     def _add(self, outcome: Outcome) -> None:
         self.read.merge(outcome.read)
         self.written.merge(outcome.written)
-        self.not_finite.update(outcome.not_finite)
+        self.losses.add(outcome.losses)
 
     def _run_tasks(self, number: int, phase: Phase) -> None:
         to_do = []

@@ -62,7 +62,7 @@ def _attempt(task: Task) -> Outcome:
                 case Scan():
                     results.append(step.run(reader, budget))
         read, written = reader.tally.settle().shares(), writer.tally.settle().shares()
-        return Outcome(read, written, writer.not_finite, results)
+        return Outcome(read, written, writer.losses, results)
 
 
 def _shuffle(step: ShuffleStep, reader: Reader, writer: Writer, budget: int) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Mapping
 
 from reshard import storage
 from reshard.engine.checksums import Ledger, Tally
+from reshard.engine.losses import Losses
 from reshard.model.output import OutputFile
 from reshard.model.tensor import Extent, Memory, Tensor
 from reshard.plan.parts import part_extent
@@ -19,7 +20,7 @@ class Writer(Handles):
 
     def __init__(self, upload_sets: Iterable[Mapping[str, Upload]] = ()) -> None:
         self.tally = Tally()
-        self.not_finite: Counter[str] = Counter()
+        self.losses = Losses()
         self._coming = deque(upload_sets)
         self._uploads: Mapping[str, Upload] = {}
         self._files: RangeWriter | None = None

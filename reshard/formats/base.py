@@ -22,6 +22,8 @@ class Format(ABC):
     """Whether it is a served model: always a copy of `--into`, and with no use for slots."""
     holds_stacks = False
     """Whether it can hold sharded stacks as well as plain tables."""
+    holds_quantized = False
+    """Whether any of its plain tables can become TorchRec's quantized rows."""
     prefers_stacks = False
     """Whether its tables are float32, and keep the source's topology when no target is named."""
     zero_accumulators = True

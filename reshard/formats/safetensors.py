@@ -47,6 +47,7 @@ class SafetensorsCheckpoint(KeyedCheckpoint):
 
 class Safetensors(Format):
     name = "safetensors"
+    holds_quantized = True
     suffixes = (_SUFFIX,)
 
     def recognizes(self, path: str) -> bool:

@@ -29,6 +29,7 @@ class SnapshotCheckpoint(KeyedCheckpoint):
 
 class TorchSnapshot(Format):
     name = "torchsnapshot"
+    holds_quantized = True
 
     def recognizes(self, path: str) -> bool:
         return bool(marked_folder(path, MARKER)) or storage.is_folder(f"{path}/batched")

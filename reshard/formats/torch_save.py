@@ -61,6 +61,7 @@ class TorchCheckpoint(KeyedCheckpoint):
 
 class TorchSave(Format):
     name = "torch"
+    holds_quantized = True
     suffixes = _SUFFIXES
 
     def recognizes(self, path: str) -> bool:
@@ -98,7 +99,8 @@ class TorchSave(Format):
             tensors = index.join(dict(zip(index.files, held, strict=True))) if index else held[0]
             notes = {name: note for each in reversed(saved) for name, note in each.notes.items()}
             config = model_folder.read_config(folder) if index or name in _SINGLES else None
-            contents = Contents(file, tensors, notes, unreadable, parameters, config)
+            four_bit = {key for each in saved for key in each.four_bit}
+            contents = Contents(file, tensors, notes, unreadable, parameters, config, four_bit)
             found = find_tables(contents, options, remarks + model_folder.remarks_on_name(file))
         listed = (*found["tensors"].values(), *found["others"].values())
         used = {chunk.extent for tensor in listed for chunk in tensor.chunks}

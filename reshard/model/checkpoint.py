@@ -11,8 +11,9 @@ from reshard.errors import DamagedError, RefusedError, suggestion
 from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import Shape, TableLayout
 from reshard.layout.topology import Topology
-from reshard.model.followers import Claim, Follower
+from reshard.model.followers import Claim, Follower, Role
 from reshard.model.keys import StoredKeys
+from reshard.model.quantizers import Quantizer
 from reshard.model.steps import step_of
 from reshard.model.tensor import FLOAT_DTYPES, Extent, Tensor, as_matrix
 from reshard.remarks import Remark
@@ -44,8 +45,13 @@ class Table:
     """The value at which each slot starts, where the checkpoint states it."""
     keys: StoredKeys | None = None
     """Where present, a row belongs to the raw id or token that these give it."""
+    quantizer: Quantizer | None = None
+    """Where present, its tensor holds codes, and its layout describes the rows that they mean."""
 
     def __post_init__(self) -> None:
+        if self.quantizer:
+            self._require_parts(self.quantizer)
+            return
         for tensor in self.tensors.values():
             if tensor.shape != self.layout.stack_shape:
                 raise DamagedError(
@@ -57,6 +63,29 @@ class Table:
                     f"Table {self.name!r} cannot be read: tensor {tensor.key!r} holds "
                     f"{tensor.dtype}, and a table holds floating-point numbers."
                 )
+
+    def _require_parts(self, quantizer: Quantizer) -> None:
+        rows, width = self.layout.shape
+        if not quantizer.fits(width, [*self.tensors.values(), *self.scales]):
+            raise DamagedError(
+                f"Tensor {self.tensors[PARAMETERS].key!r} does not hold table {self.name!r} as "
+                f"{rows:,} rows of {width} values in {quantizer}, with no slots."
+            )
+
+    @classmethod
+    def quantized(
+        cls, name: str, width: int, quantizer: Quantizer, parts: Sequence[Tensor]
+    ) -> Table:
+        """Returns the plain table that these tensors hold, of which the first has the codes."""
+        codes, *scales = parts
+        return cls(
+            DEFAULT_EMBEDDING,
+            TableLayout.unsharded(name, (codes.shape[0], width)),
+            {PARAMETERS: codes},
+            plain=True,
+            followers=[Follower(tensor, Role.SCALES) for tensor in scales],
+            quantizer=quantizer,
+        )
 
     @classmethod
     def from_tensor(cls, name: str, tensor: Tensor) -> Table:
@@ -85,6 +114,15 @@ class Table:
     def shape(self) -> Shape:
         rows, width = self.layout.shape
         return self.row_index.shape[0] if self.row_index else rows, width
+
+    @property
+    def dtype(self) -> str:
+        """That of its weights, as `--dtype` names it."""
+        return self.quantizer.dtype if self.quantizer else self.tensors[PARAMETERS].dtype
+
+    @property
+    def scales(self) -> list[Tensor]:
+        return [follower.tensor for follower in self.followers if follower.role is Role.SCALES]
 
     @property
     def slots(self) -> list[str]:
@@ -132,6 +170,8 @@ class ReadOptions:
     """`--slot`: the key of a tensor, by the table and the slot that it is."""
     follow: Sequence[tuple[str, str, int | None]] = ()
     """`--follow`: a table, the key of a tensor that goes by its ids, and the axis if given."""
+    widths: Mapping[str, int] = field(default_factory=dict)
+    """The width of each table that is looked for, by name. Quantized rows do not show theirs."""
     lone_name: str | None = None
     """The name for a table that is stored by itself, and with none of its own."""
     keep: frozenset[str] = frozenset()

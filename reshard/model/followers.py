@@ -23,6 +23,8 @@ class Role(enum.Enum):
     """The table itself again under another key. It gets the table's values and dtype."""
     WEIGHTS = "weights"
     """Other weights of the model, such as a bias or an output layer. New entries are 0."""
+    SCALES = "quantization scales"
+    """A part of a quantized table beside its codes. It is computed from the table's rows."""
 
     @property
     def is_state(self) -> bool:

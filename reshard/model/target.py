@@ -12,6 +12,7 @@ from reshard.layout.topology import Topology
 from reshard.model.checkpoint import IdLimits, Table
 from reshard.model.followers import Follower, Role
 from reshard.model.keys import KeyList
+from reshard.model.quantizers import Coding, PartFormat
 from reshard.model.tensor import Array, Tensor, numpy_dtype
 
 
@@ -40,6 +41,12 @@ class SlotSource:
     """What each cell is multiplied by, once it has its dtype."""
     repeats_column: bool = False
     """Whether the source has a single column, whose value fills the row."""
+    coding: Coding | None = None
+    """How the finished float32 rows are quantized, if they are."""
+
+    def stored_as(self, width: int) -> PartFormat:
+        """Returns the dtype and the width that rows of this width are written with."""
+        return self.coding.format(width) if self.coding else PartFormat(self.dtype, width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +74,14 @@ class EditedTable:
     def ids_change(self) -> bool:
         """Whether any id gets another row than in the source, is new, or is gone."""
         return self.may_have_new_rows or not self.source or self.source.shape[0] != self.shape[0]
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.embedding}:{self.name}"
+
+    @property
+    def coding(self) -> Coding | None:
+        return self.contents[PARAMETERS].coding
 
     @property
     def expands_rowwise(self) -> bool:
@@ -149,17 +164,14 @@ class Stack:
     def matrices(self) -> list[Matrix]:
         """PARAMETERS first, then each slot."""
         table, layout = self.members[0]
-        return [
-            Matrix(
-                self.embedding,
-                self.name,
-                slot,
-                table.contents[slot].dtype,
-                layout.stack_shape,
-                layout.topology,
+        (rows, width), matrices = layout.stack_shape, []
+        for slot in (PARAMETERS, *table.slots):
+            stored = table.contents[slot].stored_as(width)
+            shape = rows, stored.width
+            matrices.append(
+                Matrix(self.embedding, self.name, slot, stored.dtype, shape, layout.topology)
             )
-            for slot in (PARAMETERS, *table.slots)
-        ]
+        return matrices
 
 
 def tables_in(stacks: Iterable[Stack]) -> list[EditedTable]:

@@ -144,7 +144,8 @@ def detour(
         if move.lookups:
             # Only the map knows which rows are new, so the first pass makes all the edits.
             edited = replace(as_stored, source=tensors[matrix], padding=move.contents.padding)
-            earlier[matrix] = [first]
+            earlier[matrix] = [replace(first, contents=replace(move.contents, coding=None))]
+            edited = replace(edited, coding=move.contents.coding)
             later[move] = replace(then, contents=edited, kept_rows=move.shape[0])
         else:
             earlier[matrix] = [replace(first, contents=as_stored)]
@@ -177,7 +178,7 @@ def _layout_between(move: Move, name: str, cores: int) -> tuple[Matrix, TableLay
     assert source
     shape, dtype = (move.kept_rows, min(move.kept_width, source.shape[1])), source.dtype
     if move.lookups:
-        shape, dtype = move.shape, move.target.dtype
+        shape, dtype = move.shape, move.contents.dtype
     depth = ceil_div(shape[0], cores)
     topology, padded = Topology(cores, 1), (depth * cores, shape[1])
     matrix = Matrix("", name, "", dtype, padded, topology)

@@ -31,6 +31,8 @@ _MAP_BLOCK_ROWS = 1 << 16
 _INDEX_BYTES = 16
 _LOOKUP_BYTES = 100
 _ID_BYTES = 40
+# What a cell costs while it is quantized: four float32 copies, at most.
+_QUANTIZING_BYTES = 16
 
 
 class Tile(NamedTuple):
@@ -50,12 +52,14 @@ def piece_bytes_per_row(move: Move) -> int:
     """Returns the memory that a row needs from the gather to the write."""
     converted = 0 if move.keeps_row_format else move.target.row_bytes
     masks = 3 * move.shape[1] if converted or move.contents.floor else 0
-    return move.source_row_bytes + converted + masks + _ID_BYTES
+    quantizing = _QUANTIZING_BYTES * move.shape[1] if move.contents.coding else 0
+    return move.source_row_bytes + converted + masks + quantizing + _ID_BYTES
 
 
 def piece_rows(move: Move, budget: int) -> int:
     """Returns how many rows to gather at a time: so few that they stay in cache until written."""
-    in_cache = _PIECE_BYTES // max(1, move.target.row_bytes)
+    row_bytes = 4 * move.shape[1] if move.contents.coding else move.target.row_bytes
+    in_cache = _PIECE_BYTES // max(1, row_bytes)
     return max(1, min(in_cache, budget // 4 // piece_bytes_per_row(move)))
 
 

@@ -36,6 +36,8 @@ class Move:
     """Whether it also reads the source's padding, and checksums all that it reads in order."""
     row_index: Tensor | None = None
     """The one of `lookups` that the source itself stores. Only the others may call for new rows."""
+    table: str = ""
+    """The table's embedding and name, under which a run adds up its rounding error."""
 
     @classmethod
     def of(cls, table: EditedTable, slot: str, target: Tensor, layout: TableLayout) -> Move:
@@ -52,6 +54,7 @@ class Move:
             target=target,
             target_layout=layout,
             row_index=source.row_index if source else None,
+            table=table.full_name,
         )
 
     @property
@@ -71,10 +74,17 @@ class Move:
             return self.shape[1]
         return min(self.shape[1], self.source_layout.shape[1])
 
+    @property
+    def always_needs_ids(self) -> bool:
+        """Whether even a stored row needs its id: to seed new columns, or to be refused by it."""
+        return self.kept_width < self.shape[1] or bool(self.contents.coding)
+
     @cached_property
     def keeps_row_format(self) -> bool:
         """Whether a stored row has the same dtype and width on both sides."""
         source, target = self.contents.source, self.target
+        if self.contents.coding:
+            return False
         return bool(source and (source.dtype, source.shape[1]) == (target.dtype, target.shape[1]))
 
     @property

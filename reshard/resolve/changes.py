@@ -12,6 +12,7 @@ from reshard.model.names import Names
 from reshard.model.target import EditedTable, RowCounts
 from reshard.remarks import Kind, Remark, Remarks, restores, state
 from reshard.remarks import edits as kinds
+from reshard.remarks.quantizing import QUANTIZED
 from reshard.resolve.request import Edits
 from reshard.resolve.row_maps import count_rows
 
@@ -94,7 +95,8 @@ def _of_state(table: EditedTable, old: Table) -> Iterator[Remark]:
         elif role.is_state and follower not in table.followers.values():
             yield state.STATE_DROPPED(table=old.name, tensor=key, role=role.value)
     copies = [key for key, follower in table.followers.items() if follower.role is Role.COPY]
-    moved = [key for key, f in table.followers.items() if f.axis is not None and key not in copies]
+    computed = (Role.COPY, Role.SCALES)
+    moved = [k for k, f in table.followers.items() if f.axis is not None and f.role not in computed]
     if copies:
         yield state.COPY_WRITTEN(table=table.name, tensors=copies)
     if moved and (table.ids_change or table.replaces not in (None, old)):
@@ -109,7 +111,10 @@ def _unread_slots(table: EditedTable, old: Table) -> list[str]:
 def _of_values(table: EditedTable) -> Iterator[Remark]:
     for slot, contents in table.contents.items():
         stored = contents.source
-        if stored and stored.dtype != contents.dtype:
+        if contents.coding:
+            old = stored.dtype if stored else contents.dtype
+            yield QUANTIZED(table=table.name, old=old, quantizer=contents.coding.quantizer)
+        elif stored and stored.dtype != contents.dtype:
             cast = kinds.CAST if slot == PARAMETERS else kinds.SLOT_CAST
             yield cast(table=table.name, slot=slot, old=stored.dtype, new=contents.dtype)
         if not stored and slot != PARAMETERS:

@@ -12,6 +12,7 @@ from reshard.layout import optimizers
 from reshard.layout.optimizers import ACCUMULATORS, PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.followers import Role
+from reshard.model.quantizers import BITS
 from reshard.model.target import EditedTable, Initializer, SlotSource
 from reshard.model.tensor import Tensor, as_matrix
 from reshard.resolve.edits import unedited
@@ -80,6 +81,8 @@ def with_contents(
     if rowwise := table.source and _rowwise_state(table.source, edits):
         stored[ACCUMULATORS] = rowwise
     dtype = edits.dtype or _dtype(table, stored.get(PARAMETERS), edits, rules)
+    # Rows are finished in float32, and `quantizing` then says how they are stored.
+    dtype = "float32" if dtype in BITS else dtype
     contents = {PARAMETERS: SlotSource(stored.get(PARAMETERS), dtype, _initializer(table, edits))}
     for slot in slots:
         tensor = stored.get(slot) if slot in carried else None

@@ -73,6 +73,13 @@ def _move(table: EditedTable, key: str, follower: Follower) -> FollowerMove:
     if follower.role is Role.COPY:
         copy = replace(table, embedding=label, name=key, contents={PARAMETERS: weights})
         return FollowerMove(key, table.shape, table, follower, replace(copy, followers={}))
+    if follower.role is Role.SCALES:
+        assert weights.coding
+        assert table.replaces
+        coding = replace(weights.coding, part=1 + table.replaces.scales.index(stored))
+        contents = {PARAMETERS: replace(weights, coding=coding)}
+        scales = replace(table, embedding=f"{label}, {key}", contents=contents, followers={})
+        return FollowerMove(key, stored.shape, table, follower, scales)
     assert table.source
     tensor, shape = follower.tensor, table.shape_of(follower)
     axis = len(shape) if follower.axis is None else follower.axis

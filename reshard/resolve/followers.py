@@ -53,7 +53,7 @@ def carry_into_host(
     spare = [follower for follower in _wanted(table, edits) if follower.tensor.key not in taken]
     for theirs in (each for each in table.replaces.followers if each.tensor.key not in paired):
         ours = next((each for each in spare if _is_counterpart(each, theirs, table)), None)
-        if theirs.role is Role.COPY:
+        if theirs.role in (Role.COPY, Role.SCALES):
             carried[theirs.tensor.key] = theirs
         elif ours:
             carried[theirs.tensor.key] = ours

@@ -14,6 +14,7 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.layout.table import TableLayout, by_stack, find_fault
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.names import Names, pair_up
+from reshard.model.quantizers import BITS
 from reshard.model.target import EditedTable, Stack
 from reshard.resolve.contents import TargetRules, with_contents
 from reshard.resolve.request import Edits
@@ -65,7 +66,9 @@ def fit_into(
     for i, j in pairs.items():
         theirs = host.tables[j]
         dtypes = {slot: tensor.dtype for slot, tensor in theirs.tensors.items()}
-        if edits.dtype and host.loose_tables and not theirs.layout.topology:
+        if edits.dtype in BITS:
+            dtypes[PARAMETERS] = "float32"
+        elif edits.dtype and host.loose_tables and not theirs.layout.topology:
             dtypes[PARAMETERS] = edits.dtype
         kept = {s: c for s, c in tables[i].contents.items() if s in dtypes or not drops_slots}
         ours = replace(tables[i], contents=kept)

@@ -92,7 +92,10 @@ def counterpart_options(source: Checkpoint, request: Request) -> ReadOptions:
     ]
     # The source's layouts are no guide to another checkpoint: two topologies can share shapes.
     lone_name = next(iter(new_names.values())) if len(new_names) == 1 else None
+    widened = {names.get(label): width for label, width in edits.widen.items()}
+    widths = {new: widened.get(table, table.shape[1]) for table, new in new_names.items()}
     return ReadOptions(
+        widths=widths | {name: width for name, (_, width) in edits.add.items()},
         tables=keys,
         tables_optional=True,
         slots=slots,

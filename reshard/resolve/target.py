@@ -22,7 +22,7 @@ from reshard.model.target import EditedTable, RowCounts, Stack
 from reshard.remarks import Names as Listed
 from reshard.remarks import Remarks, state
 from reshard.remarks import edits as kinds
-from reshard.resolve import followers, job_matching, placement
+from reshard.resolve import followers, job_matching, placement, quantizing
 from reshard.resolve.changed_rows import read_earlier
 from reshard.resolve.changes import implied_by_job, note_changes
 from reshard.resolve.contents import (
@@ -40,7 +40,7 @@ from reshard.resolve.keys import Rekeyer, for_format
 from reshard.resolve.look_alikes import LookAlikes, check_state_as_tables, kept_tensors
 from reshard.resolve.matching import Placed, fit_into, make_stacks
 from reshard.resolve.ownership import find_tensor
-from reshard.resolve.request import Edits, Request
+from reshard.resolve.request import EDIT_FLAGS, Edits, Request
 from reshard.resolve.sources import in_embedding, read_counterpart, select
 
 
@@ -150,6 +150,8 @@ class _Resolver:
         edited = apply_edits(self._source, selected, self._request.edits, self._remarks)
         for name in self._request.table_keys:
             Names(edited).find(name, "--key")
+        if not self._result or self._host or self._request.given.intersection(EDIT_FLAGS):
+            quantizing.require_floats(edited)
         return Rekeyer(self._request, self._source, selected, self._remarks).for_checkpoint(
             edited,
             self._format,
@@ -170,9 +172,12 @@ class _Resolver:
             peers = []
             if added := [table.name for table in edited if table.source is None]:
                 remarks.add(kinds.NOT_IN_OPTIMIZER(tables=added))
-        tables = []
+        tables, hosts = [], _counterparts(self._host, edited)
         for index, table in enumerate(edited):
             is_sharded = bool(known[index].layout.topology) if index in known else sharded
+            if index in hosts or not self._host:
+                theirs = hosts.get(index)
+                quantizing.require_place(table, edits.dtype, self._format, is_sharded, theirs)
             rules = _rules(source, self._format, is_sharded, edits)
             filled = _filled(table, peers, self._edits_of(table), rules, remarks)
             takes_any_slots = self._base is source or (is_sharded and index not in known)
@@ -251,7 +256,10 @@ class _Resolver:
         source, request, remarks = self._source, self._request, self._remarks
         placed, base = placing.placed, self._base
         selected = placing.replaced or selected if base is source else selected
-        ours = {None, *selected}
+        ours, dtype = {None, *selected}, request.edits.dtype
+        placed = [
+            (quantizing.quantized(t, dtype) if t.source in ours else t, at) for t, at in placed
+        ]
         written = [table for table, _ in placed if table.source in ours]
         _require_known_slots(request.edits, written)
         stacks = make_stacks(_unsharded(placed) if self._result and not self._host else placed)
@@ -283,6 +291,7 @@ def _for_job(request: Request, source: Checkpoint, job: Job) -> Target:
     edits = job_matching.applicable_edits(job, request, remarks)
     selected = job_matching.with_loaded_slots_following(job, edits, format)
     edited = apply_edits(source, selected, edits, remarks)
+    quantizing.require_floats(edited)
     edited = Rekeyer(replace(request, edits=edits), source, selected, remarks).for_job(edited, job)
     placed = job_matching.fit_job(
         edited, job, edits, request.allow_shrink, format.zero_accumulators

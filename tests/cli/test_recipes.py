@@ -9,6 +9,7 @@ from tests.support.tf_job import TABLES, Job, build, values_of
 from tests.support.values import assert_same
 
 RUN_BY_PEERS = {"Carry row-wise Adagrad to SparseCore", "Ship a SavedModel"}
+RUN_BY_PEERS |= {"Quantize tables for TorchRec"}
 RUN_IN_A_JOB = {"Run every week from a scheduler", "Refresh a vocabulary while the job restores"}
 
 

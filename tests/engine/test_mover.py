@@ -97,7 +97,7 @@ def test_a_cast_counts_the_cells_that_are_not_finite(tmp_path):
     source = stacks.checkpoint(tmp_path / "a", stacks.random_layouts(rng, SMALL), values)
     tables = [stacks.edited(table, dtype="float16") for table in source.tables]
     run = stacks.move(tmp_path / "b", tables, stacks.random_layouts(rng, SMALL))
-    assert run.not_finite == {"table 'c'": 2, "table 'd'": 8}
+    assert run.losses.not_finite == {"table 'c'": 2, "table 'd'": 8}
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -29,6 +29,7 @@ _REBUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 _SUBCLASS = "_rebuild_from_type_v2"
 _PLAIN_CLASSES = (Name("torch", "Tensor"), Name("torch.nn.parameter", "Parameter"))
+_FOUR_BIT = Name("torchrec.tensor_types", "UInt4Tensor")
 _STORAGES = {dtype: Name("torch", name) for name, dtype in STORAGE_DTYPES.items()}
 
 
@@ -126,6 +127,13 @@ def shard_in(archive: Archive, dtype: str, start: tuple[int, ...], shape: tuple[
     return replace(view[1], start=start)
 
 
+def packed_in(value: Call) -> Call | None:
+    """Returns the record of the bytes in TorchRec's `UInt4Tensor`, if the record is one."""
+    if class_of(value) != _FOUR_BIT:
+        return None
+    return expect(expect(extras_of(value), dict)["elem"], Call)
+
+
 def class_of(value: Call) -> Name | None:
     """Returns the class of a tensor's record, unless it is a plain Tensor or Parameter."""
     if value.maker.name in _PARAMETERS:
@@ -154,9 +162,11 @@ def record_of(shape: tuple[int, ...], dtype: str, storage_key: str) -> Call:
 def overwrite(old: Call, new: Call) -> None:
     """Changes a record in place, so that all that refer to it see the new cells.
 
-    A parameter stays a parameter, and keeps its attributes.
+    A parameter stays a parameter, and keeps its attributes. Four-bit rows keep their wrapper.
     """
-    if old.maker.name in _PARAMETERS:
+    if packed_in(old):
+        expect(extras_of(old), dict)["elem"] = new
+    elif old.maker.name in _PARAMETERS:
         old.arguments = (new, *old.arguments[1:])
     elif old.maker.name == _SUBCLASS and not class_of(old):
         old.arguments = (new.maker, old.arguments[1], new.arguments, *old.arguments[3:])

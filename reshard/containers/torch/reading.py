@@ -18,6 +18,7 @@ from reshard.containers.torch.archive import (
     class_of,
     extras_of,
     open_archives,
+    packed_in,
     unwrapped,
     view_of,
 )
@@ -63,6 +64,8 @@ class SavedFile:
     sharded: dict[str, Sharded] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
     """Why the rows of some of `tensors` cannot be read."""
+    four_bit: set[str] = field(default_factory=set)
+    """The keys of the `tensors` that hold the bytes of a `UInt4Tensor`."""
     rank: int = 0
     ranks: int = 1
     notes: dict[str, str] = field(default_factory=dict)
@@ -79,6 +82,9 @@ class SavedFile:
         return saved
 
     def _add(self, key: str, record: Call) -> None:
+        if packed := packed_in(record):
+            self.four_bit.add(key)
+            record = packed
         subclass, extras = class_of(record), extras_of(record)
         if subclass == _SHARDED:
             self._add_shards(key, record)

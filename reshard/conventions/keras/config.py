@@ -56,6 +56,10 @@ class ModelConfig:
     def is_embedding(self, name: str) -> bool:
         return any(entry.keys() >= set(_SIZES[0]) for entry in self._by_name.get(name, ()))
 
+    def may_have_width(self, name: str, width: int) -> bool:
+        """Tells whether an embedding layer has this width, or the config does not say."""
+        return all(entry.get("output_dim", width) == width for entry in self._by_name.get(name, ()))
+
     def optimizers(self) -> list[tuple[str, Json]]:
         """Returns the class and the settings of each optimizer that keeps state of its own."""
         return [

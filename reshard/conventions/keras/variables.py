@@ -11,6 +11,9 @@ from reshard.containers.hdf5.tree import Tree, join, layer_of
 from reshard.conventions.keras import optimizers
 from reshard.conventions.keras.config import ModelConfig
 from reshard.conventions.keras.optimizers import Optimizer
+from reshard.errors import RefusedError
+from reshard.model import quantizers
+from reshard.model.checkpoint import Table
 from reshard.model.followers import Claim, Evidence, Follower, Role, Slot
 from reshard.model.tensor import Array, Tensor
 
@@ -78,13 +81,30 @@ class ModelVariables:
         return {
             name if uses[name] == 1 else tensor.key.removesuffix("/vars/0"): tensor.key
             for tensor, name in names.items()
-            if tensor.is_float_matrix
+            if tensor.is_float_matrix or (len(tensor.shape), tensor.dtype) == (2, "int8")
         }
+
+    def table(self, name: str, weights: Tensor) -> Table:
+        """Returns the plain table that a tensor holds, with its scales if it is quantized."""
+        if weights.dtype != "int8" or len(weights.shape) != 2:
+            return Table.from_tensor(name, weights)
+        quantizer, own = quantizers.Keras("int8"), self.layers.get(layer_of(weights.key), [])
+        # Keras packs two 4-bit codes into an int8, so the config knows better than the shapes.
+        is_packed = not self.config.may_have_width(self.layer_name(weights.key), weights.shape[1])
+        if own[:1] != [weights] or not quantizer.fits(weights.shape[1], own) or is_packed:
+            raise RefusedError(
+                f"{weights.key!r} is quantized, but its layer is not an Embedding in int8, with "
+                "just the codes and a float32 scale for each row. Put the table into the model "
+                "before it is quantized, and let Keras quantize that.",
+                code="no-place-for-quantized",
+            )
+        return Table.quantized(name, weights.shape[1], quantizer, own)
 
     def _is_embedding(self, path: str, own: Sequence[Tensor]) -> bool:
         name = self.layer_name(own[0].key)
         named_so = "emb" in f"{path.rpartition('/')[2]} {name}".lower()
-        alone = len(own) == 1 or self._output_matrix(own[0]) is not None
+        is_quantized = own[0].dtype == "int8"
+        alone = len(own) == 1 or is_quantized or self._output_matrix(own[0]) is not None
         return alone and (named_so or self.config.is_embedding(name))
 
     def _output_matrix(self, weights: Tensor) -> Tensor | None:

@@ -22,6 +22,7 @@ def _folder(path: str) -> str | None:
 
 class DistributedCheckpoint(Format):
     name = "dcp"
+    holds_quantized = True
     holds_stacks = True
 
     def recognizes(self, path: str) -> bool:

@@ -63,13 +63,14 @@ def read(path: str, options: ReadOptions) -> KerasCheckpoint:
     hints = variables.table_hints()
     # Not even --keep makes a table of what may be a stack.
     in_stacks = {matrix for layer in possible.values() for matrix in layer.matrices}
-    plain = _plain_tables(stored, note, _named_tensors(stored, hints, in_stacks, options))
+    named = _named_tensors(stored, hints, in_stacks, options)
+    plain = _plain_tables(stored, note, {t: variables.table(name, t) for name, t in named.items()})
     tables = [*plain, *stacked]
     others = _others(stored, layers, tables)
     stacks = dict.fromkeys(table.tensors[PARAMETERS] for table in stacked)
     claims = variables.stack_claims(stacks, in_stacks)
     for table in plain:
-        if table.plain:
+        if table.plain and not table.quantizer:
             claims += variables.claims(table.tensors[PARAMETERS], stored.first_rows)
     missing = _tables_not_saved(stored, variables, configs, model)
     has_tables = bool(tables or hints)
@@ -203,10 +204,9 @@ def _named_tensors(
     return named
 
 
-def _plain_tables(stored: ModelFiles, note: Note, named: Mapping[str, Tensor]) -> list[Table]:
+def _plain_tables(stored: ModelFiles, note: Note, named: Mapping[Tensor, Table]) -> list[Table]:
     """Returns the unsharded tables that we wrote, and those that `--table` names or renames."""
-    tables = {tensor: Table.from_tensor(name, tensor) for name, tensor in named.items()}
-    ours = []
+    tables, ours = dict(named), []
     with parsing(stored.path, "the checkpoint that sparsecore-reshard wrote"):
         for noted in note.tables.values():
             tensors = {slot: stored.tensors[key] for slot, key in noted.keys.items()}
@@ -219,7 +219,7 @@ def _plain_tables(stored: ModelFiles, note: Note, named: Mapping[str, Tensor]) -
 def _others(
     stored: ModelFiles, layers: Mapping[str, StackedLayer], tables: Sequence[Table]
 ) -> dict[str, Tensor]:
-    taken = {tensor for table in tables for tensor in table.tensors.values()}
+    taken = {tensor for table in tables for tensor in table.all_tensors}
     keys = {t.key: key for layer in layers.values() for key, t in layer.lasting_keys.items()}
     return {
         keys.get(key, key): replace(tensor, key=keys[key]) if key in keys else tensor

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 from reshard.conventions import colossal, huggingface, torch_optim
 from reshard.conventions.torch_optim import Parameter
-from reshard.conventions.torchrec import collisions
+from reshard.conventions.torchrec import collisions, quantized
 from reshard.conventions.torchrec import names as torchrec
 from reshard.errors import RefusedError
 from reshard.formats.keyed import record, ties
@@ -18,8 +18,10 @@ from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import DEFAULT_EMBEDDING, Checkpoint, ReadOptions, Table
 from reshard.model.followers import Claim, Evidence, Follower, Role, Slot
+from reshard.model.quantizers import TorchRec
 from reshard.model.tensor import FLOAT_DTYPES, Tensor
 from reshard.remarks import Remark
+from reshard.remarks.quantizing import WIDTH_ASSUMED
 from reshard.remarks.torch import IDS_REMAPPED, NOT_FLOAT, RANKS_REPEAT
 
 _EMBEDDING_KEY = re.compile(
@@ -75,6 +77,8 @@ class Contents:
     """What optimizers say about their numbered state."""
     config: Mapping[str, Any] | None = None
     """That of the Hugging Face model whose weights these are."""
+    four_bit: Collection[str] = ()
+    """The keys of the tensors that TorchRec's `UInt4Tensor` wraps."""
 
 
 def find_tables(contents: Contents, options: ReadOptions, remarks: Sequence[Remark]) -> Found:
@@ -94,7 +98,14 @@ def find_tables(contents: Contents, options: ReadOptions, remarks: Sequence[Rema
 
     readable = {key: tensor for key, tensor in tensors.items() if key not in barred}
     usable = {e.keys[PARAMETERS]: e for e in recorded if barred.keys().isdisjoint(e.keys.values())}
-    tables = _by_convention(readable, cached, notes)
+    unrecorded = {k: t for k, t in readable.items() if k not in in_record and k not in options.keep}
+    theirs = _their_quantized(contents, unrecorded, options.widths, named, obstacles)
+    notes += [
+        WIDTH_ASSUMED(table=table.name, tensor=key, quantizer=table.quantizer, width=table.shape[1])
+        for key, table in theirs.items()
+        if not table.scales
+    ]
+    tables = _by_convention(readable, cached, notes, {*in_record, *theirs}) | theirs
     tables = {k: t for k, t in tables.items() if k not in options.keep and k not in in_record}
     tables |= {key: recorded_table(entry, tensors, named_keys) for key, entry in usable.items()}
     add_named(tables, named)
@@ -199,13 +210,21 @@ def recorded_table(entry: Recorded, tensors: Mapping[str, Tensor], named: Collec
     held = {s: tensors[key] for s, key in entry.keys.items() if s == PARAMETERS or key not in named}
     key = held[PARAMETERS].key
     external = frozenset(s for s, tensor in held.items() if tensor.key not in (key, f"{key}.{s}"))
+    if entry.quantized:
+        dtype, width = entry.quantized
+        table = Table.quantized(entry.name, width, TorchRec(dtype), [held[PARAMETERS]])
+        return replace(table, embedding=entry.embedding, tensors=held, plain=False)
     table = _table(entry.embedding, entry.name, held[PARAMETERS])
     return replace(table, tensors=held, external_slots=external)
 
 
 def _by_convention(
-    tensors: Mapping[str, Tensor], cached: Mapping[str, colossal.Cached], notes: list[Remark]
+    tensors: Mapping[str, Tensor],
+    cached: Mapping[str, colossal.Cached],
+    notes: list[Remark],
+    known: Collection[str],
 ) -> dict[str, Table]:
+    """Returns the tables of floats, and warns of any others that are not `known` as tables."""
     tables, collected = {}, torchrec.collected(tensors)
     for key, tensor in tensors.items():
         if match := collected.get(key):
@@ -217,8 +236,40 @@ def _by_convention(
             continue
         if tensor.dtype in FLOAT_DTYPES:
             tables[key] = _table(embedding, name, tensor)
-        else:
+        elif key not in known:
             notes.append(NOT_FLOAT(tensor=key, dtype=tensor.dtype))
+    return tables
+
+
+def _their_quantized(
+    contents: Contents,
+    tensors: Mapping[str, Tensor],
+    widths: Mapping[str, int],
+    named: Mapping[str, Tensor],
+    obstacles: list[str],
+) -> dict[str, Table]:
+    """Returns the tables that TorchRec has quantized, of those whose widths are known."""
+    matches = torchrec.collected(contents.tensors)
+    names = {key: match["name"] for key, match in matches.items()}
+    names |= {tensor.key: name for name, tensor in named.items()}
+    # A table of floats is the one that is looked for, even if it has a quantized namesake.
+    floats = {name for key, name in names.items() if contents.tensors[key].dtype in FLOAT_DTYPES}
+    tables = {}
+    for key, name in names.items():
+        codes, width = tensors.get(key), widths.get(name)
+        if not (codes and width and quantized.holds_codes(codes)) or name in floats:
+            continue
+        if table := quantized.quantized_table(
+            name, width, codes, key in contents.four_bit, tensors
+        ):
+            embedding = matches[key]["head"][:-1] if key in matches else DEFAULT_EMBEDDING
+            tables[key] = replace(table, embedding=embedding, plain=False)
+        else:
+            obstacles.append(
+                f"{key!r} in {contents.path} has rows of {codes.shape[1]} bytes, which are not "
+                f"TorchRec's quantized rows of {width} values, as table {name!r} would need. Build "
+                "that model with this width, and save its state dict with torch.save."
+            )
     return tables
 
 

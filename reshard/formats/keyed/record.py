@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from reshard import limits
 from reshard.containers.parsing import count, expect, json_object, parsing, text
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.followers import Follower, Role
+from reshard.model.quantizers import BITS
 from reshard.model.tensor import Tensor
 
 RECORD, HISTORY = "reshard_tables", "reshard_history"
@@ -23,6 +25,8 @@ class Recorded:
     keys: Mapping[str, str]
     """By slot, PARAMETERS included."""
     followers: Sequence[Follower] = ()
+    quantized: tuple[str, int] | None = None
+    """The dtype and the width of a table in TorchRec's quantized rows, which show neither."""
 
     def fields(self) -> dict[str, Any]:
         copies = [each.tensor.key for each in self.followers if each.role is Role.COPY]
@@ -31,7 +35,7 @@ class Recorded:
             for f in self.followers
             if f.role is not Role.COPY
         ]
-        optional = {"copies": copies, "followers": followers}
+        optional = {"copies": copies, "followers": followers, "quantized": self.quantized}
         required = {"embedding": self.embedding, "name": self.name, "keys": self.keys}
         return required | {name: value for name, value in optional.items() if value}
 
@@ -60,4 +64,12 @@ def _table(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Recorded
             raise ValueError(f"{tensor.key!r} has no axis {axis}")
         followers.append(Follower(tensor, Role[each["role"]], axis, float(each["initial"])))
     keys = {slot: text(key) for slot, key in expect(fields["keys"], dict).items()}
-    return Recorded(text(fields["embedding"]), text(fields["name"]), keys, followers)
+    quantized = None
+    if "quantized" in fields:
+        dtype, width = expect(fields["quantized"], list)
+        if text(dtype) not in BITS or not 0 < count(width) <= limits.WIDTH:
+            raise ValueError(f"it has quantized rows of an unknown kind, {width} times {dtype}")
+        if len(tensors[keys[PARAMETERS]].shape) != 2:
+            raise ValueError("it has quantized rows in a tensor that is no matrix")
+        quantized = dtype, width
+    return Recorded(text(fields["embedding"]), text(fields["name"]), keys, followers, quantized)

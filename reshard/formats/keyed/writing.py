@@ -19,8 +19,10 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Table
 from reshard.model.followers import Follower, Role
 from reshard.model.output import Copy, NewTensor, Output, OutputFile, Part, Rows, WriteRequest
+from reshard.model.quantizers import TorchRec
 from reshard.model.target import EditedTable, Matrix, Stack
 from reshard.model.tensor import Algorithm, Array, Tensor
+from reshard.remarks.quantizing import NOT_TORCHREC
 from reshard.remarks.torch import PUT_IN_ID_ORDER, UNTIED
 
 
@@ -53,6 +55,8 @@ class Changes:
         recorded = list(base.recorded if base else ())
         if not request.into:
             recorded = [old for old in recorded if old.keys[PARAMETERS] not in self.removed] + new
+        elif quantized := {entry.keys[PARAMETERS]: entry for entry in new if entry.quantized}:
+            recorded = [*({old.keys[PARAMETERS]: old for old in recorded} | quantized).values()]
         notes = {RECORD: record.serialize(recorded) if recorded else None, HISTORY: request.history}
         self.notes = {name: note for name, note in notes.items() if note}
         self._require_distinct(base)
@@ -86,8 +90,13 @@ class Changes:
             self._put(keys[matrix.slot], whole(matrix))
         if table.rekeying and table.rekeying.buffers:
             self._add_buffers(table, keys[PARAMETERS], table.rekeying.buffers)
+        entry = Recorded(table.embedding, table.name, keys)
+        if table.coding and isinstance(quantizer := table.coding.quantizer, TorchRec):
+            entry = replace(entry, quantized=(quantizer.dtype, table.shape[1]))
+            if old and not (old.quantizer or TABLE_KEY.fullmatch(keys[PARAMETERS])):
+                request.remarks.add(NOT_TORCHREC(table=table.name, tensor=keys[PARAMETERS]))
         if not old:
-            return Recorded(table.embedding, table.name, keys)
+            return entry
         if old.row_index and not request.into:
             request.remarks.add(PUT_IN_ID_ORDER(table=old.name, tensor=old.row_index.key))
         self._successors[old] = stack, keys[PARAMETERS]
@@ -98,7 +107,7 @@ class Changes:
         ]
         # What --follow names is not recorded: it would stop a later export of the tables alone.
         recorded = [follower for follower in followers if follower.role is not Role.WEIGHTS]
-        return Recorded(table.embedding, table.name, keys, recorded)
+        return replace(entry, followers=recorded)
 
     def _add_buffers(self, table: EditedTable, key: str, buffers: Mapping[str, Array]) -> None:
         """Places the buffers of a table's collision module, whose keys follow from its own."""
