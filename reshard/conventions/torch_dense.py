@@ -17,6 +17,7 @@ _OPTIMIZERS = (
     {"momentum_buffer": dense.MOMENTUM},
 )
 _COUNTERS = ("step", "iter", "global_step")
+_SCHEDULER = "last_epoch"
 # A key of state has the optimizer, a parameter's number or name, and the state's own name.
 _NUMBERED = re.compile(r"((?:.*[./])?state[./])(\d+)[./][^./]+", re.DOTALL)
 _NAMED = re.compile(r"((?:.*[./])?\w*opt\w*[./](?:.*?[./])??state[./])(.+)[./][^./]+", re.DOTALL)
@@ -34,7 +35,9 @@ def describe(
 
     `in_order` says that the tensors come as they were saved, and each optimizer has one group.
     """
-    settings = {key for key in tensors if "param_groups" in _words(key)}
+    tensors = {**tensors, **checkpoint.others}
+    schedules = [key for key in tensors if _name(key) == _SCHEDULER]
+    settings = {key for key in tensors if "param_groups" in _words(key)}.union(schedules)
     entries: dict[Entry, dict[str, Tensor]] = {}
     model: dict[str, Tensor] = {}
     for key, tensor in tensors.items():
@@ -71,7 +74,12 @@ def describe(
             if tensor in counter_of
         },
         settings=settings,
+        schedules=schedules,
     )
+
+
+def counts_steps(key: str) -> bool:
+    return _name(key) in (*_COUNTERS, _SCHEDULER)
 
 
 def _owners_by_name(

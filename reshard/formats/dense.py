@@ -5,9 +5,10 @@ A format's modules are imported only for a checkpoint of that format.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from reshard.conventions import torch_dense
 from reshard.conventions.keras import dense as keras
 from reshard.conventions.keras_rs.names import ITERATION
 from reshard.model.checkpoint import Checkpoint, Table
@@ -21,6 +22,32 @@ _NOT_LEARNED = ("total", "count", "seed_generator_state")
 def describe(checkpoint: Checkpoint) -> Description:
     describers = {"tf": _tensorflow, "orbax": _orbax, "keras": _keras}
     return describers.get(checkpoint.format, _pytorch)(checkpoint)
+
+
+def _numbers(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Returns the counts of steps that a PyTorch job saved as Python's integers, as tensors."""
+    if checkpoint.format not in ("torch", "dcp"):
+        return {}
+    from reshard.containers.torch.archive import open_archives
+    from reshard.containers.torch.numbers import as_tensor
+    from reshard.formats.torch_save import TorchCheckpoint
+
+    if isinstance(checkpoint, TorchCheckpoint):
+        integers = checkpoint.saved[0].tree.integers().items()
+        values = {key: holder[name] for key, (holder, name) in integers}
+    else:
+        saved = (t for t in checkpoint.others.values() if t.dtype == "bytes")
+        extents = {t.key: t.chunks[0].extent for t in saved if torch_dense.counts_steps(t.key)}
+        archives = open_archives(list(extents.values()))
+        values = {key: archive.load() for key, archive in zip(extents, archives, strict=True)}
+    counts = (as_tensor(k, value) for k, value in values.items() if torch_dense.counts_steps(k))
+    return {tensor.key: tensor for tensor in counts if tensor}
+
+
+def with_numbers(checkpoint: Checkpoint, keys: Container[str] | None = None) -> Checkpoint:
+    """Returns a view in which PyTorch's integer counts, or those of `keys`, are `others`."""
+    found = {key: t for key, t in _numbers(checkpoint).items() if keys is None or key in keys}
+    return replace(checkpoint, others={**checkpoint.others, **found}) if found else checkpoint
 
 
 def same_paths(
@@ -54,7 +81,6 @@ def with_stored_bytes(checkpoint: Checkpoint, tensor: Tensor) -> Tensor:
 
 
 def _pytorch(checkpoint: Checkpoint) -> Description:
-    from reshard.conventions import torch_dense
     from reshard.formats.keyed.reading import KeyedCheckpoint
     from reshard.formats.torch_save import TorchCheckpoint
 
@@ -142,7 +168,7 @@ def _keras(checkpoint: Checkpoint) -> Description:
     assert isinstance(checkpoint, KerasCheckpoint)
     variables, tree = checkpoint.variables, checkpoint.stored.tree
     weights: list[Weight] = []
-    trainable: dict[str, list[Tensor]] = {}
+    listed: list[keras.ListedLayer] = []
     metrics: set[str] = set()
     for path, own in variables.layers.items():
         words = path.split("/")
@@ -153,8 +179,8 @@ def _keras(checkpoint: Checkpoint) -> Description:
             # Keras calls a layer after its attribute or, in a list, after its class.
             in_list = [n > 0 and names[n - 1] is None for n in range(len(words))]
             by_attribute = [
-                name if listed else word
-                for word, name, listed in zip(words, names, in_list, strict=True)
+                name if is_item else word
+                for word, name, is_item in zip(words, names, in_list, strict=True)
                 if name
             ]
             layers = [layer_path(by_attribute), layer_path(filter(None, names))]
@@ -164,9 +190,8 @@ def _keras(checkpoint: Checkpoint) -> Description:
             )
             weights += described
             roles = (weight.role for weight in described)
-            trainable[path] = [
-                t for t, r in zip(own, roles, strict=True) if r not in (MEAN, VARIANCE)
-            ]
+            trainable = [t for t, r in zip(own, roles, strict=True) if r not in (MEAN, VARIANCE)]
+            listed.append(keras.ListedLayer(path, names[-1] or "", trainable))
     optimizers = [each for each in variables.optimizers.values() if each.variables]
     if checkpoint.is_legacy:
         keys = filter(variables.is_weight, checkpoint.outside_stacks)
@@ -176,7 +201,7 @@ def _keras(checkpoint: Checkpoint) -> Description:
         framework="Keras",
         defaults=keras.DEFAULTS,
         weights=weights,
-        state=[state for each in optimizers for state in keras.numbered_state(each, trainable)],
+        state=[state for each in optimizers for state in keras.numbered_state(each, listed)],
         counters=[*(each.variables[0].key for each in optimizers), *checkpoint.step_counters],
         table_counters={t: key for t, key in counters.items() if key in checkpoint.step_counters},
         settings=metrics.union(

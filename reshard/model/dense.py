@@ -65,6 +65,8 @@ class Description:
     """The keys of the tensors that count the job's steps."""
     table_counters: Mapping[Table, str] = field(default_factory=dict)
     """For a table whose optimizer counts its own steps: the key of that count."""
+    schedules: Sequence[str] = ()
+    """The keys of the counts that cannot be set alone, since the rate they gave is stored too."""
     settings: Collection[str] = ()
     """The keys of what is neither learned nor counted, such as a learning rate or a metric."""
 

@@ -35,6 +35,11 @@ class Counters:
         """The keys of the source's counters that gave those their value."""
         self._job_counters = [k for k in ours.counters if k not in ours.table_counters.values()]
 
+    @property
+    def job_steps(self) -> int | None:
+        """The number of steps that the source's job has taken, if its counters agree."""
+        return _agreed(self._source, self._job_counters or self._ours.counters)
+
     def follow_tables(self, tables: Sequence[EditedTable], with_dense: bool) -> None:
         """Moves each counter that tables have to themselves, if all of them bring their slots."""
         successors = {table.replaces: table for table in tables}
@@ -75,8 +80,7 @@ class Counters:
         return [own] if own else self._job_counters
 
     def _set(self, keys: Sequence[str], sources: Sequence[str]) -> None:
-        values = _values(self._source, sources) if keys else set()
-        if len(values) != 1 or not (steps := values.pop()).is_integer():
+        if not keys or (steps := _agreed(self._source, sources)) is None:
             self.warn(keys, "the source's counts differ" if sources else "the source has none")
             return
         self.used.update(sources)
@@ -84,11 +88,17 @@ class Counters:
             old = self._host.others[key]
             cells = np.full(old.shape, steps, numpy_dtype(old.dtype))
             self.moves.append(DenseMove(key, Tensor.in_memory(key, cells), old.dtype))
-        self._remarks.add(kinds.COUNTED(tensors=keys, steps=int(steps)))
+        self._remarks.add(kinds.COUNTED(tensors=keys, steps=steps))
 
 
 def _brings_slots(table: EditedTable) -> bool:
     return all(contents.source for contents in table.contents.values())
+
+
+def _agreed(checkpoint: Checkpoint, keys: Iterable[str]) -> int | None:
+    """Returns the count that all of these counters hold, if they hold one."""
+    values = _values(checkpoint, keys)
+    return int(min(values)) if len(values) == 1 and min(values).is_integer() else None
 
 
 def _values(checkpoint: Checkpoint, keys: Iterable[str]) -> set[float]:

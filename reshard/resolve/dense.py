@@ -40,6 +40,8 @@ class Brought:
     """The source's key for each of the host's."""
     counters: frozenset[str] = frozenset()
     """The keys of the source's counters that were read into the host's."""
+    step: int | None = None
+    """The source's step, if the whole job comes."""
 
 
 def bring(
@@ -53,6 +55,7 @@ def bring(
     """Returns the dense tensors that `--with-dense` asks for, and the counters of the `tables`."""
     if not (request.with_dense or any(table.slots for table in tables)):
         return Brought()
+    source, host = formats.with_numbers(source), formats.with_numbers(host)
     ours, theirs = formats.describe(source), formats.describe(host)
     counters = Counters(source, ours, host, theirs, remarks)
     counters.follow_tables(tables, request.with_dense)
@@ -60,14 +63,18 @@ def bring(
         return Brought(counters.moves, counters=frozenset(counters.used))
     matcher = _Matcher(source, ours, host, theirs, tables)
     matcher.pair(request.dense)
-    matcher.report(remarks, wants_state=not (serves or request.edits.drop_slots))
+    trains_on = not (serves or request.edits.drop_slots)
+    matcher.report(remarks, trains_on)
+    if trains_on:
+        counters.warn(theirs.schedules, "only the job can step a PyTorch scheduler")
     unset = [key for key in theirs.counters if key in matcher.unfilled]
     if matcher.fills_no_state:
         counters.warn(unset, "none of its optimizer's state comes from the source")
     elif ours.counters or theirs.state:
         counters.follow_job(unset)
     moves = [*matcher.moves, *counters.moves]
-    return Brought(moves, matcher.followers, matcher.pairs, frozenset(counters.used))
+    step = counters.job_steps if source.step is None else source.step
+    return Brought(moves, matcher.followers, matcher.pairs, frozenset(counters.used), step)
 
 
 class _Matcher:
@@ -96,8 +103,8 @@ class _Matcher:
             **host.others,
             **{f.tensor.key: f.tensor for f in followers if f.role is Role.WEIGHTS},
         }
-        of_tables = set(theirs.table_counters.values())
-        self.unfilled = {key: t for key, t in self._hosts.items() if key not in of_tables}
+        apart = {*theirs.table_counters.values(), *theirs.schedules}
+        self.unfilled = {key: t for key, t in self._hosts.items() if key not in apart}
         self.pairs: dict[str, str] = {}
         self.moves: list[DenseMove] = []
         self.followers: dict[Table, dict[str, Follower]] = {}

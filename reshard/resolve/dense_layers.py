@@ -89,13 +89,18 @@ def draft_flags(
 
 
 def _by_layer(weights: Iterable[Weight]) -> dict[str, dict[str, Weight]]:
+    """Groups weights by layer, in natural order. No flag can name a path that two layers share."""
     found: dict[str, dict[str, Weight]] = {}
-    for weight in sorted(
-        weights, key=lambda w: re.sub(r"\d+", lambda n: n[0].zfill(9), w.layers[0])
-    ):
-        if weight.layers[0]:
-            found.setdefault(weight.layers[0], {})[_place(weight)] = weight
-    return found
+    unusable = {""}
+    for weight in sorted(weights, key=lambda w: re.sub(r"\d+", _padded, w.layers[0])):
+        layer = weight.layers[0]
+        if found.setdefault(layer, {}).setdefault(_place(weight), weight) is not weight:
+            unusable.add(layer)
+    return {layer: own for layer, own in found.items() if layer not in unusable}
+
+
+def _padded(number: re.Match[str]) -> str:
+    return number[0].zfill(9)
 
 
 def _place(weight: Weight) -> str:

@@ -8,8 +8,12 @@ from tests.support.recipes import RECIPES, run_recipe
 from tests.support.tf_job import TABLES, Job, build, values_of
 from tests.support.values import assert_same
 
-RUN_BY_PEERS = {"Carry row-wise Adagrad to SparseCore", "Ship a SavedModel"}
-RUN_BY_PEERS |= {"Quantize tables for TorchRec"}
+RUN_BY_PEERS = {
+    "Carry row-wise Adagrad to SparseCore",
+    "Quantize tables for TorchRec",
+    "Ship a SavedModel",
+    "Move a whole job from GPUs to TPUs, and back to serve",
+}
 RUN_IN_A_JOB = {"Run every week from a scheduler", "Refresh a vocabulary while the job restores"}
 
 

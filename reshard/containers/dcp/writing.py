@@ -60,6 +60,12 @@ class NewCheckpoint:
             written.shards.append((start, shard.shape, self._data.add(archive)))
         return written
 
+    def replace_number(self, key: str, number: int) -> None:
+        """Puts a Python integer in the place of the one that `old` has at a removed key."""
+        location = self._data.add(functools.partial(archive_parts, Pickle(number).data, {}))
+        self.kept[key] = self._old.described[key]
+        self._kept_items[self._old.items[key, None].index] = _storage_info(*location)
+
     def write_scalar(self, value: Array) -> Written:
         archive = functools.partial(_archive, (), value.dtype.name, value.tobytes())
         return Written(value.dtype.name, (), [((), (), self._data.add(archive))])

@@ -95,6 +95,15 @@ class PickledTree:
             if isinstance(value, list)
         }
 
+    def integers(self) -> dict[str, tuple[dict[Any, Any], str]]:
+        """Returns the dict and the name of each Python integer, by its key."""
+        return {
+            prefix + name: (entries or {}, name)
+            for prefix, entries in self.dicts.items()
+            for name, value in (entries or {}).items()
+            if isinstance(name, str) and type(value) is int
+        }
+
     def entries_of_tensors(self) -> dict[str, str]:
         """Returns the entries whose key in their dict is a tensor, each with that tensor's key."""
         keys = {place.record: key for key, place in reversed(self.places.items())}

@@ -14,6 +14,7 @@ from reshard.containers.torch.archive import (
     overwrite,
     record_of,
 )
+from reshard.containers.torch.numbers import number_in
 from reshard.containers.torch.pickled import Call, ordered_dict
 from reshard.containers.torch.pickler import Pickle
 from reshard.containers.torch.tree import PickledTree
@@ -47,7 +48,11 @@ class NewFile:
         self, put: Mapping[str, NewTensor], removed: Collection[str], aliases: Mapping[str, str]
     ) -> None:
         """Applies the changes. Each of the `aliases` shares the storage of a key of `put`."""
-        places = self._tree.places
+        places, integers = self._tree.places, self._tree.integers()
+        for key in integers.keys() & put.keys():
+            holder, name = integers[key]
+            holder[name] = number_in(put[key])
+        put = {key: tensor for key, tensor in put.items() if key not in integers}
         for key in (places.keys() & removed) - put.keys() - aliases.keys():
             self._set(key, None)
         self._staying = {place.record for key, place in places.items() if key not in removed}

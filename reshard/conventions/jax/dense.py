@@ -30,7 +30,13 @@ def describe(arrays: Mapping[TreePath, Tensor]) -> Description:
         elif not in_optimizer:
             layers = [dense.layer_path(layer), dense.layer_path([item, *layer])]
             weights.append(Weight(tensor.key, layers, _ROLES.get(name, name)))
+    settings = {tensor.key for path, tensor in arrays.items() if "hyperparams" in path}
+    statistics = {weight.key for weight in weights if weight.role in _ROLES.values()}
     for path, mirrors in find_mirrors(arrays).items():
+        if arrays[path].key in statistics:
+            # An optimizer of all variables has state for these too, but they have no gradient.
+            settings.update(arrays[mirror.path].key for mirror in mirrors)
+            continue
         for mirror in mirrors:
             fields = [other.field for other in mirrors if other.owner == mirror.owner]
             name = dense.common_names(fields, _OPTIMIZERS)[mirror.field]
@@ -42,5 +48,5 @@ def describe(arrays: Mapping[TreePath, Tensor]) -> Description:
         weights=weights,
         state=state,
         counters=counters,
-        settings={tensor.key for path, tensor in arrays.items() if "hyperparams" in path},
+        settings=settings,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from reshard.conventions.keras.optimizers import Optimizer
 from reshard.model import dense
@@ -90,8 +91,15 @@ def numbered_weights(
     ]
 
 
-def numbered_state(optimizer: Optimizer, layers: Mapping[str, Sequence[Tensor]]) -> list[State]:
-    """Describes an optimizer's list. `layers` has the trainable variables of each, by its path."""
+@dataclass(frozen=True)
+class ListedLayer:
+    path: str
+    name: str
+    trainable: Sequence[Tensor]
+
+
+def numbered_state(optimizer: Optimizer, layers: Sequence[ListedLayer]) -> list[State]:
+    """Describes an optimizer's list, which has state for each trainable variable in turn."""
     scalars = [tensor for tensor in optimizer.variables[:_SCALARS] if not tensor.shape]
     listed, names = optimizer.variables[len(scalars) :], list(_OPTIMIZERS.get(optimizer.kind, ()))
     step, settings = len(names), optimizer.settings or {}
@@ -109,26 +117,43 @@ def numbered_state(optimizer: Optimizer, layers: Mapping[str, Sequence[Tensor]])
 
 
 def _owners(
-    shapes: Sequence[tuple[int, ...]], layers: Mapping[str, Sequence[Tensor]]
+    shapes: Sequence[tuple[int, ...]], layers: Sequence[ListedLayer]
 ) -> dict[int, tuple[str, bool]]:
     """Returns the weight at each position of a list, and whether only their order shows that.
 
     A layer's weights lie side by side there. Layers of equal shapes can be told apart only if
-    their paths number them, as `layers/dense` and `layers/dense_1` do.
+    they are numbered.
     """
-    alike: dict[tuple[tuple[int, ...], ...], list[str]] = {}
-    for path in sorted(layers, key=lambda path: (len(path), path)):
-        alike.setdefault(tuple(tensor.shape for tensor in layers[path]), []).append(path)
+    alike: dict[tuple[tuple[int, ...], ...], list[ListedLayer]] = {}
+    for layer in (layer for layer in layers if layer.trainable):
+        alike.setdefault(tuple(tensor.shape for tensor in layer.trainable), []).append(layer)
     free: list[tuple[int, ...] | None] = list(shapes)
     owners: dict[int, tuple[str, bool]] = {}
     # Those with a matrix come first, since a vector of theirs would also fit a normalization.
     for run in sorted(alike, key=lambda run: (max(map(len, run)), len(run)), reverse=True):
-        starts, paths = [], alike[run]
+        starts, ordered = [], _by_number(alike[run])
         for start in range(len(free)):
             if tuple(free[start : start + len(run)]) == run:
                 starts.append(start)
                 free[start : start + len(run)] = [None] * len(run)
-        if len(starts) == len(paths) and len({re.sub(r"_\d+$", "", path) for path in paths}) == 1:
-            for start, path in zip(starts, paths, strict=True):
-                owners |= {start + n: (t.key, len(paths) > 1) for n, t in enumerate(layers[path])}
+        if len(starts) == len(ordered):
+            for start, layer in zip(starts, ordered, strict=True):
+                for position, tensor in enumerate(layer.trainable, start):
+                    owners[position] = tensor.key, len(ordered) > 1
     return owners
+
+
+def _by_number(layers: Sequence[ListedLayer]) -> list[ListedLayer]:
+    """Sorts layers whose paths or else names differ only in a number, as `dense` and `dense_1` do.
+
+    Returns none of them if neither do.
+    """
+    for labels in ([layer.path for layer in layers], [layer.name for layer in layers]):
+        stems = [label.rstrip("0123456789") for label in labels]
+        if len({stem.rstrip("_") for stem in stems}) == 1 and len(set(labels)) == len(labels):
+            numbers = [
+                int(f"0{label.removeprefix(stem)}")
+                for label, stem in zip(labels, stems, strict=True)
+            ]
+            return [layers[index] for index in sorted(range(len(layers)), key=numbers.__getitem__)]
+    return []

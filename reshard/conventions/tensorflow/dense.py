@@ -72,6 +72,9 @@ class Objects:
         found = {}
         for key, node in self.graph.variables().items():
             words = self.graph.full_name(node).split("/")
+            if in_keras := self.checkpoint.optimizer_state.keras_paths.get(key):
+                outer = "".join(f"{word}_" for word in words[:-1])
+                words.insert(-1, in_keras.removeprefix(outer).removesuffix(f"_{words[-1]}"))
             has_name = _NUMBER.sub("", words[-1]) not in ("", "Variable")
             found[key] = [path for path in (paths.get(node), words if has_name else None) if path]
         return {key: own for key, own in found.items() if own}

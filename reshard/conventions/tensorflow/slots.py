@@ -69,6 +69,8 @@ class OptimizerState:
         self.in_graph: dict[str, OptimizerSlot] = {}
         self.in_lists: dict[str, str] = {}
         """The path of the optimizer that lists each key."""
+        self.keras_paths: dict[str, str] = {}
+        """A variable's path in Keras, with "_" for "/", where only its state's name has it."""
         self._graph, self._tensors = graph, tensors
         self._by_variable: dict[str, dict[str, KeptState]] = {}
         self._lists: list[KeptState] = []
@@ -117,7 +119,7 @@ class OptimizerState:
                     self.in_graph[key] = OptimizerSlot(node, path, name)
 
     def _read_lists(self) -> None:
-        graph, listed = self._graph, dict[int, KeptState]()
+        graph, listed, beside = self._graph, dict[int, KeptState](), dict[int, int]()
         for node in graph.reachable():
             children = graph.children(node)
             if graphs.VARIABLES in children and "_iterations" in children:
@@ -127,6 +129,7 @@ class OptimizerState:
                 variables = list(filter(None, map(self._tensor, entries)))
                 self._lists.append(KeptState(graph.path_to(node), kind, variables))
                 listed |= dict.fromkeys(entries, self._lists[-1])
+                beside |= _weights_beside(graph, children)
         by_name: dict[str, list[Tensor]] = {}
         for key, node in graph.variables().items() if listed else ():
             if node not in listed and key in self._tensors:
@@ -144,6 +147,13 @@ class OptimizerState:
             # Where two variables have one name and shape, the file does not prove whose it is.
             if len(owners) == 1:
                 self._add(owners[0].key, tensor.key, name, optimizer)
+            elif node in beside and (owner := self._tensor(beside[node])):
+                own_name = graph.full_name(beside[node]).rpartition("/")[2]
+                entry_name = graph.full_name(node).rpartition("/")[2]
+                layer, found, name = entry_name.rpartition(f"_{own_name}_")
+                if found and owner.shape == tensor.shape:
+                    self._add(owner.key, tensor.key, name, optimizer)
+                    self.keras_paths[owner.key] = f"{layer}_{own_name}"
 
     def _read_names(self, keys: Collection[str]) -> None:
         """Finds the slots whose key is their variable's, after the optimizer's scope if any."""
@@ -154,6 +164,20 @@ class OptimizerState:
                     path = "/".join([*parts[:cut], suffix.removesuffix("_1")])
                     self._add(variable, key, _NAME_BASED[suffix], KeptState(path))
                     break
+
+
+def _weights_beside(graph: Graph, optimizer: Mapping[str, int]) -> dict[int, int]:
+    """Returns the weight of each entry in the lists that a Keras 3 optimizer has for its weights.
+
+    Names do not show it in a model that built its layers when first called, since TensorFlow then
+    calls every kernel `MODEL/kernel`.
+    """
+    if "_trainable_variables" not in optimizer:
+        return {}
+    weights = graph.children(optimizer["_trainable_variables"])
+    lists = (graph.children(node) for name, node in optimizer.items() if name != graphs.VARIABLES)
+    parallel = (each for each in lists if each.keys() == weights.keys() and each != weights)
+    return {entry: weights[index] for each in parallel for index, entry in each.items()}
 
 
 def _readings(full_name: str) -> Iterator[tuple[str, str]]:

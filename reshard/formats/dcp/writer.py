@@ -11,6 +11,7 @@ import numpy as np
 from reshard.containers.dcp import METADATA, SUFFIX
 from reshard.containers.dcp.reading import MARKER, Metadata
 from reshard.containers.dcp.writing import NewCheckpoint, Written
+from reshard.containers.torch.numbers import number_in
 from reshard.conventions.torchrec import marker as markers
 from reshard.conventions.torchrec.names import split_fused_key
 from reshard.errors import RefusedError
@@ -36,7 +37,10 @@ class DcpOutput(KeyedFolder):
         self._checkpoint = NewCheckpoint(self.draft, old, changes.removed | stacks.removed)
         self._paths, self._notes = dict(old.paths), dict(changes.notes)
         for key, tensor in changes.put.items():
-            self._list(key, self._checkpoint.write(tensor))
+            if (key, None) in old.items and not tensor.shape:
+                self._checkpoint.replace_number(key, number_in(tensor))
+            else:
+                self._list(key, self._checkpoint.write(tensor))
         self._add_stacks(stacks, old)
         self.files = self._checkpoint.files
         roots = {path[0] for path in old.paths.values() if len(path) == 2}
