@@ -235,14 +235,17 @@ def convert(
 
 def resolve_conversion(src: PathLike, request: Request) -> Target:
     source = read_checkpoint(src, request.reading)
-    if not source.tables and not request.edits.add:
+    has_tables = bool(source.tables or request.edits.add)
+    if not has_tables:
         source.require_readable()
+    target = resolve(request, source) if has_tables or request.with_dense else None
+    # Dense weights may cross alone, unless that leaves tables of --into stale beside them.
+    if target is None or (not has_tables and target.tables):
         raise RefusedError(
             f"{source.path} has no embedding tables. --table NAME=KEY makes one of a 2-D tensor; "
             "`reshard-checkpoint inspect` lists the keys."
         )
-    target = resolve(request, source)
-    if not target.stacks:
+    if has_tables and not target.stacks:
         raise RefusedError("--drop leaves no table to convert.")
     return target
 

@@ -90,6 +90,8 @@ GROUPS = {
         _many("--tokens", "T=FILE", "the vocabulary of T's rows, on the side that has no keys"),
         _one("--source-layouts", "FILE", "describe a source that stores no layouts"),
         _many("--rename", "OLD=NEW", "B has this table under another name", "diff"),
+        _one("--vocab-format", "NAME", "of --tokens: lines, count-token or token-count", "diff"),
+        _many("--reserved", "T=N", "N rows precede the first token", "diff"),
     ],
     "edits, which apply in this order and use the source's names": [
         _many("--drop", "T", "leave a table out"),

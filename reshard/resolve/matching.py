@@ -53,7 +53,7 @@ def fit_into(
     drops_slots: bool,
 ) -> dict[Table, EditedTable]:
     """`--into`: our tables as the host stores them, by the host's tables that they replace."""
-    if not host.tables:
+    if tables and not host.tables:
         matrices = [key for key, tensor in host.others.items() if len(tensor.shape) == 2]
         raise RefusedError(
             f"--into: no tensor of {host.path} is known to be a table. --key says which to "

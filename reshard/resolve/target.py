@@ -267,7 +267,7 @@ class _Resolver:
         _account_for_others(request, source, base, placing, self._format.serves, remarks)
         if base is not source:
             _note_left_behind(source, selected, written, placing.brought, remarks)
-        steps = request.step, (self._host or source).step, source.step
+        steps = request.step, placing.brought.step, (self._host or source).step, source.step
         return Target(
             format=self._format,
             stacks=stacks,

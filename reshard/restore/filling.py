@@ -18,7 +18,7 @@ from reshard.engine.sinks import Sink
 from reshard.engine.temporary import TemporaryScratch
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Table
-from reshard.model.target import Matrix
+from reshard.model.target import Initializer, Matrix
 from reshard.model.tensor import Array, Chunk, Extent, Memory, Tensor, numpy_dtype
 from reshard.plan import seeking
 from reshard.plan.budget import phase_of
@@ -199,6 +199,9 @@ class _Target:
             if move.decodes:
                 deals += self._deals(move, depths)
                 blank = replace(move.contents, source=None)
+                if move.kept_rows == move.shape[0]:
+                    # The deals fill every row, and no mean was worked out for such a table.
+                    blank = replace(blank, new_rows=Initializer("constant"))
                 depths = range(max(depths.start, move.kept_rows // layout.cores), depths.stop)
                 move = replace(move, contents=blank, source_layout=None, kept_rows=0)
             elif self._is_whole:

@@ -23,7 +23,7 @@ def test_rows_come_from_an_object_store(bucket, tmp_path, monkeypatch, memory):
     values = job.save(tmp_path / "run/ckpt")
     url = bucket.upload(tmp_path / "run", "run") + "/ckpt"
     job.save(tmp_path / "run/ckpt", seed=1)
-    monkeypatch.setattr("reshard.adapter.tensorflow.stored._open", lambda _: read_bundle(url))
+    monkeypatch.setattr("reshard.adapter.tensorflow.stored._open", lambda *_: read_bundle(url))
     with reshard.register(memory=memory):
         assert_same(job.but(devices=3).restore(tmp_path / "run/ckpt"), values)
 

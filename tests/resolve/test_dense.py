@@ -209,6 +209,12 @@ def test_bad_flags_are_refused(crossing, flags, message):
     assert not crossing.result.exists()
 
 
+def test_dense_weights_alone_do_not_go_beside_stale_tables(crossing):
+    host = linear("fc", 2) | {"embedding_bags.item.weight": cells(9, 4)}
+    with pytest.raises(RefusedError, match="has no embedding tables"):
+        crossing.convert(linear("fc", 1), host)
+
+
 def test_another_model_is_refused(crossing):
     with pytest.raises(RefusedError, match="no tensor of"):
         crossing.convert({"a.weight": cells(2, 3)}, linear("b", 1))

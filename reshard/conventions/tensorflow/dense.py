@@ -79,6 +79,18 @@ class Objects:
             found[key] = [path for path in (paths.get(node), words if has_name else None) if path]
         return {key: own for key, own in found.items() if own}
 
+    def layers_of_variables(self) -> dict[int, int]:
+        """Returns the object that has each variable as an attribute."""
+        order, seen, found = [0], {0, *self.lists, *self.optimizers}, {}
+        for node in order:
+            for child in self.graph.children(node).values():
+                if child not in seen:
+                    seen.add(child)
+                    order.append(child)
+                    if self.graph.value_key(child):
+                        found[child] = node
+        return found
+
     def names_in(self, node: int) -> list[str]:
         return [self.graph.full_name(child) for child in self.graph.children(node).values()]
 
@@ -117,7 +129,7 @@ def same_paths(
         and (source_node := source.anchor(source_table)) is not None
     }
     host_anchor, source_anchor = next(iter(anchors.items()), (0, 0))
-    best: dict[str, str] = {}
+    best: dict[int, int] = {}
     best_score = (0, 0)
     for roots in itertools.product(host.owners_of(host_anchor), source.owners_of(source_anchor)):
         nodes = _pair_nodes(host, source, *roots)
@@ -127,8 +139,8 @@ def same_paths(
             continue
         keys = _pair_keys(host, source, nodes)
         if keys and (score := (len(agree), len(keys))) > best_score:
-            best, best_score = keys, score
-    return best
+            best, best_score = nodes, score
+    return _pair_keys(host, source, _with_untrained(host, source, best)) if best else {}
 
 
 def _pair_nodes(host: Objects, source: Objects, host_root: int, source_root: int) -> dict[int, int]:
@@ -152,6 +164,36 @@ def _pair_nodes(host: Objects, source: Objects, host_root: int, source_root: int
             if wanted in slots:
                 pairs[slot.slot_variable_node_id] = slots[wanted]
     return pairs
+
+
+def _with_untrained(host: Objects, source: Objects, pairs: dict[int, int]) -> dict[int, int]:
+    """Also pairs what is left in an export's list `variables`: statistics and frozen weights.
+
+    No list of the source has those, and a subclassed model's names leave out the layer. But a
+    layer's variables lie side by side, so one belongs to the layer of the one before it if that
+    has another of its name. Otherwise its name must be the only one left on both sides.
+    """
+    listed = host.graph.children(0).get("variables", 0)
+    if listed not in host.lists:
+        return pairs
+    entries = list(host.graph.children(listed).values())
+    spare = source.layers_of_variables()
+    layer_of = dict(spare)
+    for node in pairs.values():
+        spare.pop(node, None)
+    found = dict(pairs)
+    for before, entry in zip([None, *entries], entries, strict=False):
+        if entry in found:
+            continue
+        name = host.graph.full_name(entry)
+        named = [node for node in spare if source.graph.full_name(node) == name]
+        layer = None if before is None else layer_of.get(found.get(before, -1))
+        beside = [node for node in named if spare[node] == layer]
+        rivals = [e for e in entries if e not in found and host.graph.full_name(e) == name]
+        if len(beside) == 1 or len(named) == len(rivals) == 1:
+            found[entry] = (beside or named)[0]
+            del spare[found[entry]]
+    return found
 
 
 def _list_the_same(ours: Sequence[str], theirs: Sequence[str]) -> bool:

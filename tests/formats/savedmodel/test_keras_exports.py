@@ -65,5 +65,5 @@ def ship(model, folder, **flags):
 def test_it_serves_as_the_model_does(build, tmp_path):
     model = build()
     assert ship(model, tmp_path, **TABLE, strict=True).verification.ok
-    served = tf.saved_model.load(tmp_path / "out").serve(IDS)
-    np.testing.assert_allclose(served, model(IDS), rtol=1e-5)
+    served = tf.saved_model.load(tmp_path / "out")
+    np.testing.assert_allclose(served.serve(IDS), model(IDS), rtol=1e-5)

@@ -32,6 +32,10 @@ class Model(keras.Model):
         )
         self.head = layers.Dense(1, name="head")
 
+    def get_config(self):
+        """Keras's Orbax callback stores one."""
+        return {}
+
     def call(self, inputs, training=False):
         ids, places, features = inputs
         pooled = keras.tree.flatten(self.embedding(ids))
