@@ -301,7 +301,8 @@ class _Matcher:
             names = _labels(self._ours, [weight.key for weight in spare])
             advice += f" Of the source's weights, {listing(names)} went nowhere."
         if flags:
-            advice += f" These layers fit by their shapes alone, so check them: {' '.join(flags)}"
+            lines = "\n".join(flags)
+            advice += f" These layers fit by their shapes alone, so check them:\n{lines}"
         if not self.pairs and (self._is_within_tensorflow or not flags):
             raise RefusedError(
                 f"--with-dense: no tensor of {self._source.path} has the path of one in "

@@ -23,7 +23,7 @@ class Layers:
     ) -> None:
         self._flags, self._theirs = flags, theirs
         self._original = {weight.key: weight for weight in ours}
-        self._new_names = _checked(flags, _paths(ours), _paths(theirs))
+        self._new_names = _checked(flags, ours, theirs)
         self._ours = [replace(w, layers=self._renamed(w) or w.layers) for w in ours]
         self.renamed = {
             w.key for w in self._ours if not set(w.layers) <= set(self._original[w.key].layers)
@@ -75,9 +75,11 @@ def draft_flags(
 ) -> list[str]:
     """Returns a flag for each layer of the host that one of the source's would fill."""
     spare, wanted = _by_layer(ours), _by_layer(theirs)
+    # An equal name counts for more than the order, unless it is only an equal number.
+    same = {layer for layer in spare if _stem(layer)[1] == layer.rpartition(".")[2]}
     flags = []
-    for new in sorted(wanted, key=lambda layer: layer not in spare):
-        for old in sorted(spare, key=lambda layer: layer != new):
+    for new in sorted(wanted, key=lambda layer: layer not in same):
+        for old in sorted(spare, key=lambda layer: layer != new or layer not in same):
             places = spare[old].keys()
             if places == wanted[new].keys() and all(
                 fits(spare[old][place], wanted[new][place]) for place in places
@@ -131,8 +133,12 @@ def _series(weights: Iterable[Weight]) -> dict[tuple[str, str], set[str]]:
     return found
 
 
-def _checked(flags: Mapping[str, str], ours: set[str], theirs: set[str]) -> dict[str, str]:
-    """Returns the flags with each `*` expanded, and refuses one that names no layer."""
+def _checked(
+    flags: Mapping[str, str], our_weights: Sequence[Weight], their_weights: Sequence[Weight]
+) -> dict[str, str]:
+    """Returns the flags with each `*` expanded. Refuses an unknown layer, or one filled twice."""
+    ours, theirs = _paths(our_weights), _paths(their_weights)
+    layers = {weight.layers[0] for weight in our_weights}
     for old, new in flags.items():
         pairs = expand_stars({old: new}, ours)
         for side, name, names, known in (
@@ -145,4 +151,10 @@ def _checked(flags: Mapping[str, str], ours: set[str], theirs: set[str]) -> dict
                     + suggestion(name, sorted(known - {""})),
                     code="unknown-layer",
                 )
-    return expand_stars(flags, sorted(ours))
+    expanded, old_names = expand_stars(flags, sorted(ours)), dict[str, str]()
+    for old, new in ((old, new) for old, new in expanded.items() if old in layers):
+        if old_names.setdefault(new, old) != old:
+            raise RefusedError(
+                f"--dense sends both {old_names[new]!r} and {old!r} to {new!r}. Keep just one."
+            )
+    return expanded

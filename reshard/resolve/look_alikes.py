@@ -39,7 +39,7 @@ def kept_tensors(checkpoints: Sequence[Checkpoint], keys: Iterable[str]) -> set[
     for key in sorted(keys):
         found = [tensor for each in checkpoints if (tensor := find_tensor(key, each.others))]
         if not found:
-            known = [other for each in checkpoints for other in each.others]
+            known = list(dict.fromkeys(other for each in checkpoints for other in each.others))
             raise RefusedError(
                 f"--keep: there is no tensor {key!r} outside the tables. {suggestion(key, known)}",
                 code="unknown-tensor",

@@ -102,7 +102,7 @@ def test_equal_shapes_do_not_pair_until_the_drafted_flags_are_given(crossing, cl
 
     (tmp_path / "flags").write_text(warning.message[warning.message.index("--dense ") :])
     words = crossing.source, crossing.result, "--into", crossing.host, "--with-dense"
-    status, out, _ = cli("convert", *words, "--overwrite", "--json", f"@{tmp_path}/flags")
+    status, out, _ = cli("convert", *words, "--overwrite", "--json", f"--flagfile={tmp_path}/flags")
     assert status == 0
     assert "dense-unfilled" not in {remark["code"] for remark in json.loads(out)["remarks"]}
     model.load_weights(crossing.result)
@@ -121,7 +121,7 @@ def test_numbers_that_count_different_things_do_not_pair(crossing):
     """Only the source counts its activations, so its `fc_2` is the second layer, not the third."""
     weights = linear("fc_0", 1) | linear("fc_2", 2) | linear("fc_4", 3)
     remarks = crossing.convert(weights, squares("fc_0", "fc_1", "fc_2"))
-    drafted = "--dense fc_0=fc_0 --dense fc_2=fc_1 --dense fc_4=fc_2"
+    drafted = "--dense fc_0=fc_0\n--dense fc_2=fc_1\n--dense fc_4=fc_2"
     assert remarks["dense-unfilled"].message.endswith(drafted)
 
 

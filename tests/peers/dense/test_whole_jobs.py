@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 
@@ -169,7 +168,7 @@ def test_into_linen_with_the_drafted_flags(folder, unmoved, tmp_path):
     fresh = job.save(tmp_path / "fresh")
     first = reshard.convert(source, tmp_path / "1", into=fresh, with_dense=True, **flags)
     (warning,) = (remark for remark in first.remarks if remark.code == "dense-unfilled")
-    drafted = shlex.split(re.search("--dense .*", warning.message)[0])[1::2]
+    drafted = re.findall("^--dense (.*)", warning.message, re.MULTILINE)
     assert drafted == ["hidden.0=Dense_0", "hidden.1=Dense_1"]
     cross(source, tmp_path / "2", fresh, dense=drafted, **flags)
     same(job.load(tmp_path / "2").predict(), unmoved["adam"]["predictions"])

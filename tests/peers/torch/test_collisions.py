@@ -248,7 +248,8 @@ def test_a_damaged_id_is_noticed(saved, tmp_path):
 
 
 def test_kept_buffers_leave_a_plain_table(saved, tmp_path):
-    key = "model.sparse._managed_collision_collection._managed_collision_modules.ad._mch_counts"
+    module = "model.sparse._managed_collision_collection._managed_collision_modules.ad"
+    key = f"{module}._mch_sorted_raw_ids"
     flags = {"only": "ad", "keep": key, "drop_slots": True}
     report = reshard.convert(saved[2].path, tmp_path / "ad.npy", **flags)
     assert "ids-remapped" in codes(report)
