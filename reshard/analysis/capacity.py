@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from reshard.layout.table import pad
 from reshard.layout.topology import GENERATIONS, Generation, Topology
 from reshard.model.target import Stack
-from reshard.remarks import Names, Remark
+from reshard.remarks import Listed, Remark
 from reshard.remarks.analysis import DOES_NOT_FIT, STACK_TOO_LONG, TABLE_TOO_LONG
 from reshard.resolve.target import Target
 from reshard.units import format_size
@@ -84,5 +84,5 @@ def too_many_rows(stacks: Sequence[Stack], format: str) -> list[Remark]:
         warnings += [TABLE_TOO_LONG(table=name, rows=rows[name]) for name in too_long]
         if (total := stack.layouts[0].stack_shape[0]) > _MOST_ROWS and not too_long:
             advice = _HOW_TO_SPLIT.get(format, _HOW_TO_SPLIT["tf"])
-            warnings.append(STACK_TOO_LONG(tables=Names(rows), rows=total, advice=advice))
+            warnings.append(STACK_TOO_LONG(tables=Listed(rows), rows=total, advice=advice))
     return warnings

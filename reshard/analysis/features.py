@@ -134,7 +134,7 @@ class Lookups:
                 f"--ids: {self._origin} has {listing(unknown)}, but no table or stored feature "
                 f"has such a name. {suggestion(unknown[0], known)} {advice}"
             )
-        self._target.remarks.add(COLUMNS_NOT_COUNTED(names=remarks.Names(unknown)))
+        self._target.remarks.add(COLUMNS_NOT_COUNTED(names=remarks.Listed(unknown)))
 
     def _samples_per_core(self, name: str, column: Column, table: EditedTable, batch: int) -> int:
         samples, cores = batch * column.steps, self._topology.cores

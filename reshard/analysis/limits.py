@@ -16,7 +16,7 @@ from reshard.analysis.samples import open_columns
 from reshard.errors import RefusedError, listing
 from reshard.layout.topology import Topology
 from reshard.model.target import Stack
-from reshard.remarks import Names
+from reshard.remarks import Listed
 from reshard.remarks.analysis import HEADROOM, IDS_MISSING
 from reshard.resolve.request import Request
 from reshard.resolve.target import Target
@@ -103,7 +103,7 @@ def measure(target: Target, topology: Topology, request: Request) -> Measured:
         else:
             fits.append(StackFit(*_description(stack, topology), missing=missing))
     if missing := [name for fit in fits for name in fit.missing]:
-        target.remarks.add(IDS_MISSING(path=origin, names=Names(missing)))
+        target.remarks.add(IDS_MISSING(path=origin, names=Listed(missing)))
     factor = float(request.headroom)
     target.remarks.add(HEADROOM(percent=float(100 * (request.headroom - 1)), factor=factor))
     has_sequences = any(f.places_per_core or f.column.sequence_length for f in features)

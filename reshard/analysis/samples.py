@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from reshard import storage
 from reshard.errors import DamagedError, RefusedError, import_extra
-from reshard.remarks import Names, Remarks
+from reshard.remarks import Listed, Remarks
 from reshard.remarks.analysis import FILES_NOT_COUNTED
 from reshard.storage.base import RangeReader
 from reshard.storage.window import Window
@@ -120,7 +120,7 @@ def _parquet_files(folder: str, reader: RangeReader, remarks: Remarks) -> list[s
     if not found:
         raise RefusedError(f"--ids: there is no file, and no folder of Parquet, at {folder}.")
     if skipped:
-        remarks.add(FILES_NOT_COUNTED(folder=folder, files=Names(skipped)))
+        remarks.add(FILES_NOT_COUNTED(folder=folder, files=Listed(skipped)))
     return found
 
 

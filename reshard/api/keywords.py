@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -24,7 +25,7 @@ from reshard.model.quantizers import BITS
 from reshard.model.target import StackingHints
 from reshard.model.tensor import Extent
 from reshard.remarks import catalogue
-from reshard.resolve.request import EDIT_FLAGS, Edits, GivenLayouts, Request, Running
+from reshard.resolve.request import Edits, GivenLayouts, Request, Running
 from reshard.resolve.row_maps import open_row_map
 from reshard.resolve.sources import read_layouts_file, read_spec
 from reshard.units import KIB, MIB, format_size, parse_count, parse_size
@@ -60,10 +61,10 @@ _SWITCHES = {
     "allow_shrink",
     "verify",
 }
-_CHANGES = {
-    *(flag.removeprefix("--").replace("-", "_") for flag in EDIT_FLAGS),
-    *("no_stacking", "stack", "batch_size", "first_table", "tf_version", "format", "key"),
-}
+_FILLING = {"init", "init_deviation", "seed", "slot_init"}
+_EDITS = {field.name for field in dataclasses.fields(Edits)} - _FILLING
+_PLACING = {"no_stacking", "stack", "batch_size", "first_table", "tf_version", "format", "key"}
+EDIT_FLAGS = frozenset(f"--{keyword.replace('_', '-')}" for keyword in _EDITS)
 _FOLLOW_FORM = "--follow T=KEY[:AXIS]"
 _RENAME_FORM, _ADD_FORM, _DENSE_FORM = "--rename OLD=NEW", "--add T=ROWSxWIDTH", "--dense OLD=NEW"
 _SECOND_PAIR = re.compile(r"[^=]+=[^=]*[,; ][^=]+=")
@@ -96,7 +97,8 @@ def make_request(keywords: Mapping[str, Any], default_memory: int = DEFAULT_MEMO
     key, table_keys = _keys(given.get("key"))
     return Request(
         given=frozenset(map(_flag, given)),
-        asks_for_change=not given.keys().isdisjoint(_CHANGES),
+        has_edits=not given.keys().isdisjoint(_EDITS),
+        asks_for_change=not given.keys().isdisjoint(_EDITS | _PLACING),
         reading=_reading(given),
         only=_list(given.get("only")),
         with_dense="with_dense" in given,

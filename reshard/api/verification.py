@@ -7,7 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from reshard.api import running, unused_flags
-from reshard.api.keywords import Count, Pairs, Strings, make_request, suggesting_keywords
+from reshard.api.keywords import (
+    EDIT_FLAGS,
+    Count,
+    Pairs,
+    Strings,
+    make_request,
+    suggesting_keywords,
+)
 from reshard.compare import rounding
 from reshard.compare.checkpoints import Expected, ExpectedFollower, Verification, check, compare
 from reshard.engine.run import Resources
@@ -24,7 +31,7 @@ from reshard.remarks import Remarks
 from reshard.remarks.core import log_warnings
 from reshard.resolve.init_mean import with_means
 from reshard.resolve.ownership import judge
-from reshard.resolve.request import EDIT_FLAGS, GivenLayouts, Request
+from reshard.resolve.request import GivenLayouts, Request
 from reshard.resolve.sources import counterpart_options, read_checkpoint, read_counterpart, select
 from reshard.resolve.target import Target, resolve
 from reshard.storage import PathLike

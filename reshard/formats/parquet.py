@@ -26,8 +26,7 @@ from reshard.formats.npy import escaped
 from reshard.model.checkpoint import DEFAULT_EMBEDDING, Checkpoint, ReadOptions, Table
 from reshard.model.names import Names
 from reshard.model.output import Checksums, Output, OutputFile, Rows, WriteRequest, work_folder
-from reshard.remarks import Names as Listed
-from reshard.remarks import Remark
+from reshard.remarks import Listed, Remark
 from reshard.remarks import keys as kinds
 from reshard.storage import local
 

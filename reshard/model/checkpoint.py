@@ -212,7 +212,7 @@ class Checkpoint:
     """Our note on where it came from, if we wrote it."""
     assets: Mapping[str, Extent] = field(default_factory=dict)
     """The files that a whole model keeps beside its weights, such as vocabularies, by name."""
-    notes: Sequence[Remark | str] = ()
+    notes: Sequence[Remark] = ()
     obstacles: Sequence[str] = ()
     """Why some tables cannot be read. `inspect` warns; whatever needs the tables refuses."""
     knows_devices: bool = True

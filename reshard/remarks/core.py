@@ -31,7 +31,7 @@ class Remark:
     """Equal for remarks that differ only in their tables, tensors and numbers."""
 
 
-class Names:
+class Listed:
     """Names for a sentence to list. A message shows `most` of them, or all if that is None."""
 
     def __init__(self, names: Iterable[str], most: int | None = 8) -> None:
@@ -68,15 +68,15 @@ class Kind:
         self,
         *,
         table: str | None = None,
-        tables: Iterable[str] | Names = (),
+        tables: Iterable[str] | Listed = (),
         tensor: str | None = None,
-        tensors: Iterable[str] | Names = (),
+        tensors: Iterable[str] | Listed = (),
         **facts: object,
     ) -> Remark:
         about = {"table": table, "tables": tables, "tensor": tensor, "tensors": tensors}
-        names = {role: _as_names(value) for role, value in about.items()}
+        names = {role: _as_listed(value) for role, value in about.items()}
         whole = {**facts, **names}
-        brief = {name: v.brief() if isinstance(v, Names) else v for name, v in whole.items()}
+        brief = {name: v.brief() if isinstance(v, Listed) else v for name, v in whole.items()}
         return Remark(
             self.level,
             self.code,
@@ -88,10 +88,10 @@ class Kind:
         )
 
 
-def _as_names(value: str | Iterable[str] | Names | None) -> Names:
-    if isinstance(value, Names):
+def _as_listed(value: str | Iterable[str] | Listed | None) -> Listed:
+    if isinstance(value, Listed):
         return value
-    return Names([value] if isinstance(value, str) else value or ())
+    return Listed([value] if isinstance(value, str) else value or ())
 
 
 def change(code: str, sentence: str) -> Kind:
@@ -121,32 +121,20 @@ def catalogue() -> list[Kind]:
 class Remarks:
     """Collects the remarks of one run in order, each once."""
 
-    def __init__(self, remarks: Iterable[Remark | str] = ()) -> None:
-        self._remarks: dict[Remark, None] = {}
-        self.changes: list[str] = []
-        self.assumptions: list[str] = []
-        self.warnings: list[str] = []
-        self.extend(remarks)
+    def __init__(self, remarks: Iterable[Remark] = ()) -> None:
+        self._remarks = dict.fromkeys(remarks)
 
     def add(self, remark: Remark) -> None:
         self._remarks[remark] = None
 
-    def extend(self, remarks: Iterable[Remark | str]) -> None:
-        for remark in remarks:
-            self.add(_uncoded("warning", remark) if isinstance(remark, str) else remark)
+    def extend(self, remarks: Iterable[Remark]) -> None:
+        self._remarks.update(dict.fromkeys(remarks))
 
     def __iter__(self) -> Iterator[Remark]:
-        uncoded = [_uncoded("change", text) for text in self.changes]
-        uncoded += [_uncoded("assumption", text) for text in self.assumptions]
-        uncoded += [_uncoded("warning", text) for text in self.warnings]
-        return iter(dict.fromkeys([*self._remarks, *uncoded]))
+        return iter(list(self._remarks))
 
 
-def _uncoded(level: Level, text: str) -> Remark:
-    return Remark(level, "uncoded", text, brief=text, group=text)
-
-
-def log_warnings(remarks: Iterable[Remark | str]) -> None:
+def log_warnings(remarks: Iterable[Remark]) -> None:
     """Logs the warnings among the remarks. Each record has its remark as `record.remark`."""
     for remark in Remarks(remarks):
         if remark.level == "warning":

@@ -15,7 +15,7 @@ from reshard.errors import RefusedError
 from reshard.model.keys import KeyList, Shards
 from reshard.model.target import EditedTable, Rekeying, RowCounts
 from reshard.model.tensor import Array
-from reshard.remarks import Names, Remarks
+from reshard.remarks import Listed, Remarks
 from reshard.remarks import keys as kinds
 from reshard.resolve.edits import rekeyed
 from reshard.units import count
@@ -56,7 +56,7 @@ class Dealer:
         self._hash_size = hash_size if stored.hash_size is None else stored.hash_size
         self._require_hash_size_fits(self._before)
         if self._before and (lone := stored.buffers ^ self._before.shards.buffers):
-            remarks.add(kinds.EVICTION_DIFFERS(table=old.name, buffers=Names(sorted(lone))))
+            remarks.add(kinds.EVICTION_DIFFERS(table=old.name, buffers=Listed(sorted(lone))))
 
     def dealt(self) -> EditedTable:
         """Returns the table with its row map, and with the buffers of its collision module."""

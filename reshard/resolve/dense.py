@@ -17,7 +17,7 @@ from reshard.model.dense import Description, State, Weight
 from reshard.model.followers import Follower, Role
 from reshard.model.target import EditedTable
 from reshard.model.tensor import FLOAT_DTYPES, Tensor
-from reshard.remarks import Names, Remarks
+from reshard.remarks import Listed, Remarks
 from reshard.remarks import dense as kinds
 from reshard.resolve.counters import Counters
 from reshard.resolve.dense_layers import Layers, draft_flags
@@ -309,7 +309,7 @@ class _Matcher:
                 f"{self._host.path}. Leave the flag out to keep the old dense weights.{advice}",
                 code="no-dense-match",
             )
-        labels = Names(_labels(self._theirs, keys), most=None)
+        labels = Listed(_labels(self._theirs, keys), most=None)
         remarks.add(kinds.UNFILLED(tensors=keys, names=labels, path=self._host.path, advice=advice))
 
 

@@ -17,24 +17,6 @@ from reshard.remarks import Remark
 from reshard.vocabulary.matching import Refresh
 from reshard.vocabulary.tokens import Tokens
 
-EDIT_FLAGS = (
-    "--drop",
-    "--row-map",
-    "--vocab",
-    "--tokens",
-    "--ranks",
-    "--hash-size",
-    "--changed-since",
-    "--widen",
-    "--expand-rowwise",
-    "--resize",
-    "--rename",
-    "--add",
-    "--optimizer",
-    "--drop-slots",
-    "--dtype",
-)
-
 
 @dataclass(frozen=True)
 class Edits:
@@ -97,6 +79,8 @@ class Running:
 class Request:
     given: frozenset[str]
     """The flags that were set, for telling the user which of them had no effect."""
+    has_edits: bool
+    """Whether any flag changes the tables. Those that only say what new cells hold do not."""
     asks_for_change: bool
     """Whether any flag changes the tables or their place, even with no target named."""
     reading: ReadOptions

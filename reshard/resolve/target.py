@@ -19,8 +19,7 @@ from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.job import Job
 from reshard.model.names import Names, pair_up
 from reshard.model.target import EditedTable, RowCounts, Stack
-from reshard.remarks import Names as Listed
-from reshard.remarks import Remarks, state
+from reshard.remarks import Listed, Remarks, state
 from reshard.remarks import edits as kinds
 from reshard.resolve import followers, job_matching, placement, quantizing
 from reshard.resolve.changed_rows import read_earlier
@@ -40,7 +39,7 @@ from reshard.resolve.keys import Rekeyer, for_format
 from reshard.resolve.look_alikes import LookAlikes, check_state_as_tables, kept_tensors
 from reshard.resolve.matching import Placed, fit_into, make_stacks
 from reshard.resolve.ownership import find_tensor
-from reshard.resolve.request import EDIT_FLAGS, Edits, Request
+from reshard.resolve.request import Edits, Request
 from reshard.resolve.sources import in_embedding, read_counterpart, select
 
 
@@ -150,7 +149,7 @@ class _Resolver:
         edited = apply_edits(self._source, selected, self._request.edits, self._remarks)
         for name in self._request.table_keys:
             Names(edited).find(name, "--key")
-        if not self._result or self._host or self._request.given.intersection(EDIT_FLAGS):
+        if not self._result or self._host or self._request.has_edits:
             quantizing.require_floats(edited)
         return Rekeyer(self._request, self._source, selected, self._remarks).for_checkpoint(
             edited,

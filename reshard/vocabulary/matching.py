@@ -16,7 +16,7 @@ import numpy as np
 from reshard.errors import RefusedError
 from reshard.model.checkpoint import Table
 from reshard.model.tensor import Array, Tensor
-from reshard.remarks import Names, Remark, vocabularies
+from reshard.remarks import Listed, Remark, vocabularies
 from reshard.vocabulary.files import LINES, Vocabulary
 from reshard.vocabulary.index import Index, hash_tokens
 
@@ -226,7 +226,7 @@ def _describe(table: str, refresh: Refresh, lines: Array, is_dropped: Array) -> 
         ):
             firsts.append(len(chosen) - len(rest) + int(rest.argmax()))
         tokens = [token[:_LONGEST_SHOWN] for token in vocabulary.tokens_at(firsts)]
-        return Names(tokens) if tokens else "none"
+        return Listed(tokens) if tokens else "none"
 
     is_kept = lines >= 0
     remarks = [

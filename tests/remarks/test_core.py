@@ -1,6 +1,6 @@
 import re
 
-from reshard.remarks import Names, Remarks, catalogue
+from reshard.remarks import Listed, Remarks, catalogue
 from reshard.remarks.core import warning
 
 KIND = warning("example", "Table {table} has {tensors} and {extra}, in {rows:,} rows.")
@@ -8,7 +8,7 @@ KIND = warning("example", "Table {table} has {tensors} and {extra}, in {rows:,} 
 
 def test_a_remark_knows_what_it_is_about():
     keys = [f"k{n}" for n in range(20)]
-    remark = KIND(table="user", tensors=keys, extra=Names(["x"]), rows=1000)
+    remark = KIND(table="user", tensors=keys, extra=Listed(["x"]), rows=1000)
     assert (remark.tables, remark.tensors) == (("user",), tuple(keys))
     assert remark.message.endswith("'k7' and 12 more and 'x', in 1,000 rows.")
     assert "'k3' and 16 more" in remark.brief

@@ -18,7 +18,7 @@ from reshard.model.output import WriteRequest
 from reshard.model.target import Stack, tables_in
 from reshard.model.tensor import Extent
 from reshard.remarks import keras as kinds
-from reshard.remarks.core import Names
+from reshard.remarks.core import Listed
 
 _VOCABULARY = "vocabulary.txt"
 
@@ -69,7 +69,7 @@ class ConfigEditor:
                     resized[layer] = self._model.resize(layer, shape, new.shape)
         unlisted += [layer for layer, found in resized.items() if not found]
         if unlisted:
-            self._remarks.add(kinds.CONFIG_LACKS_SIZES(names=Names(unlisted)))
+            self._remarks.add(kinds.CONFIG_LACKS_SIZES(names=Listed(unlisted)))
         if wider:
             self._remarks.add(kinds.LATER_LAYERS_KEEP_WIDTH(tables=wider))
 
@@ -93,7 +93,7 @@ class ConfigEditor:
                 stale.append(lookup.name)
         if stale:
             names = [table.name for table in mapped]
-            self._remarks.add(kinds.LOOKUPS_STAY(tables=names, layers=Names(stale)))
+            self._remarks.add(kinds.LOOKUPS_STAY(tables=names, layers=Listed(stale)))
 
     def _lookups(self) -> list[tuple[LookupLayer, list[str]]]:
         """Returns each lookup layer with the assets that hold its vocabulary."""

@@ -24,7 +24,7 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
 from reshard.model.tensor import Tensor
 from reshard.remarks import keras as kinds
-from reshard.remarks.core import Names, Remark
+from reshard.remarks.core import Listed, Remark
 from reshard.remarks.requests import LATEST_CHOSEN
 
 _TPU_LAYER = re.compile(r"(distributed|(partial_)?tpu)_embedding(_\d+)?")
@@ -253,4 +253,4 @@ def _tables_not_saved(
                 below = (key for key in stored.tensors if key.startswith(f"{layer}/"))
                 if own or (config and config.tables) or not any(below):
                     empty.append(layer)
-    return [kind(path=stored.path, layers=Names(empty))] if empty else []
+    return [kind(path=stored.path, layers=Listed(empty))] if empty else []

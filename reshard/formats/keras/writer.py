@@ -14,7 +14,7 @@ from reshard.formats.keras.reader import KerasCheckpoint
 from reshard.formats.keras.tree_edits import TreeEditor
 from reshard.model.output import Copy, Output, WriteRequest
 from reshard.remarks import keras as kinds
-from reshard.remarks.core import Names
+from reshard.remarks.core import Listed
 
 
 def write(request: WriteRequest) -> Output:
@@ -40,7 +40,9 @@ def _output(request: WriteRequest, base: KerasCheckpoint | None, editor: TreeEdi
         raise RefusedError(f"Keras picks its loader by a file's name. End {path} in {endings}.")
     if name.endswith((*LEGACY_SUFFIXES, INDEX)):
         if base and base.stored.companions:
-            request.remarks.add(kinds.FILES_NEED_ARCHIVE(files=Names(base.stored.companions, None)))
+            request.remarks.add(
+                kinds.FILES_NEED_ARCHIVE(files=Listed(base.stored.companions, None))
+            )
         elif base and base.stored.config:
             config = ConfigEditor(base, request, editor.by_layer).config
             tree.set_attribute("", LEGACY_CONFIG, config.decode())

@@ -16,7 +16,7 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.model.output import Checksums, Copy, OutputFile, Part, WriteRequest
 from reshard.model.target import tables_in
 from reshard.model.tensor import Algorithm, Extent
-from reshard.remarks import Names, Remark
+from reshard.remarks import Listed, Remark
 from reshard.remarks.torch import (
     CONFIG_STALE,
     FILES_LEFT_OUT,
@@ -84,16 +84,16 @@ def companions(request: WriteRequest, folder: str | None, one_file: bool) -> dic
         else:
             copies[name] = Copy(Extent(path, 0, info.size))
     if left:
-        request.remarks.add(FILES_LEFT_OUT(folder=folder, files=Names(left, most=None)))
+        request.remarks.add(FILES_LEFT_OUT(folder=folder, files=Listed(left, most=None)))
     if stale:
-        request.remarks.add(TRAINER_STATE_LEFT_OUT(files=Names(stale)))
+        request.remarks.add(TRAINER_STATE_LEFT_OUT(files=Listed(stale)))
     _warn_of_stale_copies(request, folder, list(copies))
     return copies
 
 
 def _warn_of_stale_copies(request: WriteRequest, folder: str, copied: Sequence[str]) -> None:
     if request.into and (state := list(filter(huggingface.TRAINER_STATE.fullmatch, copied))):
-        request.remarks.add(TRAINER_STATE_STALE(files=Names(state)))
+        request.remarks.add(TRAINER_STATE_STALE(files=Listed(state)))
     config, fields, renumbered = read_config(folder), [], []
     for table in tables_in(request.stacks):
         if not (old := table.replaces):
@@ -109,7 +109,7 @@ def _warn_of_stale_copies(request: WriteRequest, folder: str, copied: Sequence[s
         changed = " and ".join(dict.fromkeys(fields))
         request.remarks.add(CONFIG_STALE(file=huggingface.CONFIG, fields=changed))
     if renumbered and (files := sorted(filter(huggingface.TOKENIZER.fullmatch, copied))):
-        request.remarks.add(TOKENIZER_STALE(tables=renumbered, files=Names(files)))
+        request.remarks.add(TOKENIZER_STALE(tables=renumbered, files=Listed(files)))
 
 
 class ModelFolder(KeyedFolder):

@@ -25,7 +25,7 @@ from reshard.model.tensor import Tensor
 from reshard.protos.embedding_spec_pb2 import EmbeddingSpec, StackSpec
 from reshard.remarks import Remark
 from reshard.remarks import jax as remarks
-from reshard.remarks.core import Names
+from reshard.remarks.core import Listed
 
 _VALUE = ".value"
 _TABLE_WEIGHTS = (keras_trees.PLAIN, "embedding")
@@ -141,7 +141,7 @@ def _notes(path: str, choice: step_folders.Choice, step: StoredStep) -> Iterator
         yield remarks.LATEST_STEP_CHOSEN(path=step.path, folder=path)
     yield from (remarks.UNFINISHED_STEP(path=later) for later in choice.unfinished)
     if step.missing_items:
-        yield remarks.ITEM_MISSING(path=step.path, items=Names(step.missing_items))
+        yield remarks.ITEM_MISSING(path=step.path, items=Listed(step.missing_items))
     for item in step.items.values():
         if chunks := item.filled_chunks:
             yield remarks.CHUNKS_NOT_STORED(count=len(chunks), chunk=chunks[0])

@@ -16,7 +16,7 @@ from reshard.conventions.tensorflow.rewrite import Rewrite
 from reshard.errors import DamagedError, RefusedError
 from reshard.model.output import Checksums, Output, WriteRequest
 from reshard.model.target import Matrix, Stack
-from reshard.remarks import Names
+from reshard.remarks import Listed
 from reshard.remarks import tensorflow as said
 
 _MANY_CORES = 256
@@ -88,7 +88,7 @@ class BundleOutput(Output):
         self._check_state_file(request)
         _warn_of_several_embeddings(request)
         if request.assets:
-            request.remarks.add(said.ASSETS_NEED_MODEL(files=Names(request.assets)))
+            request.remarks.add(said.ASSETS_NEED_MODEL(files=Listed(request.assets)))
 
     def _check_state_file(self, request: WriteRequest) -> None:
         folder, name = posixpath.split(self.path)
