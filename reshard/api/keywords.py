@@ -78,7 +78,7 @@ def suggesting_keywords(function: Callable[Arguments, Value]) -> Callable[Argume
     @functools.wraps(function)
     def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Value:
         known = inspect.signature(function).parameters
-        for name in keywords.keys() - known.keys():
+        if name := min(keywords.keys() - known.keys(), default=None):
             raise TypeError(f"Unexpected keyword {name!r}. {suggestion(name, known)}")
         return function(*arguments, **keywords)
 

@@ -101,7 +101,7 @@ def verify(
 
 
 def _verify_one(checkpoint: Checkpoint, request: Request) -> Verification:
-    for flag in sorted(request.given.intersection(_NEED_TWO)):
+    if flag := min(request.given.intersection(_NEED_TWO), default=None):
         raise RefusedError(f"{flag} needs a second checkpoint to compare with.")
     if request.only:
         checkpoint = _just(checkpoint, select(checkpoint, request))
