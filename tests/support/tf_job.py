@@ -153,6 +153,8 @@ def assign(embedding, values):
             shards = variable.values
             for shard, part in zip(shards, np.split(cells, len(shards)), strict=True):
                 shard.assign(part)
+            # On a pod, a save is a function, which could overtake these until something is fetched.
+            stored(variable)
 
 
 def values_of(embedding):

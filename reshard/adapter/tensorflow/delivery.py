@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from reshard.adapter.tensorflow.internals import tf
-from reshard.adapter.tensorflow.job import are_remote, host_of
+from reshard.adapter.tensorflow.job import are_remote, devices_holding, host_of, wait_for
 from reshard.adapter.tensorflow.pod import WorkerShards, obstacle
 from reshard.model.tensor import Array
 from reshard.remarks import Remark
@@ -76,6 +76,7 @@ def assign(variable: Variable, target: Any, value_of: Callable[[range], Any]) ->
                 value = tf.where(tf.gather(keeps, tables)[:, None], shard, value)
         with tf.device(shard.device if sharded else ""):
             shard.assign(value)
+    wait_for(devices_holding(target))
 
 
 @dataclass(frozen=True)

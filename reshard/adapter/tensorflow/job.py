@@ -43,6 +43,25 @@ def are_remote(devices: Sequence[str]) -> bool:
     return any(host_of(device) != here for device in devices)
 
 
+def wait_for(devices: Sequence[str]) -> None:
+    """Returns once the workers of these devices have run all eager ops that were sent to them.
+
+    A worker queues those, but runs a `tf.function` at once. So a training step or a save could
+    otherwise overtake an assignment, and see the old values.
+    """
+    if are_remote(devices):
+        for host in dict.fromkeys(map(host_of, devices)):
+            with tf.device(host):
+                tf.timestamp().numpy()
+
+
+def devices_holding(variable: Any) -> list[str]:
+    """Returns the devices of a variable's shards or copies. Keras 3 wraps it, as `value`."""
+    if hasattr(variable, "values"):
+        return [part.device for part in variable.values]
+    return [variable.device] if hasattr(variable, "device") else devices_holding(variable.value)
+
+
 def is_sharded(embedding: Any) -> bool:
     return bool(getattr(embedding, "embedding_layouts", None))
 

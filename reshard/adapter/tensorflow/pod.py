@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from reshard.adapter.tensorflow.internals import tf
-from reshard.adapter.tensorflow.job import host_of, slice_spec
+from reshard.adapter.tensorflow.job import host_of, slice_spec, wait_for
 from reshard.engine.initializers import new_cells
 from reshard.errors import DamagedError, StorageError
 from reshard.layout.table import TableLayout
@@ -89,6 +89,7 @@ class WorkerShards:
 
         def allocate(host: str) -> None:
             staged.update({at: self._blank(at) for at in group if self._hosts[at] == host})
+            wait_for([host])
 
         def read(host: str) -> None:
             for route, rows, receivers in readings[host]:

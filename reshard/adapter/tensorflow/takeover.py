@@ -152,6 +152,7 @@ class _Takeover:
         if not internals.is_restored(variable, position):
             self._restoration.require_shape(key, (), tuple(variable.shape))
             variable.assign(tf.cast(self._restoration.follower_value(key), variable.dtype))
+        job.wait_for(job.devices_holding(variable))
         internals.mark_restored(variable, position)
         self._status.used(key)
 
@@ -171,6 +172,8 @@ class _Takeover:
                 return position.value_tensors({VALUE: spec})[VALUE]
 
             assign(callback.variable, variable, value_of)
+        else:
+            job.wait_for(job.devices_holding(variable))
         internals.mark_restored(variable, position)
         for table, _ in callback.variable.stack.members:
             tensor = table.contents[callback.variable.slot].source

@@ -15,7 +15,11 @@ from tests.support.values import assert_same
 @contextlib.contextmanager
 def started(*words):
     command = [sys.executable, "-m", "reshard", *map(str, words)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background job ignores Ctrl-C, and its children would too.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, handler)
+    with process:
         try:
             yield process
         finally:

@@ -27,10 +27,10 @@ def same(found, expected):
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
 
 
-def cross(source, destination, into, **flags):
-    """Converts with no warning, and checks the result by value."""
+def cross(source, destination, into, allow=(), **flags):
+    """Converts with no other warning, and checks the result by value."""
     flags |= {"into": into, "with_dense": True, "verify": True, "strict": True, "workers": 1}
-    report = reshard.convert(source, destination, allow="no-checksum", **flags)
+    report = reshard.convert(source, destination, allow=["no-checksum", *allow], **flags)
     assert report.verification.ok
     return report
 
@@ -108,7 +108,7 @@ def in_tensorflow(folder):
 def back_in_pytorch(folder, in_keras, in_tensorflow):
     tasks, flags = {}, {"rename": RENAMED, "dense": FROM_KERAS}
 
-    def bring(name, optimizer, source, ending, **more):
+    def bring(name, optimizer, source, ending, /, **more):
         path = folder / f"back_{name}{ending}"
         cross(folder / source, path, folder / f"fresh_{optimizer}{ending}", **flags, **more)
         tasks[name] = optimizer, str(path)
@@ -119,7 +119,9 @@ def back_in_pytorch(folder, in_keras, in_tensorflow):
         bring(optimizer, optimizer, f"{optimizer}.weights.h5", ".pt", **described)
     keras_job.save(in_keras("adam")[0].model, folder / "keras_orbax", "callback")
     bring("orbax", "adam", "keras_orbax", "", **described)
-    bring("tf", "adam", "tf/ckpt", ".pt", table=in_tensorflow[1], optimizer="adagrad")
+    # TensorFlow's tables had Adam, so they bring no slots, and no count of steps either.
+    fresh_slots = {"optimizer": "adagrad", "allow": ["counter-stayed"]}
+    bring("tf", "adam", "tf/ckpt", ".pt", table=in_tensorflow[1], **fresh_slots)
 
     recipe = folder / "recipe"
     shutil.copytree(folder / "adam", recipe / "gpu/step_900")

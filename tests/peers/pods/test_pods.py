@@ -89,6 +89,33 @@ def test_rows_do_not_pass_through_the_coordinator(tmp_path, workers):
     assert_same(values_of(embedding), values)
 
 
+@pytest.mark.parametrize("way", ["built", "restore_tables"])
+def test_the_first_step_sees_the_restored_rows(tmp_path, way, monkeypatch):
+    """A worker does not finish its queue of eager ops before it runs a function."""
+    job = Job(3, tables={"a": (30, 8)}, optimizer="sgd")
+    values = job.but(devices=2).save(tmp_path / "ckpt")
+    embedding = build(job.embedding())
+    shards = embedding._variables["a"]["parameters"].values
+    first_step = tf.function(lambda: tf.concat([shard + 0 for shard in shards], 0))
+    first_step()
+    assign = type(shards[0]).assign
+
+    def on_a_busy_worker(shard, value):
+        work = tf.random.normal([2000, 2000])
+        tf.matmul(work, work)
+        return assign(shard, value)
+
+    monkeypatch.setattr(type(shards[0]), "assign", on_a_busy_worker)
+    if way == "built":
+        with reshard.register():
+            tf.train.Checkpoint(embedding=embedding).read(str(tmp_path / "ckpt"))
+    else:
+        reshard.restore_tables(embedding, tmp_path / "ckpt")
+    seen = first_step().numpy()
+    np.testing.assert_array_equal(seen, stored(embedding._variables["a"]["parameters"]))
+    assert_same(values_of(embedding), values)
+
+
 def test_the_coordinator_s_calls_do_not_grow_with_the_rows(tmp_path):
     messages = []
     for rows in 4_000, 64_000:
