@@ -13,6 +13,7 @@ import secrets
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import BinaryIO, ClassVar
 
@@ -33,6 +34,7 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 # macOS refuses a single transfer of 2 GiB or more.
 _LARGEST_TRANSFER = 1 << 30
 _MOST_OPEN = 64
+_LARGE_FILE = 1 << 22
 _DRAFT_NAME = re.compile(r"\..*\.[0-9a-f]+\.draft", re.DOTALL)
 
 _draft_folder: ContextVar[str | None] = ContextVar("draft_folder", default=None)
@@ -115,6 +117,7 @@ class LocalStore(Store):
     def remove(self, path: str) -> None:
         with reporting("remove", path), contextlib.suppress(*_ABSENT):
             if os.path.isdir(path) and not os.path.islink(path):
+                _unlink_large_files(path)
                 shutil.rmtree(path)
             else:
                 os.unlink(path)
@@ -131,6 +134,14 @@ class LocalStore(Store):
 
     def writer(self, uploads: Mapping[str, Upload]) -> RangeWriter:
         return _Writer(os.O_WRONLY)
+
+
+def _unlink_large_files(folder: str) -> None:
+    """Unlinks them on several threads. Freeing a page takes a third as long as writing it."""
+    with os.scandir(folder) as entries:
+        large = [e for e in entries if e.stat(follow_symlinks=False).st_size >= _LARGE_FILE]
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(os.unlink, large))
 
 
 def inode(path: str) -> tuple[int, int] | None:
