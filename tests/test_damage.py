@@ -9,7 +9,7 @@ import tensorflow as tf
 import reshard
 from reshard.errors import ReshardError
 from tests.support.files import contents
-from tests.support.formats import WRITERS
+from tests.support.formats import QUANTIZERS, WRITERS
 from tests.support.tf_job import Job
 from tests.support.values import read_values
 
@@ -21,6 +21,7 @@ UNNOTICED = {
     "keras": {"flip", "swap"},
     "npy": {"flip", "swap"},
     "torch": {"swap"},
+    "int8": {"swap"},
     "parquet": {"swap"},
     "dcp": {"swap"},
     "dcp-sparsecore": {"swap"},
@@ -45,9 +46,9 @@ def damaged(data, other, rng):
         yield "flip", data[:position] + bytes([flipped]) + data[position + 1 :]
 
 
-@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("writer", WRITERS | QUANTIZERS)
 def test_each_file_damaged_in_each_way(steps, tmp_path, writer):
-    (name, flags), rng = WRITERS[writer], random.Random(0)
+    (name, flags), rng = (WRITERS | QUANTIZERS)[writer], random.Random(0)
     for step in ("1", "2"):
         if writer == "tf":
             shutil.copytree(steps / step, tmp_path / step)
@@ -55,6 +56,10 @@ def test_each_file_damaged_in_each_way(steps, tmp_path, writer):
             reshard.convert(steps / step, tmp_path / step / name, **flags)
 
     def result():
+        if writer in QUANTIZERS:
+            reshard.verify(tmp_path / "1" / name)
+            tables = read_values(tmp_path / "1" / name)
+            return {table: slots["parameters"].tobytes() for table, slots in tables.items()}
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         reshard.convert(tmp_path / "1" / name, tmp_path / "out/ckpt", to="v6e-2", format="tf")
         tables = read_values(tmp_path / "out")

@@ -16,10 +16,12 @@ import pytest
 
 import reshard
 from reshard.errors import ReshardError
+from tests.support import formats
 from tests.support.faults import Crash, Disk
 from tests.support.files import contents
-from tests.support.formats import WRITERS, published
+from tests.support.formats import published
 
+WRITERS = formats.WRITERS | formats.QUANTIZERS
 SHAPES = {"a": (30, 8), "b": (9, 8), "c": (50, 5)}
 
 

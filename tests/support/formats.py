@@ -19,6 +19,8 @@ WRITERS = {
     "npy": ("arrays", {"format": "npy"}),
     "parquet": ("columns", {"format": "parquet", "drop_slots": True}),
 }
+# Their results can be read and compared, but not converted again.
+QUANTIZERS = {"int8": ("small.pt", {"dtype": "int8"})}
 
 
 def published(path):

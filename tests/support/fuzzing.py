@@ -167,6 +167,8 @@ def _pytorch(folder):
     saved, dcp, snapshot, safetensors = (folder / name for name in names)
     yield _raw("torch-zip", saved, saved)
     yield _pickle_of("torch-pickle", saved, saved)
+    reshard.convert(DEMO, small := folder / "small.pt", dtype="int4", **flags)
+    yield _pickle_of("quantized-pickle", small, small)
     yield _raw("dcp-metadata", dcp / ".metadata", dcp)
     yield _raw("dcp-data", next(dcp.glob("*.distcp")), dcp)
     stacks = folder / "dcp-sparsecore"

@@ -11,6 +11,7 @@ import reshard
 from reshard import formats
 from reshard.containers.torch import shards
 from reshard.model.history import History
+from reshard.resolve.sources import read_checkpoint
 from tests.support.files import contents
 from tests.support.stores import gcs_bucket  # noqa: F401
 from tests.support.tf_job import Job
@@ -127,6 +128,17 @@ def test_torchrec_has_no_ftrl(saved, cli, tmp_path, format):
 def test_a_key_must_tell_tables_apart(saved, cli, tmp_path, key):
     status, _, error = cli("convert", saved[0], tmp_path / "out", "--format=dcp", f"--key={key}")
     assert (status, "{table}" in error) == (2, True)
+
+
+@every_format
+def test_bags_and_sequence_tables_each_get_their_key(saved, cli, tmp_path, format):
+    out = tmp_path / NAMES[format]
+    keys = ["--key=ebc.embedding_bags.{table}.weight", "--key=zip=ec.embeddings.{table}.weight"]
+    assert cli("convert", saved[0], out, "--format", format, "--drop-slots", *keys)[0] == 0
+    stored = {t.name: t.tensors["parameters"].key for t in read_checkpoint(out).tables}
+    assert stored["zip"].endswith("ec.embeddings.zip.weight")
+    assert stored["user"].endswith("ebc.embedding_bags.user.weight")
+    assert_same(read_values(out), {t: {"parameters": v["parameters"]} for t, v in saved[1].items()})
 
 
 @pytest.mark.parametrize("format", [*NAMES, "npy"])

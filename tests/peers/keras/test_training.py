@@ -108,6 +108,29 @@ def test_after_a_conversion(unmoved, tmp_path):
     assert_other_losses(run.load(unmoved.path).train(STEPS_AFTER), unmoved.later_losses)
 
 
+def test_the_layers_count_of_steps_comes_with_its_slots(unmoved, tmp_path):
+    run = Run(unmoved.job.but(devices=2, cores=4))
+    run.model.save_weights(fresh := tmp_path / "fresh.weights.h5")
+    reshard.export_layouts(run.model.embedding, layouts := tmp_path / "layouts.pbtxt")
+
+    def load(name, **flags):
+        flags |= {"source_layouts": unmoved.layouts, "into": fresh, "layouts": layouts}
+        result = tmp_path / f"{name}.weights.h5"
+        report = reshard.convert(unmoved.path, result, verify=True, **flags)
+        assert report.verification.ok
+        run.load(result)
+        steps = [int(each) for each in run.model.embedding.variables if not each.shape]
+        return steps, {remark.code for remark in report.remarks}
+
+    steps, codes = load("tables")
+    assert steps == [STEPS_BEFORE] and "counter-moved" in codes
+    assert run.model.optimizer.iterations == 0
+    steps, codes = load("one", only="item")
+    assert steps == [0] and "counter-stayed" in codes
+    load("whole", with_dense=True)
+    assert_same_losses(run.train(STEPS_AFTER), unmoved.later_losses)
+
+
 def test_after_a_restore(unmoved):
     run = Run(unmoved.job.but(devices=2, cores=4, stacking=[["zip", "user"]]))
     restore_model(run.model, unmoved.path, source_layouts=unmoved.layouts)
