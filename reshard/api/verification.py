@@ -19,6 +19,7 @@ from reshard.compare import rounding
 from reshard.compare.checkpoints import Expected, ExpectedFollower, Verification, check, compare
 from reshard.engine.run import Resources
 from reshard.errors import DamagedError, RefusedError
+from reshard.formats.dense import with_numbers
 from reshard.layout.optimizers import identify
 from reshard.layout.table import TableLayout
 from reshard.model.checkpoint import Checkpoint, ReadOptions, Table
@@ -134,7 +135,7 @@ def _verify_pair(first: Checkpoint, b: PathLike, request: Request) -> Verificati
         second = _just(second, [second.tables[at] for at in paired])
     checkpoints = list(dict.fromkeys([first, second, target.base or first]))
     with running.resources(request.running, [first.path, second.path]) as resources:
-        result = compare(checkpoints, _expected(target), second, resources)
+        result = compare(checkpoints, _expected(target), _with_steps(second, target), resources)
     idle = unused_flags.warnings(request, reasons)
     return replace(
         result, remarks=list(Remarks([*first.notes, *second.notes, *idle, *result.remarks]))
@@ -171,6 +172,11 @@ def _expected(target: Target, moved_keys: Mapping[str, str] | None = None) -> Ex
     )
 
 
+def _with_steps(result: Checkpoint, target: Target) -> Checkpoint:
+    """Returns the result with a tensor for each count of steps that was set as a Python integer."""
+    return with_numbers(result, {move.key for move in target.dense}) if target.dense else result
+
+
 def _just(checkpoint: Checkpoint, tables: Sequence[Table]) -> Checkpoint:
     return replace(checkpoint, tables=tables, others={}, bookkeeping=())
 
@@ -180,7 +186,8 @@ def compare_result(
 ) -> Verification:
     """`convert --verify`. The conversion has just checked what it read of its inputs."""
     result = _read_result(output, target, request)
-    return compare([result], _expected(target, output.moved_keys), result, resources)
+    expected = _expected(target, output.moved_keys)
+    return compare([result], expected, _with_steps(result, target), resources)
 
 
 def measure_rounding(

@@ -112,7 +112,7 @@ def compare(
         tables_compared=len(expected.tables),
         tensors_compared=len(others) + len(expected.followers),
         differences=differences,
-        followers_compared=len(expected.followers),
+        followers_compared=sum(each.leader is not None for each in expected.followers),
         slots_compared=sum(len(table.slots) for table in expected.tables),
         remarks=remarks,
     )

@@ -301,8 +301,8 @@ class _Matcher:
             names = _labels(self._ours, [weight.key for weight in spare])
             advice += f" Of the source's weights, {listing(names)} went nowhere."
         if flags:
-            lines = "\n".join(flags)
-            advice += f" These layers fit by their shapes alone, so check them:\n{lines}"
+            lines = ["These layers fit by their shapes alone:", *flags, "Check them before use."]
+            advice += " " + "\n".join(lines)
         if not self.pairs and (self._is_within_tensorflow or not flags):
             raise RefusedError(
                 f"--with-dense: no tensor of {self._source.path} has the path of one in "

@@ -52,6 +52,10 @@ def squares(*names):
     return model_of(*(layers.Dense(4, name=name) for name in names))
 
 
+def drafted_in(warning):
+    return [line for line in warning.message.splitlines() if line.startswith("--dense ")]
+
+
 class Crossing:
     def __init__(self, folder):
         self.folder, self.source = folder, folder / "source.safetensors"
@@ -100,7 +104,7 @@ def test_equal_shapes_do_not_pair_until_the_drafted_flags_are_given(crossing, cl
     assert "second kernel" in warning.message
     assert "mlp.2.weight" in warning.message
 
-    (tmp_path / "flags").write_text(warning.message[warning.message.index("--dense ") :])
+    (tmp_path / "flags").write_text("\n".join(drafted_in(warning)))
     words = crossing.source, crossing.result, "--into", crossing.host, "--with-dense"
     status, out, _ = cli("convert", *words, "--overwrite", "--json", f"--flagfile={tmp_path}/flags")
     assert status == 0
@@ -121,8 +125,8 @@ def test_numbers_that_count_different_things_do_not_pair(crossing):
     """Only the source counts its activations, so its `fc_2` is the second layer, not the third."""
     weights = linear("fc_0", 1) | linear("fc_2", 2) | linear("fc_4", 3)
     remarks = crossing.convert(weights, squares("fc_0", "fc_1", "fc_2"))
-    drafted = "--dense fc_0=fc_0\n--dense fc_2=fc_1\n--dense fc_4=fc_2"
-    assert remarks["dense-unfilled"].message.endswith(drafted)
+    drafted = ["--dense fc_0=fc_0", "--dense fc_2=fc_1", "--dense fc_4=fc_2"]
+    assert drafted_in(remarks["dense-unfilled"]) == drafted
 
 
 class Mixer(keras.Layer):

@@ -58,6 +58,9 @@ def _use(path, **options):
     report.to_dict()
     if sum(item.bytes for item in (*report.stacks, *report.tensors)) < _SMALL:
         reshard.verify(path, path, workers=1, **options)
+        if any(table.dtype in ("int8", "int4") for table in report.tables):
+            reshard.inspect(path, stats=True, workers=1, **options)
+            return
         target = (
             {"to": "v6e-2"} if report.format in ("tf", "orbax", "keras") else {"to": "unsharded"}
         )

@@ -146,6 +146,7 @@ def test_from_jax_to_keras_rs(unmoved, in_keras, optimizer):
 @pytest.mark.parametrize("name", [*dlrm.OPTIMIZERS, "orbax"])
 def test_from_keras_rs_to_pytorch(unmoved, back_in_pytorch, name):
     same(back_in_pytorch[name]["losses"], unmoved.get(name, unmoved["adam"])["losses"][3])
+    assert back_in_pytorch[name]["step"] == 3 * dlrm.STEPS_IN_EACH
 
 
 def test_from_tensorflow_to_pytorch(in_tensorflow, back_in_pytorch):

@@ -63,6 +63,7 @@ class Job:
             "optimizer": OPTIMIZERS[optimizer](weights),
             "sparse_optimizer": adagrad(self.model.ebc.parameters(), dlrm.TABLE_RATE),
         }
+        self.step = 0
         self.optimizers = [self.parts["optimizer"], self.parts["sparse_optimizer"]]
 
     def train(self, steps):
@@ -74,6 +75,7 @@ class Job:
             for optimizer in self.optimizers:
                 optimizer.step()
             losses.append(loss.item())
+            self.step += 1
         return losses
 
     def predict(self):
@@ -82,16 +84,20 @@ class Job:
     def save(self, path):
         """Saves a distributed checkpoint, which names the state, and a file, which numbers it."""
         model, optimizer = get_state_dict(self.model, self.optimizers)
-        dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=path)
-        torch.save({name: part.state_dict() for name, part in self.parts.items()}, f"{path}.pt")
+        dcp.save({"model": model, "optimizer": optimizer, "step": self.step}, checkpoint_id=path)
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        torch.save(parts | {"step": self.step}, f"{path}.pt")
 
     def load(self, path):
         if path.suffix == ".pt":
-            for name, state in torch.load(path).items():
-                self.parts[name].load_state_dict(state)
+            state = torch.load(path)
+            for name, part in self.parts.items():
+                part.load_state_dict(state[name])
         else:
             model, optimizer = get_state_dict(self.model, self.optimizers)
-            dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=path)
+            state = {"model": model, "optimizer": optimizer, "step": 0}
+            dcp.load(state, checkpoint_id=path)
+        self.step = state["step"]
         return self
 
 
@@ -114,7 +120,7 @@ def resume(tasks):
     """Returns the predictions of each checkpoint, and its losses in the last steps."""
     jobs = {name: Job(optimizer, 2).load(Path(path)) for name, (optimizer, path) in tasks.items()}
     return {
-        name: {"predictions": job.predict(), "losses": job.train(dlrm.steps(3))}
+        name: {"step": job.step, "predictions": job.predict(), "losses": job.train(dlrm.steps(3))}
         for name, job in jobs.items()
     }
 
