@@ -76,7 +76,8 @@ class FileSink(Sink):
                 paths = {share.file for outcome in outcomes.values() for share in outcome.written}
                 # Written pages only push others out of the cache. But short writes return to
                 # half-filled pages, which would have to be read again.
-                _sync(paths, uncache=not phase.scatters)
+                is_needed = phase.scatters or any(file.is_read_again for file in phase.files)
+                _sync(paths, uncache=not is_needed)
             self._journal.record(outcomes)
         self._saved_at = time.monotonic()
 

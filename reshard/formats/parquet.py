@@ -149,7 +149,7 @@ def _encodings(request: WriteRequest, work: str) -> tuple[list[Encoding], list[O
         keys = table.rekeying.keys if table.rekeying else None
         notes = {NOTE: json.dumps(note).encode(), HISTORY: (request.history or "").encode()}
         encodings.append(Encoding(path, matrix.shape, matrix.dtype, keys, notes))
-        files.append(OutputFile(path, [Rows(matrix, 0, matrix.shape[0])]))
+        files.append(OutputFile(path, [Rows(matrix, 0, matrix.shape[0])], is_read_again=True))
     return encodings, files
 
 

@@ -70,6 +70,8 @@ class OutputFile:
     """The checksum to compute over each Rows and Copy part."""
     also_checked: Sequence[Extent] = ()
     """Stored extents that its Copy parts are only pieces of. Their checksums are checked too."""
+    is_read_again: bool = False
+    """Whether publishing reads it, so that it should stay in the page cache."""
 
     @cached_property
     def offsets(self) -> list[int]:

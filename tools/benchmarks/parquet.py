@@ -6,6 +6,7 @@ from tools.benchmarks.harness import GIB, RESHARD, Bench, measure, write_tables
 
 WIDTH = 64
 SCRIPT = """
+import os
 import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +18,7 @@ with pq.ParquetWriter(sys.argv[2], schema) as writer:
     for start in range(0, len(table), 100_000):
         rows = table[start : start + 100_000]
         writer.write_table(pa.table([range(start, start + len(rows)), list(rows)], schema=schema))
+os.fsync(os.open(sys.argv[2], os.O_RDONLY))
 """
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from reshard.containers.parquet import ID, VECTORS, libraries
 from reshard.engine.reader import flat
 from reshard.model.keys import KeyList
 from reshard.model.output import OutputFile, Trailer
+from reshard.model.tensor import Array
 from reshard.plan.streaming import upload
 from reshard.storage import interruption, local
 from reshard.storage.base import RangeWriter
@@ -24,6 +26,9 @@ _LEAST_GROUP_BYTES, _MOST_GROUP_BYTES = 256 * KIB, 64 * MIB
 _GROUPS_IN_MEMORY = 8
 _ID_BYTES = 8
 _BATCH_CELLS = 1 << 16
+
+_Group = tuple[Array | list[str], Array]
+"""The ids of some rows, and their cells."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Encoding:
         store = storage.store_for(path)
         if store.seekable:
             with local.reporting("write", path), local.open_new(path) as file:
-                self._encode(file, memory)
+                self._encode_to(file.write, memory)
             local.sync(path)
             return
         # An upload must know its size first, and only encoding the rows tells that.
@@ -49,20 +54,21 @@ class Encoding:
         self._encode(counter, memory)
         sized = OutputFile(path, [Trailer(counter.size(), lambda _: b"")])
         with store.writer({path: upload(sized, 1, memory // 2)}) as writer:
-            self._encode(_Uploading(writer, path), memory)
+            self._encode_to(_Appender(writer, path).write, memory)
+
+    def _encode_to(self, write: Callable[[bytes], object], memory: int) -> None:
+        with ThreadPoolExecutor(1) as behind:
+            self._encode(sink := _WritingBehind(write, behind), memory)
+            sink.wait()
 
     def _encode(self, sink: Any, memory: int) -> None:
         arrow, parquet = libraries()
-        (rows, width), dtype = self.shape, np.dtype(self.dtype)
+        width, dtype = self.shape[1], np.dtype(self.dtype)
         id_type = (
             arrow.string() if self.keys and isinstance(self.keys.ids, bytes) else arrow.int64()
         )
         columns = {ID: id_type, VECTORS: arrow.list_(arrow.from_numpy_dtype(dtype), width)}
         schema = arrow.schema(columns, metadata=self.notes)
-        row_bytes = width * dtype.itemsize
-        group_bytes = min(max(memory // _GROUPS_IN_MEMORY, _LEAST_GROUP_BYTES), _MOST_GROUP_BYTES)
-        step = max(1, group_bytes // (row_bytes + _ID_BYTES))
-        buffer = np.empty(min(step, rows) * width, dtype)
         # Trained vectors neither repeat nor compress, and trying takes most of the time.
         writer = parquet.ParquetWriter(
             sink,
@@ -73,28 +79,62 @@ class Encoding:
             write_page_checksum=True,
             write_batch_size=_BATCH_CELLS,
         )
-        with storage.store_for(self.rows_path).reader() as reader, writer:
-            for start in range(0, rows, step):
+        with writer:
+            for ids, cells in self._groups(memory):
                 interruption.check()
-                stop = min(rows, start + step)
-                cells = buffer[: (stop - start) * width]
-                reader.read([(self.rows_path, start * row_bytes, flat(cells))])
-                ids = self.keys.between(start, stop) if self.keys else np.arange(start, stop)
-                id_column = ids.decode().split("\n")[:-1] if isinstance(ids, bytes) else ids
                 vectors = arrow.FixedSizeListArray.from_arrays(cells, width)
-                writer.write_table(arrow.table([id_column, vectors], schema=schema), stop - start)
+                writer.write_table(arrow.table([ids, vectors], schema=schema), len(ids))
+
+    def _groups(self, memory: int) -> Iterator[_Group]:
+        """Yields each row group, and meanwhile reads the next. pyarrow encodes on one thread."""
+        (rows, width), dtype = self.shape, np.dtype(self.dtype)
+        row_bytes = width * dtype.itemsize
+        group_bytes = min(max(memory // _GROUPS_IN_MEMORY, _LEAST_GROUP_BYTES), _MOST_GROUP_BYTES)
+        step = max(1, group_bytes // (row_bytes + _ID_BYTES))
+        buffers = np.empty((2, min(step, rows) * width), dtype)
+
+        def read(start: int) -> _Group:
+            stop = min(rows, start + step)
+            cells = buffers[start // step % 2, : (stop - start) * width]
+            reader.read([(self.rows_path, start * row_bytes, flat(cells))])
+            ids = self.keys.between(start, stop) if self.keys else np.arange(start, stop)
+            return ids.decode().split("\n")[:-1] if isinstance(ids, bytes) else ids, cells
+
+        with storage.store_for(self.rows_path).reader() as reader, ThreadPoolExecutor(1) as ahead:
+            reads = (ahead.submit(read, start) for start in range(0, rows, step))
+            coming = next(reads, None)
+            while coming:
+                group, coming = coming.result(), next(reads, None)
+                yield group
 
 
-class _Uploading(io.RawIOBase):
-    """A file object that streams to an object store."""
+class _WritingBehind(io.RawIOBase):
+    """A file object that writes each page on another thread, while the next is being encoded."""
 
-    def __init__(self, writer: RangeWriter, path: str) -> None:
-        self._writer, self._path, self._size = writer, path, 0
+    def __init__(self, write: Callable[[bytes], object], thread: Executor) -> None:
+        self._write, self._thread = write, thread
+        self._last: Future[object] | None = None
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
+        self.wait()
+        # pyarrow reuses its buffer, so this takes a copy.
+        self._last = self._thread.submit(self._write, bytes(data))
+        return len(data)
+
+    def wait(self) -> None:
+        if self._last:
+            self._last.result()
+
+
+class _Appender:
+    """Streams to an object store."""
+
+    def __init__(self, writer: RangeWriter, path: str) -> None:
+        self._writer, self._path, self._size = writer, path, 0
+
+    def write(self, data: bytes) -> None:
         self._writer.write(self._path, self._size, memoryview(data))
         self._size += len(data)
-        return len(data)
