@@ -13,7 +13,7 @@ from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.followers import Follower
 from reshard.model.keys import KeyList
 from reshard.model.target import EditedTable, Matrix, Stack
-from reshard.model.tensor import Algorithm, Extent, Tensor
+from reshard.model.tensor import Algorithm, Extent
 from reshard.remarks import Remarks
 from reshard.remarks.edits import DISPLACED
 from reshard.units import MIB, ceil_div
@@ -156,22 +156,6 @@ class WriteRequest:
     def key_for(self, table: str) -> str | None:
         """Returns the `--key` template that applies to a table, if any does."""
         return self.table_keys.get(table, self.key)
-
-    def replaced_stack(self, stack: Stack) -> list[Table] | None:
-        """Returns the tables of the stored stack that this one succeeds as a whole, if any.
-
-        State that an optimizer keeps for a stack can only pass to such a successor.
-        """
-        replaced = [table.replaces for table, _ in stack.members if table.replaces]
-        stored = self._stored_stacks[replaced[0].tensors[PARAMETERS]] if replaced else None
-        return stored if stored and set(stored) == set(replaced) else None
-
-    @cached_property
-    def _stored_stacks(self) -> dict[Tensor, list[Table]]:
-        stacks: dict[Tensor, list[Table]] = {}
-        for table in self.replaced:
-            stacks.setdefault(table.tensors[PARAMETERS], []).append(table)
-        return stacks
 
     @cached_property
     def _plain_keys(self) -> dict[str, str]:
