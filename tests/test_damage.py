@@ -9,7 +9,7 @@ import tensorflow as tf
 import reshard
 from reshard.errors import ReshardError
 from tests.support.files import contents
-from tests.support.formats import QUANTIZERS, WRITERS
+from tests.support.formats import QUANTIZERS, WRITERS, sweep_over
 from tests.support.tf_job import Job
 from tests.support.values import read_values
 
@@ -46,7 +46,7 @@ def damaged(data, other, rng):
         yield "flip", data[:position] + bytes([flipped]) + data[position + 1 :]
 
 
-@pytest.mark.parametrize("writer", WRITERS | QUANTIZERS)
+@sweep_over(WRITERS | QUANTIZERS)
 def test_each_file_damaged_in_each_way(steps, tmp_path, writer):
     (name, flags), rng = (WRITERS | QUANTIZERS)[writer], random.Random(0)
     for step in ("1", "2"):

@@ -70,6 +70,7 @@ def test_more_data_files_than_a_process_may_open(tmp_path):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.slow
 def test_tiny_tables_and_odd_bits_through_every_format(tmp_path, writer):
     job = Job(16, 4, {"one": (1, 1), "few": (5, 8), "bits": (3, 2)})
     embedding, values = job.filled()

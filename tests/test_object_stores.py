@@ -51,6 +51,7 @@ def test_every_command(bucket, small, tmp_path, cli):
     ("before", "after"), [(0, 6), (6, 0), (3, 5), (4, 8), (8, 2), (6, 4), (1, 7), (12, 1)]
 )
 @pytest.mark.parametrize("cramped", [False, True])
+@pytest.mark.slow
 def test_any_pair_of_topologies(gcs_bucket, small, tmp_path, before, after, cramped):
     reshard.convert(small[0], tmp_path / "ckpt", **to(before, 2))
     source, result = gcs_bucket.upload(tmp_path, "source"), f"{gcs_bucket.url}/out/ckpt"

@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 import reshard
-from tests.support.formats import WRITERS
+from tests.support.formats import WRITERS, sweep_over
 from tests.support.tf_job import Job, build, values_of
 from tests.support.values import assert_same, read_values
 
@@ -127,7 +127,7 @@ def restores_for(writer):
     return [restore_tables, register] if writer == "tf" else [restore_tables]
 
 
-@pytest.mark.parametrize("writer", WRITERS)
+@sweep_over(WRITERS)
 def test_good_requests_give_the_same_rows(stored, writer, subtests):
     source, values = stored[0](writer), stored[1]
     for name, case in GOOD.items():
@@ -149,7 +149,7 @@ def test_good_requests_give_the_same_rows(stored, writer, subtests):
         shutil.rmtree("out")
 
 
-@pytest.mark.parametrize("writer", WRITERS)
+@sweep_over(WRITERS)
 def test_bad_requests_give_the_same_code(stored, writer, subtests, caplog):
     source = stored[0](writer)
     for name, case in BAD.items():

@@ -52,7 +52,7 @@ def visible(folder):
         pytest.param(False, True, id="error while overwriting", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("writer", WRITERS)
+@formats.sweep_over(WRITERS)
 def test_a_failure_at_every_storage_operation(
     steps, tmp_path, monkeypatch, writer, crashes, overwrite
 ):

@@ -175,6 +175,7 @@ def test_verify_finds_one_wrong_cell(crossing, planted):
     assert len(report.differences) == 1
 
 
+@pytest.mark.slow
 def test_a_large_kernel_is_transposed_within_the_memory(crossing):
     weight = cells(3000, 4000)
     model = keras.Sequential([keras.Input((4000,)), layers.Dense(3000, None, False, name="fc")])

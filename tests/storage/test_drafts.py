@@ -25,6 +25,7 @@ def folder(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.slow
 def test_a_kill_before_each_rename(steps, folder, monkeypatch, writer):
     (name, flags), disk = WRITERS[writer], Disk(monkeypatch)
     reshard.convert(steps[1], folder / "run-000" / name, workers=1, **flags)

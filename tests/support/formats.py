@@ -1,3 +1,5 @@
+import pytest
+
 import reshard
 from reshard.errors import RefusedError
 from tests.support.values import read_values
@@ -21,6 +23,12 @@ WRITERS = {
 }
 # Their results can be read and compared, but not converted again.
 QUANTIZERS = {"int8": ("small.pt", {"dtype": "int8"})}
+
+
+def sweep_over(writers):
+    """Parametrizes a long test. The main suite runs two writers, and `-m slow` the rest."""
+    marks = {name: () if name in ("tf", "dcp") else pytest.mark.slow for name in writers}
+    return pytest.mark.parametrize("writer", [pytest.param(n, marks=m) for n, m in marks.items()])
 
 
 def published(path):

@@ -8,6 +8,7 @@ from tests.support.files import contents
 
 
 @pytest.mark.parametrize("name", ["out.keras", "out.weights.json"])
+@pytest.mark.slow
 def test_a_bucket_gets_the_same_bytes_as_a_disk(s3_bucket, tmp_path, name):
     large = {"to": "v6e-3", "resize": {"user": 300_000}, "source_layouts": topology_file(tmp_path)}
     reshard.convert(ARCHIVE, source := tmp_path / "in.keras", **large)

@@ -105,6 +105,7 @@ def test_nothing_imports_jax_or_tensorflow(tmp_path):
     [("gs", "manager/7"), ("s3", "manager/7"), ("s3", "zarr3")],
     indirect=["bucket"],
 )
+@pytest.mark.slow
 def test_object_stores(bucket, tmp_path, source):  # noqa: F811
     url = bucket.upload(FIXTURE / source, source)
     options = {"source_layouts": layouts_file(tmp_path)}
