@@ -64,7 +64,6 @@ _SWITCHES = {
 _FILLING = {"init", "init_deviation", "seed", "slot_init"}
 _EDITS = {field.name for field in dataclasses.fields(Edits)} - _FILLING
 _PLACING = {"no_stacking", "stack", "batch_size", "first_table", "tf_version", "format", "key"}
-EDIT_FLAGS = frozenset(f"--{keyword.replace('_', '-')}" for keyword in _EDITS)
 _FOLLOW_FORM = "--follow T=KEY[:AXIS]"
 _RENAME_FORM, _ADD_FORM, _DENSE_FORM = "--rename OLD=NEW", "--add T=ROWSxWIDTH", "--dense OLD=NEW"
 _SECOND_PAIR = re.compile(r"[^=]+=[^=]*[,; ][^=]+=")
@@ -174,6 +173,9 @@ def _is_set(keyword: str, value: object) -> bool:
 
 def _flag(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
+
+
+EDIT_FLAGS = frozenset(map(_flag, _EDITS))
 
 
 def _count(given: Mapping[str, Any], keyword: str, least: int = 1) -> int | None:
@@ -306,11 +308,11 @@ def _edits(given: Mapping[str, Any]) -> Edits:
     if (ranks := _count(given, "ranks")) and ranks > MOST_RANKS:
         raise RefusedError(f"--ranks: TorchRec's managed collisions take at most {MOST_RANKS:,}.")
     dtype = _dtype(given["dtype"]) if "dtype" in given else None
-    for keyword in ("optimizer", "expand_rowwise") if dtype in BITS else ():
-        if given.get(keyword):
-            raise RefusedError(
-                f"A table in {dtype} is for serving, and has no slots. Omit {_flag(keyword)}."
-            )
+    for_slots = [keyword for keyword in ("optimizer", "expand_rowwise") if given.get(keyword)]
+    if dtype in BITS and for_slots:
+        raise RefusedError(
+            f"A table in {dtype} is for serving, and has no slots. Omit {_flag(for_slots[0])}."
+        )
     return Edits(
         drop=_list(given.get("drop")),
         row_map={name: open_row_map(name, rows) for name, rows in row_maps.items()},

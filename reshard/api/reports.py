@@ -71,7 +71,7 @@ class StackSummary:
     @classmethod
     def of_stack(cls, stack: Stack) -> StackSummary:
         dtypes = {matrix.slot: matrix.dtype for matrix in stack.matrices}
-        coding = stack.members[0][0].coding
+        coding = stack.first.coding
         quantizer = coding.quantizer if coding else None
         return cls.of(stack.embedding, stack.layouts, dtypes, stack.id_limits, quantizer)
 

@@ -196,7 +196,7 @@ class _File(FileOutput):
 class _Folder(FolderOutput):
     def __init__(self, request: WriteRequest) -> None:
         super().__init__(request.destination, MARKER)
-        files, tables = _other_arrays(request), [stack.members[0][0] for stack in request.stacks]
+        files, tables = _other_arrays(request), [stack.first for stack in request.stacks]
         old = request.base.tables if request.base else []
         staying = [table for table in old if table not in request.replaced]
         recorded = [Recorded(t.embedding, t.name, _stored_keys(t)) for t in staying]

@@ -143,7 +143,7 @@ def _encodings(request: WriteRequest, work: str) -> tuple[list[Encoding], list[O
     """Returns an encoding for each table, and the files of plain rows that they start from."""
     encodings, files = [], []
     for number, stack in enumerate(request.stacks):
-        table, matrix, path = stack.members[0][0], stack.matrices[0], f"{work}/rows-{number}"
+        table, matrix, path = stack.first, stack.matrices[0], f"{work}/rows-{number}"
         note = {"version": _VERSION, "embedding": table.embedding, "name": table.name}
         note |= {"changed_since": request.changed_since} if request.changed_since else {}
         keys = table.rekeying.keys if table.rekeying else None
@@ -175,7 +175,7 @@ class _Folder(FolderOutput):
     def __init__(self, request: WriteRequest) -> None:
         super().__init__(request.destination, MARKER)
         self._encodings, self.files = _encodings(request, self.work)
-        tables = [stack.members[0][0] for stack in request.stacks]
+        tables = [stack.first for stack in request.stacks]
         self._names = [escaped(label) + SUFFIX for label in map(Names(tables).label, tables)]
         self._memory = request.memory
         # Some file systems take names that differ only in case for one.

@@ -163,7 +163,7 @@ class WriteRequest:
 
     def warn_if_displaced(self, stack: Stack) -> None:
         """Warns of a plain table that is written as an embedding's, though no flag moved it."""
-        table = stack.members[0][0]
+        table = stack.first
         key = self._plain_keys.get((table.source or table).name)
         if key and not (stack.topology or self.into or self.key_for(table.name) is not None):
             self.remarks.add(DISPLACED(table=table.name, tensor=key, embedding=stack.embedding))

@@ -34,11 +34,13 @@ class Counters:
         self.used: set[str] = set()
         """The keys of the source's counters that gave those their value."""
         self._job_counters = [k for k in ours.counters if k not in ours.table_counters.values()]
+        # A job that counts only in its tables' optimizers has its step there.
+        self._step_sources = self._job_counters or ours.counters
 
     @property
     def job_steps(self) -> int | None:
         """The number of steps that the source's job has taken, if its counters agree."""
-        return _agreed(self._source, self._job_counters or self._ours.counters)
+        return _agreed(self._source, self._step_sources)
 
     def follow_tables(self, tables: Sequence[EditedTable], with_dense: bool) -> None:
         """Moves each counter that tables have to themselves, if all of them bring their slots."""
@@ -67,7 +69,7 @@ class Counters:
 
     def follow_job(self, keys: Sequence[str]) -> None:
         """Gives these counters of the host the number of steps that the source's job has taken."""
-        self._set(keys, self._job_counters or self._ours.counters)
+        self._set(keys, self._step_sources)
 
     def warn(self, keys: Sequence[str], reason: str) -> None:
         if keys:

@@ -177,7 +177,7 @@ def make_stacks(placed: Iterable[Placed]) -> list[Stack]:
 
 
 def _require_alike(stack: Stack) -> None:
-    first = stack.members[0][0]
+    first = stack.first
     for table, _ in stack.members[1:]:
         kinds = [{slot: c.dtype for slot, c in t.contents.items()} for t in (first, table)]
         if kinds[0] != kinds[1]:

@@ -57,7 +57,7 @@ class Filler:
                 if live.rowwise is not None:
                     self._add_rowwise(variable, live.rowwise)
                 if live.collisions and variable.slot == PARAMETERS:
-                    self._add_collisions(variable.stack.members[0][0], live.collisions)
+                    self._add_collisions(variable.stack.first, live.collisions)
             if loaded is None and (left := [name for name, t in tables.items() if t.other_state]):
                 restoration.remarks.add(STATE_NOT_RESTORED(tables=left))
         for key, move in restoration.followers.items():

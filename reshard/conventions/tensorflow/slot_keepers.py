@@ -29,7 +29,7 @@ class SlotKeepers:
 
     def of(self, stack: Stack) -> tuple[Mapping[str, Keeper], bool]:
         """Returns the keeper of each slot, and whether the table stays a plain tensor."""
-        first = stack.members[0][0]
+        first = stack.first
         successors = [(t, replaced) for t, _ in stack.members if (replaced := t.replaces)]
         if not successors:
             return self._like_a_peer(first), False

@@ -40,7 +40,7 @@ def check(
     for tensor in (tensor for tensor in staying if tensor.chunks):
         by_storage.setdefault(tensor.chunks[0].extent.address, []).append(tensor)
     id_maps = {} if request.into else torchrec.id_maps(base.tensors)
-    for table in (stack.members[0][0] for stack in request.stacks if not stack.topology):
+    for table in (stack.first for stack in request.stacks if not stack.topology):
         if not (table.replaces and (request.into or moves_rows(table))):
             continue
         weights = table.replaces.tensors[PARAMETERS]

@@ -81,7 +81,7 @@ class Changes:
         self._written.append(key)
 
     def _add_table(self, stack: Stack) -> Recorded:
-        table, request = stack.members[0][0], self._request
+        table, request = stack.first, self._request
         old = table.replaces
         keys = (
             self._keys_in_host(stack, old) if request.into and old else self._naming.keys_of(table)
@@ -181,7 +181,7 @@ class Changes:
             if not new:
                 continue
             new.sort(key=lambda successor: -len(successor[0].matrices))
-            first, *rest = (stack.members[0][0] for stack, _ in new)
+            first, *rest = (stack.first for stack, _ in new)
             keys = [table.tensors[PARAMETERS].key for table in tied]
             flag = "--key " if self._request.into else "--table NAME="
             leader = next(filter(TABLE_KEY.fullmatch, keys), keys[0])

@@ -82,19 +82,8 @@ class Nnx:
         return losses
 
     def save(self, folder):
-        options = ocp.CheckpointManagerOptions()
-        with checkpoint_utils.create_checkpoint_manager(
-            cp_path=folder, cp_options=options
-        ) as manager:
-            checkpoint_utils.save_checkpoint(
-                cp_manager=manager,
-                step=int(self.optimizer.step[...]),
-                model=self.model,
-                optimizer=self.optimizer,
-                feature_specs=self.model.embedding_layer.feature_specs,
-                num_global_devices=self.job.devices,
-                num_sc_per_device=self.job.cores,
-            )
+        step, features = int(self.optimizer.step[...]), self.model.embedding_layer.feature_specs
+        self.job.write(folder, step, self.model, self.optimizer, features)
         return folder
 
     def load(self, folder):

@@ -141,6 +141,11 @@ class Job:
     def save(self, folder, step=7, seed=0, cells=None):
         """Gives the model and its optimizer."""
         model, optimizer = self.filled(seed, cells)
+        self.write(folder, step, model, optimizer, self.features())
+        return model, optimizer
+
+    def write(self, folder, step, model, optimizer, features):
+        """Saves a step with the library's own call."""
         with checkpoint_utils.create_checkpoint_manager(
             cp_path=folder, cp_options=ocp.CheckpointManagerOptions()
         ) as manager:
@@ -149,11 +154,10 @@ class Job:
                 step=step,
                 model=model,
                 optimizer=optimizer,
-                feature_specs=self.features(),
+                feature_specs=features,
                 num_global_devices=self.devices,
                 num_sc_per_device=self.cores,
             )
-        return model, optimizer
 
     def restore(self, folder):
         model, optimizer = self.build(seed=99)

@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from jax_tpu_embedding.sparsecore.lib.flax.nnx import checkpoint_utils, embed
@@ -73,18 +72,8 @@ class Run:
         return losses
 
     def save(self, folder):
-        with checkpoint_utils.create_checkpoint_manager(
-            cp_path=folder, cp_options=ocp.CheckpointManagerOptions()
-        ) as manager:
-            checkpoint_utils.save_checkpoint(
-                cp_manager=manager,
-                step=int(self.optimizer.step[...]),
-                model=self.model,
-                optimizer=self.optimizer,
-                feature_specs=self.model.embedding_layer.feature_specs,
-                num_global_devices=self.job.devices,
-                num_sc_per_device=self.job.cores,
-            )
+        step, features = int(self.optimizer.step[...]), self.model.embedding_layer.feature_specs
+        self.job.write(folder, step, self.model, self.optimizer, features)
 
     def load(self, folder):
         """Uses the library's own restore, which needs the dense state to be placed on the mesh."""
