@@ -69,7 +69,6 @@ def extras():
         "version": torch.__version__,
         "deque": collections.deque([1, 2], maxlen=5),
         "counts": collections.defaultdict(list, {(1, (2, 3)): [4], Config.Mode.FAST: 2}),
-        "sets": [{1, 2}, frozenset("ab"), set()],
         "plain": [range(3), bytearray(b"ab"), 1j, Pair(1, 2), Slotted(3), ByKeyword(number=4)],
         "setter": WithSetter(number=7),
     }
@@ -86,12 +85,15 @@ def test_unknown_objects_are_carried_over(tmp_path, protocol):
     others = {"loss": torch.nn.MSELoss(reduction="sum"), "meta": torch.empty(3, 4, device="meta")}
     others |= {"array": np.arange(5), "generator": np.random.default_rng(3), "loop": loop}
     others |= {"call": functools.partial(torch.add, other=torch.ones(2))}
+    others |= {"sets": [{1, 2}, frozenset("ab"), set()]}
     torch.save({"w": TABLE, "extras": extras(), **others}, tmp_path / "in.pt", pickle, protocol)
     flags = {"table": "t=w", "resize": "t=15", "verify": True}
     assert reshard.convert(tmp_path / "in.pt", tmp_path / "out.pt", **flags).verification.ok
     result = torch.load(tmp_path / "out.pt", weights_only=False)
     assert torch.equal(result["w"], TABLE[:15])
     assert repr(result["extras"]) == repr(extras())
+    # Equal sets may print in different orders.
+    assert [(type(each), each) for each in result["sets"]] == [(type(s), s) for s in others["sets"]]
     assert (result["loss"].reduction, result["meta"].is_meta) == ("sum", True)
     assert result["array"].tolist() == list(range(5))
     assert result["generator"].random() == np.random.default_rng(3).random()
