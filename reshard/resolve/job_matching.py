@@ -108,6 +108,19 @@ def job_initializes(table: EditedTable, wanted: JobTable, slot: str, edits: Edit
     return not (edits.init_chosen or mirrored)
 
 
+def is_left_alone(table: EditedTable, slot: str, request: Request) -> bool:
+    """Returns whether a job's table, or its slot, keeps the values that it has.
+
+    That holds for a table that takes no stored rows, unless an edit asks for fresh ones. So one
+    table can be rolled back, and a layer can take its tables from several checkpoints.
+    """
+    edits = request.edits
+    made_afresh = {label.rpartition(":")[2] for label in edits.drop} | {*edits.drop, *edits.add}
+    if table.source or table.name in made_afresh:
+        return False
+    return bool(request.only) or not (edits.init_chosen or slot in edits.slot_init)
+
+
 def _renames_to_job(
     stored: Sequence[Table], job: Mapping[str, Shape], rename: Mapping[str, str]
 ) -> dict[str, str]:

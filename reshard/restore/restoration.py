@@ -136,7 +136,12 @@ class Restoration:
                         table, by_name[table.name], matrix.slot, request.edits
                     )
                 }
-                variables.append(Variable(stack, matrix, initializers))
+                left_alone = frozenset(
+                    table.name
+                    for table, _ in stack.members
+                    if job_matching.is_left_alone(table, matrix.slot, request)
+                )
+                variables.append(Variable(stack, matrix, initializers, left_alone))
         self.variables += variables
         return variables
 

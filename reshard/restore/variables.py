@@ -20,6 +20,8 @@ class Variable:
     matrix: Matrix
     initializers: Mapping[str, RowSource]
     """The job's own initializer of each table whose new rows come from it."""
+    left_alone: frozenset[str] = frozenset()
+    """The tables that keep their present values, if the job has any."""
 
     @classmethod
     def of_follower(cls, move: FollowerMove) -> Variable:
@@ -45,7 +47,8 @@ class Variable:
 
     def keeps_values_of(self, table: EditedTable) -> bool:
         """Returns whether nothing is stored for a table, and the job's own values serve for it."""
-        return table.contents[self.slot].source is None and table.name in self.initializers
+        is_jobs = table.name in self.initializers or table.name in self.left_alone
+        return is_jobs and table.contents[self.slot].source is None
 
     @property
     def changes(self) -> bool:

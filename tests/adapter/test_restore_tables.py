@@ -19,6 +19,16 @@ def test_tables_and_slots_arrive(checkpoint_of, job, built):
     assert (report.tables, report.checked, report.warnings) == (sorted(TABLES), True, [])
 
 
+@pytest.mark.parametrize("fillers", [{}, {"init": "zeros", "slot_init": {"accumulators": 7}}])
+def test_one_table_is_rolled_back_and_the_others_stay(checkpoint_of, fillers):
+    (prefix, values), embedding = checkpoint_of(Job()), Job(3, 2).embedding()
+    backwards = {name: np.arange(rows)[::-1] for name, (rows, _) in TABLES.items()}
+    reshard.restore_tables(embedding, prefix, row_map=backwards)
+    reshard.restore_tables(embedding, prefix, only="item", **fillers)
+    others = {t: {s: cells[::-1] for s, cells in slots.items()} for t, slots in values.items()}
+    assert_same(values_of(embedding), others | {"item": values["item"]})
+
+
 def test_a_replica_with_two_cores_under_register(checkpoint_of, built):
     prefix, values = checkpoint_of(Job())
     with reshard.register():

@@ -147,7 +147,7 @@ def load_tables(
     """
     request = restore_request(keywords)
     stacks = _begin_alone(Embedding.of(feature_specs, mesh, cores_per_device), path, request)
-    made = stacks.make()
+    made = stacks.make({})
     stacks.restoration.finish()
     return made
 
@@ -186,26 +186,30 @@ class _ResolvedStacks:
     embedding: Embedding
     variables: Sequence[Variable]
 
-    def make(self) -> dict[str, Any]:
-        arrays = {
-            (each.stack.name, each.slot): make_array(
-                self.restoration, each, self.embedding.sharding
-            )
-            for each in self.variables
-        }
+    def make(self, present: Stacks) -> dict[str, Any]:
+        """Returns new stacks. A table that is left alone has its rows from `present`, if there."""
+        arrays, sharding = unpack(present), self.embedding.sharding
+        for variable in self.variables:
+            place = variable.stack.name, variable.slot
+            old = functools.partial(arrays.get, place)
+            arrays[place] = make_array(self.restoration, variable, sharding, old)
         return self.embedding.pack(arrays)
 
     def fill(self, layer: Any) -> None:
         """Replaces an NNX layer's variables one at a time, so that none is on a device twice."""
+
+        def get(variable: Variable) -> Any:
+            return unpack(layer.embedding_table.get_value())[variable.stack.name, variable.slot]
 
         def put(variable: Variable, array: Any) -> None:
             arrays = unpack(layer.embedding_table.get_value())
             arrays[variable.stack.name, variable.slot] = array
             layer.embedding_table.set_value(self.embedding.pack(arrays))
 
+        sharding = self.embedding.sharding
         for variable in self.variables:
-            release = functools.partial(put, variable)
-            put(variable, make_array(self.restoration, variable, self.embedding.sharding, release))
+            present, release = functools.partial(get, variable), functools.partial(put, variable)
+            put(variable, make_array(self.restoration, variable, sharding, present, release))
 
 
 def _begin_alone(embedding: Embedding, path: PathLike, request: Request) -> _ResolvedStacks:
@@ -288,8 +292,8 @@ class _WholeRestore:
         """Returns a tree that was added, with the stored values."""
         leaves, holders = _split(state)
         values = dense.restore_leaves(self.restoration, item, leaves)
-        for holder in holders:
-            made = self.stacks[item.name, holder].make()
+        for holder, stacks in holders.items():
+            made = self.stacks[item.name, holder].make(stacks)
             values |= {(*holder, name): variables for name, variables in made.items()}
         return jax.tree.map_with_path(
             lambda keys, leaf: values.get(dense.path_of(keys), leaf), state, is_leaf=_is_stack

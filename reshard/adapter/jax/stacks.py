@@ -100,24 +100,51 @@ def make_array(
     restoration: Restoration,
     variable: Variable,
     sharding: Any,
+    present: Callable[[], Any] = lambda: None,
     release: Callable[[Any], None] = lambda _: None,
 ) -> Any:
     """Returns a variable's new value. Each process reads only the shards of its own devices.
 
-    Once the first rows have been read, and before any reaches a device, `release` is given a
-    placeholder for the job to hold instead of the old value. JAX then frees that value, unless
-    something else still uses it.
+    `present` returns the job's old value, for the tables that keep theirs. Once the first rows
+    have been read, and before any reaches a device, `release` is given a placeholder for the job
+    to hold instead of that value. JAX then frees it, unless something else still uses it.
     """
+    kept = [layout for layout in variable.stack.layouts if layout.name in variable.left_alone]
+    if not isinstance(present(), jax.Array) or present().is_deleted():
+        kept = []
+    if len(kept) == len(variable.stack.layouts):
+        return present()
     shape, depth = variable.matrix.shape, sharding.shard_shape(variable.matrix.shape)[0]
     holders: dict[int, list[Any]] = {}
     for device, index in sharding.addressable_devices_indices_map(shape).items():
         holders.setdefault((index[0].start or 0) // depth, []).append(device)
+    old = _split_like(present(), sharding) if kept else {}
     placed: list[Any] = []
     for shard, rows in restoration.shards(variable, holders):
+        if kept:
+            _copy_tables(kept, old.pop(shard), rows)
         if not placed:
             release(jax.ShapeDtypeStruct(shape, rows.dtype, sharding=sharding))
         placed += [_put(rows, device) for device in holders[shard]]
     return jax.make_array_from_single_device_arrays(shape, sharding, placed)
+
+
+def _split_like(array: Any, sharding: Any) -> dict[int, Any]:
+    """Returns this process's shards of an array, by number. Each can be freed on its own."""
+    depth = sharding.shard_shape(array.shape)[0]
+    if not array.sharding.is_equivalent_to(sharding, array.ndim):
+        with outside_mesh():
+            array = jax.device_put(array, sharding)
+    return {(shard.index[0].start or 0) // depth: shard.data for shard in array.addressable_shards}
+
+
+def _copy_tables(layouts: Sequence[TableLayout], old: Any, new: Array) -> None:
+    """Copies these tables' rows from a device's old shard to its new one."""
+    by_core = (-1, layouts[0].stack_rows_per_core, new.shape[1])
+    old_cores, new_cores = np.asarray(old).reshape(by_core), new.reshape(by_core)
+    for layout in layouts:
+        rows = slice(layout.offset, layout.offset + layout.rows_per_core)
+        new_cores[:, rows] = old_cores[:, rows]
 
 
 def outside_mesh() -> Any:

@@ -75,7 +75,7 @@ class LayerTables:
         for variable in variables:
             if variable.stack.topology:
                 self._fill_stack(restoration, variable)
-            else:
+            elif variable.changes:
                 ((_, rows),) = restoration.shards(variable, [0])
                 self.plain[variable.stack.name].assign(rows)
 
@@ -83,9 +83,10 @@ class LayerTables:
         from reshard.adapter.jax.stacks import make_array, outside_mesh
 
         own = self.stacks[variable.stack.name, variable.slot]
+        present = functools.partial(getattr, own, "_value")
         release = functools.partial(setattr, own, "_value")
         with outside_mesh():
-            own.assign(make_array(restoration, variable, self._sharding, release))
+            own.assign(make_array(restoration, variable, self._sharding, present, release))
 
 
 def _plain_table(name: str, variable: Any) -> JobTable:

@@ -158,7 +158,8 @@ def _pieces(height: int, core_height: int, most_rows: int) -> Iterator[range]:
 
 def _keeps_new_rows(variable: Variable, table: EditedTable) -> bool:
     """Returns whether the table has new rows that keep the values which the job gave them."""
-    return table.name in variable.initializers and table.kept_rows < table.shape[0]
+    has_grown = table.name in variable.initializers and table.kept_rows < table.shape[0]
+    return has_grown or variable.keeps_values_of(table)
 
 
 def _fill_on_host(box: Box, variable: Variable, memory: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 
 import jax
+import jax.numpy as jnp
 import pytest
 from flax import nnx
 from jax.sharding import AxisType
@@ -10,7 +11,7 @@ from jax.sharding import AxisType
 import reshard
 from reshard.adapter.jax import load_tables, restore_checkpoint, restore_state
 from tests.peers.jax.checks import assert_trees_equal
-from tests.peers.jax.job import TABLES, Job, stacks_of
+from tests.peers.jax.job import TABLES, Job, distinct, stacks_of
 from tests.support import cpu_sparsecore
 from tests.support.device_memory import peak_while_placing
 from tests.support.values import assert_same
@@ -24,18 +25,18 @@ def tpu_formats():
         yield
 
 
-def whole_job(folder, model, optimizer):
-    restore_checkpoint(folder, model, optimizer)
+def whole_job(folder, model, optimizer, **keywords):
+    restore_checkpoint(folder, model, optimizer, **keywords)
     return stacks_of(model)
 
 
-def whole_state(folder, model, _):
-    state = restore_state(folder, nnx.state(model), TARGET.features(), item="model")
+def whole_state(folder, model, _, **keywords):
+    state = restore_state(folder, nnx.state(model), TARGET.features(), item="model", **keywords)
     return state["embedding_layer"]["embedding_table"].get_value()
 
 
-def one_layer(folder, model, _):
-    reshard.restore_tables(model.embedding_layer, folder)
+def one_layer(folder, model, _, **keywords):
+    reshard.restore_tables(model.embedding_layer, folder, **keywords)
     return stacks_of(model)
 
 
@@ -87,6 +88,34 @@ def test_no_variable_is_on_a_device_twice(source, restore):
     job = TARGET.but(optimizer="adam").build()
     own, peak = peak_while_placing(lambda: restore(source.folder, *job))
     assert peak == own
+
+
+@pytest.mark.parametrize("fillers", [{}, {"init": "zeros"}])
+@pytest.mark.parametrize("restore", [whole_job, whole_state, one_layer])
+def test_one_table_is_rolled_back_and_the_others_stay(source, restore, fillers):
+    job, after = TARGET.filled(cells=lambda shape, label: distinct(shape, f"later {label}")), []
+    trained = TARGET.values_of(jax.tree.map(jnp.copy, stacks_of(job[0])))
+    with jax.set_mesh(TARGET.mesh()):
+        own, peak = peak_while_placing(
+            lambda: after.append(restore(source.folder, *job, only="item", **fillers))
+        )
+    assert_same(TARGET.values_of(after[0]), trained | {"item": source.values["item"]})
+    assert peak == own or restore is whole_state
+
+
+def test_a_layer_takes_its_tables_from_two_checkpoints(source, tmp_path):
+    model, _ = TARGET.but(tables=TABLES).build()
+    for name, tables in (("first", ["user", "wide"]), ("second", ["item", "zip"])):
+        reshard.convert(source.folder, tmp_path / name, to="v6e-4", only=tables)
+        reshard.restore_tables(model.embedding_layer, tmp_path / name)
+    assert_same(TARGET.but(tables=TABLES).values_of(stacks_of(model)), source.values)
+
+
+def test_a_dropped_table_starts_afresh(source):
+    model, _ = TARGET.filled()
+    values = TARGET.values_of(one_layer(source.folder, model, None, drop="user"))
+    assert 0.7 < values["user"]["parameters"].std() < 1.3
+    assert (values["user"]["accumulators"] == jnp.float32(0.1)).all()
 
 
 def test_an_array_that_the_job_still_uses_elsewhere_is_not_freed(source):

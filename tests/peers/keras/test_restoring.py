@@ -146,6 +146,22 @@ def test_a_warm_start_from_another_framework_writes_no_file(tmp_path, monkeypatc
         restore_model(model, demo)
 
 
+@pytest.mark.parametrize("off_sparsecore", [(), ("zip",)])
+@pytest.mark.parametrize("fillers", [{}, {"init": "zeros"}])
+def test_one_table_is_rolled_back_and_the_others_stay(source, off_sparsecore, fillers):
+    model = Job(3, 2, off_sparsecore=off_sparsecore).filled(seed=5)
+    trained, keywords = values_of(model), {"source_layouts": source.topology, **fillers}
+    reshard.restore_tables(model.embedding, source.archive, only="item", **keywords)
+    assert_same(values_of(model), trained | {"item": source.values["item"]})
+
+
+@pytest.mark.parametrize("name", ["m.keras", "callback"])
+def test_a_whole_restore_of_one_table_leaves_the_others(source, name):
+    trained = values_of(model := Job(3, 2).filled(seed=5))
+    restore_model(model, source.folder / name, only="item", source_layouts=source.topology)
+    assert_same(values_of(model), trained | {"item": source.values["item"]})
+
+
 def test_a_frozen_layer_that_is_not_built_yet(source):
     job = Job(3, 2, trainable=False)
     with job.machine():

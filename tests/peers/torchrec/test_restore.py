@@ -165,6 +165,18 @@ def test_edits_and_a_changed_model(saved):
     assert any("'wide'" in warning for warning in report.warnings)
 
 
+@pytest.mark.parametrize("fillers", [{}, {"init": "zeros"}])
+def test_one_table_is_rolled_back_and_the_others_stay(saved, fillers):
+    trained = {t: {s: cells * 3 for s, cells in slots.items()} for t, slots in saved[1].items()}
+
+    def work():
+        job = TpuJob(SHAPES, cores=4).fill(trained)
+        reshard.restore_tables(job.collection, saved[0], only="item", **fillers)
+        return job.values()
+
+    assert_same(on_ranks(3, work)[0], trained | {"item": saved[1]["item"]})
+
+
 def test_a_warm_start_from_tensorflow_writes_no_file():
     values = read_values(DEMO)
     shapes = {name: slots["parameters"].shape for name, slots in values.items()}
