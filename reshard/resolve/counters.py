@@ -1,4 +1,4 @@
-"""Moves the counts of steps into the checkpoint of `--into`, along with their moments."""
+"""Moves the counts of steps into the checkpoint of `--into` or a job, along with their moments."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from reshard.formats import dense as formats
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.dense import Description
 from reshard.model.target import EditedTable
@@ -15,6 +16,8 @@ from reshard.remarks import dense as kinds
 from reshard.resolve.dense_moves import DenseMove, read_number
 
 _ADAM = {"momenta", "velocities"}
+_SOME_SLOTS = "not all of its tables bring their slots"
+_DIFFER, _NONE = "the source's counts differ", "the source has none"
 
 
 class Counters:
@@ -33,9 +36,8 @@ class Counters:
         self.moves: list[DenseMove] = []
         self.used: set[str] = set()
         """The keys of the source's counters that gave those their value."""
-        self._job_counters = [k for k in ours.counters if k not in ours.table_counters.values()]
         # A job that counts only in its tables' optimizers has its step there.
-        self._step_sources = self._job_counters or ours.counters
+        self._step_sources = _job_counters(ours) or ours.counters
 
     @property
     def job_steps(self) -> int | None:
@@ -52,18 +54,20 @@ class Counters:
             news = [successors[old] for old in olds if old in successors]
             if not news or not (with_dense or any(old.slots for old in olds)):
                 continue
-            sources = [counter for table in news for counter in self._counters_of(table)]
+            sources = [counter for table in news for counter in _counters_of(table, self._ours)]
             if not (sources or any(_ADAM.issubset(old.slots) for old in olds)):
                 continue
             if len(news) == len(olds) and all(map(_brings_slots, news)):
                 self._set([key], sources)
             else:
-                self.warn([key], "not all of its tables bring their slots")
+                self.warn([key], _SOME_SLOTS)
         adam = [t for t in tables if _ADAM.issubset(t.slots) and _brings_slots(t)]
         sharing = [table for table in adam if table.replaces not in self._theirs.table_counters]
         shared = [k for k in self._theirs.counters if k not in counted]
         if sharing and shared and not with_dense:
-            steps = _values(self._source, (key for t in sharing for key in self._counters_of(t)))
+            steps = _values(
+                self._source, (key for t in sharing for key in _counters_of(t, self._ours))
+            )
             if steps and steps != _values(self._host, shared):
                 self.warn(shared, "the dense weights share it, and --with-dense is not given")
 
@@ -77,13 +81,9 @@ class Counters:
                 kinds.COUNTER_STAYED(tensors=keys, path=self._host.path, reason=reason)
             )
 
-    def _counters_of(self, table: EditedTable) -> list[str]:
-        own = self._ours.table_counters.get(table.source) if table.source else None
-        return [own] if own else self._job_counters
-
     def _set(self, keys: Sequence[str], sources: Sequence[str]) -> None:
         if not keys or (steps := _agreed(self._source, sources)) is None:
-            self.warn(keys, "the source's counts differ" if sources else "the source has none")
+            self.warn(keys, _DIFFER if sources else _NONE)
             return
         self.used.update(sources)
         for key in keys:
@@ -91,6 +91,38 @@ class Counters:
             cells = np.full(old.shape, steps, numpy_dtype(old.dtype))
             self.moves.append(DenseMove(key, Tensor.in_memory(key, cells), old.dtype))
         self._remarks.add(kinds.COUNTED(tensors=keys, steps=steps))
+
+
+def count_for_layer(
+    source: Checkpoint, tables: Sequence[EditedTable], counter: str, remarks: Remarks
+) -> int | None:
+    """Returns the new value of a counter that these tables of a running job have to themselves.
+
+    Returns None if it stays, as it would in the checkpoint of `--into`.
+    """
+    if not any(table.slots and _brings_slots(table) for table in tables):
+        return None
+    source = formats.with_numbers(source)
+    ours = formats.describe(source)
+    sources = [key for table in tables for key in _counters_of(table, ours)]
+    steps, reason = _agreed(source, sources), _DIFFER if sources else _NONE
+    if not all(map(_brings_slots, tables)):
+        steps, reason = None, _SOME_SLOTS
+    if steps is not None:
+        remarks.add(kinds.COUNTED(tensors=[counter], steps=steps))
+    elif sources or any(_ADAM.issubset(table.slots) for table in tables):
+        remarks.add(kinds.COUNTER_STAYED(tensors=[counter], path="the job", reason=reason))
+    return steps
+
+
+def _job_counters(description: Description) -> list[str]:
+    return [key for key in description.counters if key not in description.table_counters.values()]
+
+
+def _counters_of(table: EditedTable, description: Description) -> list[str]:
+    """Returns the keys of the source's counters that go with a table's slots."""
+    own = description.table_counters.get(table.source) if table.source else None
+    return [own] if own else _job_counters(description)
 
 
 def _brings_slots(table: EditedTable) -> bool:

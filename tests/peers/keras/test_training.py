@@ -131,6 +131,14 @@ def test_the_layers_count_of_steps_comes_with_its_slots(unmoved, tmp_path):
     assert_same_losses(run.train(STEPS_AFTER), unmoved.later_losses)
 
 
+@pytest.mark.parametrize(("only", "steps"), [(None, STEPS_BEFORE), ("item", 0)])
+def test_the_layers_count_of_steps_comes_with_its_restored_slots(unmoved, only, steps):
+    layer = Run(unmoved.job.but(devices=2, cores=4)).model.embedding
+    report = reshard.restore_tables(layer, unmoved.path, source_layouts=unmoved.layouts, only=only)
+    assert [int(each) for each in layer.variables if not each.shape] == [steps]
+    assert ("counter-stayed" in {remark.code for remark in report.remarks}) == bool(only)
+
+
 def test_after_a_restore(unmoved):
     run = Run(unmoved.job.but(devices=2, cores=4, stacking=[["zip", "user"]]))
     restore_model(run.model, unmoved.path, source_layouts=unmoved.layouts)
