@@ -17,6 +17,16 @@ _OPTIMIZERS = (
     {"momentum_buffer": dense.MOMENTUM},
 )
 _COUNTERS = ("step", "iter", "global_step")
+_PROGRESS = (
+    "epoch",
+    "start_epoch",
+    "steps",
+    "global_steps",
+    "iteration",
+    "iter_num",
+    "num_updates",
+)
+"""Other counts that a training loop saves beside its model. Deeper down they may be settings."""
 _SCHEDULER = "last_epoch"
 # A key of state has the optimizer, a parameter's number or name, and the state's own name.
 _NUMBERED = re.compile(r"((?:.*[./])?state[./])(\d+)[./][^./]+", re.DOTALL)
@@ -79,7 +89,7 @@ def describe(
 
 
 def counts_steps(key: str) -> bool:
-    return _name(key) in (*_COUNTERS, _SCHEDULER)
+    return _name(key) in (*_COUNTERS, _SCHEDULER) or key in _PROGRESS
 
 
 def _owners_by_name(

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from reshard.containers.parsing import parsing
 from reshard.conventions import torch_dense
 from reshard.conventions.keras import dense as keras
 from reshard.conventions.keras_rs.names import ITERATION
@@ -167,6 +168,8 @@ def _keras(checkpoint: Checkpoint) -> Description:
 
     assert isinstance(checkpoint, KerasCheckpoint)
     variables, tree = checkpoint.variables, checkpoint.stored.tree
+    with parsing(checkpoint.path, "a whole Keras model"):
+        positions = variables.config.positions
     weights: list[Weight] = []
     listed: list[keras.ListedLayer] = []
     metrics: set[str] = set()
@@ -191,7 +194,8 @@ def _keras(checkpoint: Checkpoint) -> Description:
             weights += described
             roles = (weight.role for weight in described)
             trainable = [t for t, r in zip(own, roles, strict=True) if r not in (MEAN, VARIANCE)]
-            listed.append(keras.ListedLayer(path, names[-1] or "", trainable))
+            name = names[-1] or ""
+            listed.append(keras.ListedLayer(path, name, trainable, positions.get(name)))
     optimizers = [each for each in variables.optimizers.values() if each.variables]
     if checkpoint.is_legacy:
         keys = filter(variables.is_weight, checkpoint.outside_stacks)

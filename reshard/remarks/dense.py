@@ -25,6 +25,11 @@ ORDER = assumption(
     "The optimizer of {path} lists the weights in the model's order, as it does by default. "
     "Nothing else shows whose state {tensors} is.",
 )
+SAME_ORDER = assumption(
+    "optimizer-order",
+    "The optimizers of the source and of {path} have the same parameters in the same groups. "
+    "Nothing shows whose state {tensors} is, as it would if they were given named_parameters().",
+)
 UNFILLED = warning(
     "dense-unfilled",
     "These have no match in the source, and keep their values from {path}: {names}.{advice}",
@@ -32,8 +37,8 @@ UNFILLED = warning(
 STATE_UNFILLED = warning(
     "dense-state-unfilled",
     "The optimizer state {tensors} has no match in the source, and keeps its values from {path}. "
-    "It crosses where both jobs use Adam, Adagrad or momentum, and both files show whose state is "
-    "whose, as Keras's OrbaxCheckpoint and PyTorch's get_state_dict do.",
+    "It crosses with weights that pair, where both jobs use Adam, Adagrad or momentum, and both "
+    "files show whose state is whose, as Keras's OrbaxCheckpoint and PyTorch's get_state_dict do.",
 )
 STATE_LEFT_BEHIND = warning(
     "state-left-behind",

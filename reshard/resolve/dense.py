@@ -110,6 +110,7 @@ class _Matcher:
         self.followers: dict[Table, dict[str, Follower]] = {}
         self._transposed: list[str] = []
         self._by_order: dict[str, list[str]] = {}
+        self._by_number: list[str] = []
 
     @property
     def fills_no_state(self) -> bool:
@@ -161,6 +162,7 @@ class _Matcher:
             by_owner.setdefault((state.owner, state.name), []).append(state)
         # A position in an optimizer's list means the same only if no weight has changed places.
         in_place = all(same.get(key) == old for key, old in self.pairs.items())
+        in_order = self._list_weights_alike()
         for theirs in self._theirs.state:
             owner, twin = self.pairs.get(theirs.owner or ""), ours.get(same.get(theirs.key, ""))
             found = by_owner.get((owner, theirs.name), []) if owner else []
@@ -169,7 +171,17 @@ class _Matcher:
             if len(found) == 1 and (self._is_one_framework or theirs.name in _COMMON_STATE):
                 self._fill_state(theirs, found[0])
             elif theirs.key in same and in_place and not (twin and self._differ(twin, theirs)):
-                self._fill(theirs.key, same[theirs.key])
+                unlisted = [each.by_order and not each.owner for each in (twin or theirs, theirs)]
+                if not any(unlisted):
+                    self._fill(theirs.key, same[theirs.key])
+                elif all(unlisted) and in_order and self._fill(theirs.key, same[theirs.key]):
+                    self._by_number.append(theirs.key)
+
+    def _list_weights_alike(self) -> bool:
+        """Tells whether the weights that have paired come in the same order in both models."""
+        theirs = [self.pairs[w.key] for w in self._theirs.weights if w.key in self.pairs]
+        paired = set(theirs)
+        return [weight.key for weight in self._ours.weights if weight.key in paired] == theirs
 
     def _differ(self, ours: State, theirs: State) -> bool:
         """Tells whether the files show that two pieces of state at one path are not the same."""
@@ -257,6 +269,7 @@ class _Matcher:
             (kinds.TRANSPOSED, self._transposed),
             (kinds.CAST, [move.key for move in self.moves if move.dtype != move.source.dtype]),
             (kinds.RESCALED, [move.key for move in self.moves if move.scale != 1]),
+            (kinds.SAME_ORDER, self._by_number),
             (kinds.SETTINGS_KEPT, settings),
             (kinds.STATE_UNFILLED, state),
             (

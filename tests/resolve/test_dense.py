@@ -9,6 +9,7 @@ import tracemalloc
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 from safetensors.numpy import load_file, save_file
 
@@ -223,3 +224,54 @@ def test_dense_weights_alone_do_not_go_beside_stale_tables(crossing):
 def test_another_model_is_refused(crossing):
     with pytest.raises(RefusedError, match="no tensor of"):
         crossing.convert({"a.weight": cells(2, 3)}, linear("b", 1))
+
+
+def trained(inputs, outputs):
+    (model := keras.Model(inputs, outputs)).compile(keras.optimizers.Adam(0.05), "mse")
+    for _ in range(3):
+        model.train_on_batch(X, X[:, :1])
+    return model
+
+
+def assert_train_alike(*models):
+    for _ in range(3):
+        for model in models:
+            model.train_on_batch(X, X[:, :1])
+    np.testing.assert_allclose(*(model(X) for model in models), rtol=1e-5, atol=1e-6)
+
+
+def gated(swapped=False, dropout=False):
+    hidden = inputs = keras.Input((4,))
+    hidden = layers.Dropout(0.0)(hidden) if dropout else hidden
+    parts = [layers.Dense(4, "sigmoid", name="gate"), layers.Dense(4, "tanh", name="value")]
+    product = layers.Multiply()([part(hidden) for part in (parts[::-1] if swapped else parts)])
+    return trained(inputs, layers.Dense(1, name="head")(product))
+
+
+@pytest.mark.parametrize("change", ["swapped", "dropout"])
+def test_tensorflow_pairs_a_functional_models_layers_by_name(tmp_path, change):
+    source, host = gated(), gated(**{change: True})
+    paths = [tf.train.Checkpoint(model=m).write(f"{tmp_path}/{id(m)}") for m in (source, host)]
+    reshard.convert(paths[0], tmp_path / "out", into=paths[1], with_dense=True, strict=True)
+    tf.train.Checkpoint(model=host).read(str(tmp_path / "out")).expect_partial()
+    assert_train_alike(source, host)
+
+
+def towers(*made):
+    """The layers' names count them as they were made, which is not as the model lists them."""
+    keras.backend.clear_session()
+    parts = {name: keras.Sequential([layers.Dense(4, "tanh")], name=name) for name in made}
+    inputs = keras.Input((4,))
+    joined = layers.Concatenate()([parts["user"](inputs), parts["item"](inputs)])
+    return trained(inputs, layers.Dense(1, name="head")(joined))
+
+
+@pytest.mark.parametrize("ending", ["keras", "weights.h5"])
+def test_keras_state_goes_by_the_models_order_and_not_by_its_layers_names(tmp_path, ending):
+    source, host = towers("item", "user"), towers("user", "item")
+    paths = [tmp_path / f"{name}.{ending}" for name in ("source", "host", "out")]
+    for model, path in zip((source, host), paths, strict=False):
+        (model.save if ending == "keras" else model.save_weights)(path)
+    reshard.convert(paths[0], paths[2], into=paths[1], with_dense=True, strict=True)
+    host.load_weights(paths[2])
+    assert_train_alike(source, host)

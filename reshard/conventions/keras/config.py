@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -52,6 +53,13 @@ class ModelConfig:
     def layers_of_class(self, classes: Collection[str]) -> list[str]:
         """Returns the names of the layers that have one of these classes."""
         return [str(own.get("name")) for kind, own in self._classes if kind in classes]
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """The place of each layer in a functional or sequential model, if its name is its own."""
+        names = list(_listed_layers(self._model))
+        uses = Counter(names)
+        return {name: position for position, name in enumerate(names) if uses[name] == 1}
 
     def is_embedding(self, name: str) -> bool:
         return any(entry.keys() >= set(_SIZES[0]) for entry in self._by_name.get(name, ()))
@@ -123,6 +131,14 @@ class ModelConfig:
             for source in _leaves(model.get("output_layers")):
                 callers.setdefault(source, set()).add("")
         return callers
+
+
+def _listed_layers(model: Json) -> Iterator[str]:
+    """Yields the names of a model's layers, each followed by those of the layers inside it."""
+    if model.get("class_name") in ("Functional", "Sequential"):
+        for layer in model["config"]["layers"]:
+            yield str(layer["config"].get("name"))
+            yield from _listed_layers(layer)
 
 
 def _leaves(value: object) -> list[object]:

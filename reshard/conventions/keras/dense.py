@@ -39,6 +39,7 @@ _OPTIMIZERS = {
     "adagrad": {"accumulator": dense.SUM_OF_SQUARES},
     "sgd": {"momentum": dense.MOMENTUM},
 }
+_NUMBER = re.compile(r"_?(\d+)(?=/|$)")
 _SCALARS = 2
 """An optimizer's list begins with its count of steps and, unless it has a schedule, its rate."""
 
@@ -96,6 +97,8 @@ class ListedLayer:
     path: str
     name: str
     trainable: Sequence[Tensor]
+    position: int | None
+    """Its place in the model's order, if the config shows that."""
 
 
 def numbered_state(optimizer: Optimizer, layers: Sequence[ListedLayer]) -> list[State]:
@@ -122,7 +125,7 @@ def _owners(
     """Returns the weight at each position of a list, and whether only their order shows that.
 
     A layer's weights lie side by side there. Layers of equal shapes can be told apart only if
-    they are numbered.
+    the file shows their order.
     """
     alike: dict[tuple[tuple[int, ...], ...], list[ListedLayer]] = {}
     for layer in (layer for layer in layers if layer.trainable):
@@ -131,7 +134,7 @@ def _owners(
     owners: dict[int, tuple[str, bool]] = {}
     # Those with a matrix come first, since a vector of theirs would also fit a normalization.
     for run in sorted(alike, key=lambda run: (max(map(len, run)), len(run)), reverse=True):
-        starts, ordered = [], _by_number(alike[run])
+        starts, ordered = [], _in_model_order(alike[run])
         for start in range(len(free)):
             if tuple(free[start : start + len(run)]) == run:
                 starts.append(start)
@@ -143,17 +146,26 @@ def _owners(
     return owners
 
 
-def _by_number(layers: Sequence[ListedLayer]) -> list[ListedLayer]:
-    """Sorts layers whose paths or else names differ only in a number, as `dense` and `dense_1` do.
+def _in_model_order(layers: Sequence[ListedLayer]) -> list[ListedLayer]:
+    """Sorts layers by the config, or else by the numbers in their paths or their names.
 
-    Returns none of them if neither do.
+    Returns none of them if nothing shows their order.
     """
-    for labels in ([layer.path for layer in layers], [layer.name for layer in layers]):
-        stems = [label.rstrip("0123456789") for label in labels]
-        if len({stem.rstrip("_") for stem in stems}) == 1 and len(set(labels)) == len(labels):
-            numbers = [
-                int(f"0{label.removeprefix(stem)}")
-                for label, stem in zip(labels, stems, strict=True)
-            ]
+    if len({layer.position for layer in layers} - {None}) == len(layers):
+        return sorted(layers, key=lambda layer: layer.position or 0)
+    labelings = [[layer.path for layer in layers]]
+    # Names such as `dense_1` count layers as they were made. That is the order of a model which
+    # has them as attributes, but not of one which lists them as its graph leads to them.
+    if not all(layer.path.startswith("layers/") for layer in layers):
+        labelings.append([layer.name for layer in layers])
+    for labels in labelings:
+        if len({_NUMBER.sub("", label) for label in labels}) == 1 and len(set(labels)) == len(
+            labels
+        ):
+            numbers = [[_number(word) for word in label.split("/")] for label in labels]
             return [layers[index] for index in sorted(range(len(layers)), key=numbers.__getitem__)]
     return []
+
+
+def _number(word: str) -> int:
+    return int(match[1]) if (match := _NUMBER.search(word)) else 0

@@ -63,13 +63,7 @@ class Objects:
         """Returns the paths of each variable: by attributes, if it has one, and by its own name."""
         if self.checkpoint.graph is None:
             return {key: [key.split("/")] for key in self.checkpoint.others}
-        paths, order = {0: list[str]()}, [0]
-        for node in order:
-            for name, child in self.graph.children(node).items():
-                if not (child in paths or child in self.lists or _POSITION.fullmatch(name)):
-                    paths[child] = [*paths[node], name.lstrip("_")]
-                    order.append(child)
-        found = {}
+        paths, found = self.attribute_paths(), {}
         for key, node in self.graph.variables().items():
             words = self.graph.full_name(node).split("/")
             if in_keras := self.checkpoint.optimizer_state.keras_paths.get(key):
@@ -78,6 +72,16 @@ class Objects:
             has_name = _NUMBER.sub("", words[-1]) not in ("", "Variable")
             found[key] = [path for path in (paths.get(node), words if has_name else None) if path]
         return {key: own for key, own in found.items() if own}
+
+    def attribute_paths(self) -> dict[int, list[str]]:
+        """Returns the path of each node that attributes lead to, without any position."""
+        paths, order = {0: list[str]()}, [0]
+        for node in order:
+            for name, child in self.graph.children(node).items():
+                if not (child in paths or child in self.lists or _POSITION.fullmatch(name)):
+                    paths[child] = [*paths[node], name.lstrip("_")]
+                    order.append(child)
+        return paths
 
     def layers_of_variables(self) -> dict[int, int]:
         """Returns the object that has each variable as an attribute."""
@@ -140,7 +144,10 @@ def same_paths(
         keys = _pair_keys(host, source, nodes)
         if keys and (score := (len(agree), len(keys))) > best_score:
             best, best_score = nodes, score
-    return _pair_keys(host, source, _with_untrained(host, source, best)) if best else {}
+    if not best:
+        return {}
+    best = _without_misnamed(host, source, best)
+    return _pair_keys(host, source, _with_untrained(host, source, best))
 
 
 def _pair_nodes(host: Objects, source: Objects, host_root: int, source_root: int) -> dict[int, int]:
@@ -164,6 +171,33 @@ def _pair_nodes(host: Objects, source: Objects, host_root: int, source_root: int
             if wanted in slots:
                 pairs[slot.slot_variable_node_id] = slots[wanted]
     return pairs
+
+
+def _without_misnamed(host: Objects, source: Objects, pairs: dict[int, int]) -> dict[int, int]:
+    """Leaves out the variables that only their layers' positions pair, against their names.
+
+    A functional model numbers its layers as its graph leads to them, so a Dropout or a swap of
+    two arguments shifts them. Layers that were merely renamed still pair.
+    """
+    our_names, their_names = (
+        {node: side.graph.full_name(node) for node in side.layers_of_variables()}
+        for side in (host, source)
+    )
+    our_set, their_set = set(our_names.values()), set(their_names.values())
+    by_attribute = host.attribute_paths()
+
+    def is_misnamed(ours: int, theirs: int) -> bool:
+        our_name, their_name = our_names.get(ours), their_names.get(theirs)
+        if ours in by_attribute or not (our_name and their_name) or our_name == their_name:
+            return False
+        if _NUMBER.sub("", our_name) == _NUMBER.sub("", their_name):
+            return our_set == their_set
+        return our_name in their_set or their_name in our_set
+
+    wrong = {ours for ours, theirs in pairs.items() if is_misnamed(ours, theirs)}
+    slots = (slot for node in pairs for slot in host.graph.nodes[node].slot_variables)
+    wrong |= {s.slot_variable_node_id for s in slots if s.original_variable_node_id in wrong}
+    return {ours: theirs for ours, theirs in pairs.items() if ours not in wrong}
 
 
 def _with_untrained(host: Objects, source: Objects, pairs: dict[int, int]) -> dict[int, int]:
