@@ -24,7 +24,7 @@ from reshard.plan.build import build_plan
 from reshard.remarks import Remark
 from reshard.remarks.core import log_warnings
 from reshard.resolve import history
-from reshard.resolve.assets import new_assets, require_matching_assets
+from reshard.resolve.assets import check_vocabularies, new_assets
 from reshard.resolve.init_mean import with_means
 from reshard.resolve.keys import vocabularies_beside
 from reshard.resolve.request import Request
@@ -257,13 +257,11 @@ def describe_output(target: Target, request: Request, dst: PathLike) -> Output:
     histories = history.table_histories(target.tables, target.source, target.base, refreshes)
     note = history.extended(target.source, target.base, histories.values(), target.remarks)
     ours = {} if target.format.replaces_vocabularies else refreshes
-    assets = new_assets(target.base, request.assets, target.tables, ours, target.remarks)
-    if request.into and target.base:
-        if target.format.replaces_vocabularies:
-            histories = {t: each for t, each in histories.items() if t.source not in refreshes}
-        require_matching_assets(target.base, assets, histories, target.remarks)
+    assets = new_assets(target.base, request.assets, ours, target.remarks)
+    if request.into or refreshes:
+        check_vocabularies(target, request, assets, histories, refreshes)
     vocabularies = [
-        VocabularyChange(table.name, refresh.old.tokens, refresh.new.tokens)
+        VocabularyChange(table.name, refresh.old.tokens, refresh.new.tokens, refresh.reserved or 0)
         for table in target.written
         if table.source and (refresh := refreshes.get(table.source))
     ]

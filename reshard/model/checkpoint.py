@@ -212,6 +212,8 @@ class Checkpoint:
     """Our note on where it came from, if we wrote it."""
     assets: Mapping[str, Extent] = field(default_factory=dict)
     """The files that a whole model keeps beside its weights, such as vocabularies, by name."""
+    asset_feeds: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """The keys of all tensors that an asset's ids look up, where the file shows them."""
     notes: Sequence[Remark] = ()
     obstacles: Sequence[str] = ()
     """Why some tables cannot be read. `inspect` warns; whatever needs the tables refuses."""
@@ -230,6 +232,15 @@ class Checkpoint:
     @property
     def sharded(self) -> bool:
         return any(table.layout.topology for table in self.tables)
+
+    def assets_for(self, table: Table) -> dict[str, Extent]:
+        """Returns the assets that may be the vocabulary of one of its tables."""
+        key, feeds = table.tensors[PARAMETERS].key, self.asset_feeds
+        return {name: each for name, each in self.assets.items() if key in feeds.get(name, [key])}
+
+    def looks_up_tokens(self) -> bool:
+        """Returns whether it is a whole model that may turn tokens into ids itself."""
+        return bool(self.assets)
 
     @property
     def optimizer_is_closed(self) -> bool:

@@ -110,6 +110,7 @@ class VocabularyChange:
     old: Callable[[], Iterator[str]]
     new: Callable[[], Iterator[str]]
     """Each gives the tokens in order, without the reserved rows."""
+    reserved: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,6 +65,11 @@ LATER_LAYERS_KEEP_WIDTH = warning(
 LOOKUP_REPLACED = change(
     "vocabulary-replaced", "Gave lookup layer {layer!r} the new vocabulary of table {table}."
 )
+RESERVED_DIFFERS = warning(
+    "stale-vocabulary",
+    "Lookup layer {layer!r} gives the first token the id {rows}, and --reserved says otherwise of "
+    "table {table}. If that table takes those ids as they are, pass --reserved {flag}.",
+)
 LOOKUPS_STAY = warning(
     "stale-vocabulary",
     "The ids of {tables} change, but the model's lookup layers {layers} keep their old "

@@ -57,6 +57,13 @@ NEARLY_SAME_LENGTH = warning(
     "rows, stays as it is. If it goes by those ids without the reserved ones, it must be changed "
     "in the job. If not, --keep KEY says so.",
 )
+IN_OLD_ORDER = warning(
+    "may-follow",
+    "The model of --into gets another vocabulary for table {table}, but {tensors}, with an axis of "
+    "{rows:,}, keeps that model's values. If it goes by those ids, bring the source's with "
+    "--with-dense, or with --follow {label}=KEY if that has the same key. If not, --keep KEY says "
+    "so.",
+)
 LIKE_PARTITIONS = warning(
     "may-follow",
     "The rows of table {table} move, but not those of {tensors}, which are shaped like its "

@@ -69,7 +69,9 @@ NOT_LATEST = warning(
     "--set-latest changes it.",
 )
 ASSETS_NEED_MODEL = change(
-    "files-left-out", "Left out, since only --format savedmodel writes assets: {files}."
+    "files-left-out",
+    "The result is a checkpoint, which leaves out the new {files}. For a whole model, pass "
+    "--format savedmodel and --into with the old export.",
 )
 SAME_INPUTS = assumption(
     "vocabulary-assumed",

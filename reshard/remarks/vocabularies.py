@@ -23,10 +23,22 @@ ASSET_REPLACED = change("asset-replaced", "Replaced the asset {name!r} with {fil
 ASSET_NOT_FOUND = warning(
     "stale-vocabulary",
     "Table {table} is in the vocabulary of {file}, and no asset of {path} has those tokens. If the "
-    "model looks them up itself, replace that asset with --asset NAME=FILE, or export it again.",
+    "model looks them up itself, replace that asset with --asset NAME=FILE. If its program holds "
+    "them, it must have been exported with that vocabulary.",
+)
+VOCABULARIES_DIFFER = warning(
+    "stale-vocabulary",
+    "{path} has other tokens in {names} than {source} has. If those number the rows of table "
+    "{table}, tokens get the wrong vectors. Replace them with --asset NAME=FILE, or move the rows "
+    "with --vocab.",
 )
 ASSET_SHARED = warning(
     "shared-vocabulary",
-    "The asset {name!r} is replaced, but {tables}, with as many rows as table {table} had, keeps "
-    "its order. If it goes by that vocabulary too, give it the same --vocab.",
+    "The vocabulary {name!r} changes with table {table}, but {tables} keeps its order. If it goes "
+    "by that vocabulary too, it needs the same --vocab.",
+)
+PREDATES_REFRESH = warning(
+    "refresh-out-of-turn",
+    "Table {table} seems to be from before the one in {path} got the vocabulary of {file}. If the "
+    "model keeps that vocabulary, move the rows to it with --vocab.",
 )

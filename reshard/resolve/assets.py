@@ -12,15 +12,20 @@ from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.history import History, TableHistory
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Extent
-from reshard.remarks import Remarks, vocabularies
+from reshard.remarks import Listed, Remarks, vocabularies
+from reshard.resolve.look_alikes import LookAlikes, kept_tensors
+from reshard.resolve.request import Request
+from reshard.resolve.target import Target
 from reshard.vocabulary.files import LINES, Vocabulary
 from reshard.vocabulary.matching import Refresh
+
+_USUAL_RESERVED = (1, 2)
+"""How many rows Keras's lookup layers put before the first token, unless told otherwise."""
 
 
 def new_assets(
     base: Checkpoint | None,
     given: Mapping[str, Extent],
-    tables: Sequence[EditedTable],
     refreshes: Mapping[Table, Refresh],
     remarks: Remarks,
 ) -> dict[str, Extent]:
@@ -33,7 +38,7 @@ def new_assets(
                 code="unknown-asset",
             )
         remarks.add(vocabularies.ASSET_REPLACED(name=name, file=extent.file_name))
-    for old, refresh in refreshes.items() if stored else ():
+    for refresh in refreshes.values() if stored else ():
         # An asset has either the bare tokens, or their counts too, just as OLD has.
         whole_lines = replace(refresh.old, format=LINES), replace(refresh.new, format=LINES)
         successors = {refresh.digests[0]: refresh.new}
@@ -43,49 +48,177 @@ def new_assets(
             if new := successors.get(_digest(stored[name]) or ""):
                 replaced[name] = new.as_extent()
                 remarks.add(vocabularies.ASSET_REPLACED(name=name, file=new.name))
-                peers = (t for t in tables if t.source and not t.row_map)
-                if alike := [table.name for table in peers if table.shape[0] == old.shape[0]]:
-                    remarks.add(vocabularies.ASSET_SHARED(table=old.name, tables=alike, name=name))
     return replaced
 
 
-def require_matching_assets(
-    host: Checkpoint,
+def check_vocabularies(
+    target: Target,
+    request: Request,
     replaced: Mapping[str, Extent],
     histories: Mapping[EditedTable, TableHistory],
-    remarks: Remarks,
+    refreshes: Mapping[Table, Refresh],
 ) -> None:
-    """Refuses to put a table beside an asset that is known to be another of its vocabularies."""
-    host_history = History.of(host)
-    for table, history in histories.items() if host.assets else ():
-        if history.vocabulary is None:
+    """Holds each table against the vocabularies of the model that it goes into, once `replaced`."""
+    base, source = target.base, target.source
+    if not base:
+        return
+    base_history, ours = History.of(base), set(source.tables)
+    is_served = bool(request.into) and base.looks_up_tokens()
+    renumbered: dict[Table, list[str]] = {}
+    unrefreshed: list[Table] = []
+    for table in target.tables:
+        theirs, history = table.replaces or table.source, histories.get(table)
+        if not (theirs and table.source):
             continue
-        theirs = host_history.of_table(table.replaces) if table.replaces else None
-        if theirs and _is_out_of_turn(history, theirs):
-            remarks.add(
-                vocabularies.OUT_OF_TURN(
-                    table=table.name,
-                    step=history.refreshed_at,
-                    path=host.path,
-                    served_step=theirs.refreshed_at,
+        assets, refresh = base.assets_for(theirs), refreshes.get(table.source)
+        noted = history if history and history.vocabulary else None
+        if not (table.row_map or (noted and request.into)):
+            unrefreshed.append(theirs)
+        elif names := _getting_other_tokens(assets, replaced, refresh):
+            renumbered[theirs] = names
+        served = base_history.of_table(theirs) if request.into and table.replaces else None
+        if served and table.source in ours and _predates(table, noted, source.step, served):
+            target.remarks.add(
+                vocabularies.PREDATES_REFRESH(
+                    table=table.name, path=base.path, file=served.vocabulary_file
                 )
             )
-        wrong = {*history.earlier_vocabularies, theirs.vocabulary if theirs else None}
-        wrong -= {history.vocabulary, None}
-        before = {name: _readings(extent, history) for name, extent in host.assets.items()}
-        after = before | {name: _readings(extent, history) for name, extent in replaced.items()}
-        for name in host.assets:
-            if wrong & (before[name] | after[name]) and history.vocabulary not in after[name]:
-                flag = shlex.quote(f"{name}={history.vocabulary_file}")
-                raise RefusedError(
-                    f"Table {table.name!r} is in the vocabulary that {history.vocabulary_file} had "
-                    f"when it was converted, and the asset {name!r} has other tokens, so the model "
-                    f"would serve wrong vectors. Replace it with that vocabulary: --asset {flag}",
-                    code="wrong-vocabulary",
+        if not is_served or (refresh and target.format.replaces_vocabularies):
+            continue
+        if noted:
+            _require_noted_vocabulary(table, noted, served, assets, replaced, target)
+        elif table.source in ours and not table.ids_change:
+            after = {name: replaced.get(name, extent) for name, extent in assets.items()}
+            _compare_models(table, source.assets_for(table.source), after, target)
+            if names := _getting_other_tokens(assets, replaced, None):
+                renumbered[theirs] = names
+    _warn_of_sharing(renumbered, unrefreshed, base, target.remarks)
+    if request.into:
+        _warn_of_old_order(renumbered, target, request)
+
+
+def _warn_of_sharing(
+    renumbered: Mapping[Table, Sequence[str]],
+    unrefreshed: Sequence[Table],
+    base: Checkpoint,
+    remarks: Remarks,
+) -> None:
+    """Warns of the tables that keep their order, though an asset that may be theirs changes."""
+    for table, names in renumbered.items():
+        for name in () if table in unrefreshed else names:
+            peers = (peer for peer in unrefreshed if name in base.assets_for(peer))
+            is_known = name in base.asset_feeds
+            if alike := [t.name for t in peers if is_known or t.shape[0] == table.shape[0]]:
+                remarks.add(vocabularies.ASSET_SHARED(table=table.name, tables=alike, name=name))
+                break
+
+
+def _warn_of_old_order(
+    renumbered: Mapping[Table, Sequence[str]], target: Target, request: Request
+) -> None:
+    """Warns of the host's other tensors that may go by the ids of a vocabulary which changes."""
+    host = target.base
+    assert host
+    changing = {name for names in renumbered.values() for name in names}
+    keys = {key for name, fed in host.asset_feeds.items() if name not in changing for key in fed}
+    keys |= {move.key for move in target.moves}
+    settled = {tensor for key, tensor in host.others.items() if key in keys}
+    settled |= kept_tensors([target.source, host], request.reading.keep)
+    LookAlikes(host, settled, target.remarks).check_new_vocabulary(renumbered)
+
+
+def _predates(
+    table: EditedTable, noted: TableHistory | None, step: int | None, served: TableHistory
+) -> bool:
+    """Returns whether a table is from before the refresh that the one which it replaces has had."""
+    if served.vocabulary is None or table.ids_change:
+        return False
+    step, then = noted.refreshed_at if noted else step, served.refreshed_at
+    is_earlier = None if step is None or then is None else step <= then
+    if noted:
+        # A later refresh may well go back to an earlier vocabulary.
+        return noted.vocabulary in served.earlier_vocabularies and is_earlier is not False
+    return bool(is_earlier)
+
+
+def _require_noted_vocabulary(
+    table: EditedTable,
+    history: TableHistory,
+    served: TableHistory | None,
+    assets: Mapping[str, Extent],
+    replaced: Mapping[str, Extent],
+    target: Target,
+) -> None:
+    """Refuses to put a table beside an asset that is known to be another of its vocabularies."""
+    assert target.base
+    file, path = history.vocabulary_file, target.base.path
+    if served and _is_out_of_turn(history, served):
+        target.remarks.add(
+            vocabularies.OUT_OF_TURN(
+                table=table.name,
+                step=history.refreshed_at,
+                path=path,
+                served_step=served.refreshed_at,
+            )
+        )
+    wrong = {*history.earlier_vocabularies, served.vocabulary if served else None}
+    wrong -= {history.vocabulary, None}
+    before = {name: _readings(extent, history.reserved) for name, extent in assets.items()}
+    after = before | {n: _readings(replaced[n], history.reserved) for n in assets if n in replaced}
+    matching = [name for name in assets if history.vocabulary in after[name]]
+    for name in (name for name in assets if name not in matching):
+        # Beside one that matches, an asset that is given by hand serves another table.
+        if wrong & (before[name] | after[name]) and not (matching and name in replaced):
+            advice = "Replace it with that vocabulary"
+            if matching or assets.keys() - {name} - target.base.asset_feeds.keys():
+                advice = (
+                    "If it serves only other tables, give --asset the tokens that it has. "
+                    "Otherwise, replace it with that vocabulary"
                 )
-        if not any(history.vocabulary in digests for digests in after.values()):
-            file = history.vocabulary_file
-            remarks.add(vocabularies.ASSET_NOT_FOUND(table=table.name, file=file, path=host.path))
+            raise RefusedError(
+                f"Table {table.name!r} is in the vocabulary that {file} had when it was "
+                f"converted, and the asset {name!r} has other tokens, so the model would serve "
+                f"wrong vectors. {advice}: --asset {shlex.quote(f'{name}={file}')}",
+                code="wrong-vocabulary",
+            )
+    if not matching and not (served and not assets and served.vocabulary == history.vocabulary):
+        target.remarks.add(vocabularies.ASSET_NOT_FOUND(table=table.name, file=file, path=path))
+
+
+def _compare_models(
+    table: EditedTable, ours: Mapping[str, Extent], theirs: Mapping[str, Extent], target: Target
+) -> None:
+    """Warns where the source and the host each store a vocabulary for a table, and those differ."""
+    assert target.base
+    rows = table.shape[0]
+    own, others = (
+        {name: _readings(a, *_USUAL_RESERVED) for name, a in assets.items() if _fits(a, rows)}
+        for assets in (ours, theirs if ours else {})
+    )
+    strangers = [name for name in others if not any(others[name] & each for each in own.values())]
+    if own and len(strangers) < len(others):
+        # Some of them match, so only an asset with a namesake in the source is known to be amiss.
+        strangers = [name for name in strangers if name in own]
+    if own and strangers:
+        paths = {"source": target.source.path, "path": target.base.path}
+        target.remarks.add(
+            vocabularies.VOCABULARIES_DIFFER(table=table.name, names=Listed(strangers), **paths)
+        )
+
+
+def _getting_other_tokens(
+    assets: Mapping[str, Extent], replaced: Mapping[str, Extent], refresh: Refresh | None
+) -> list[str]:
+    """Returns those of the assets whose tokens `--asset` or `--vocab` changes."""
+
+    def changes(name: str) -> bool:
+        if name in replaced:
+            return not _readings(assets[name], *_USUAL_RESERVED) & _readings(replaced[name])
+        if not refresh or refresh.digests[0] == refresh.digests[1]:
+            return False
+        return refresh.digests[0] in _readings(assets[name], refresh.reserved or 0)
+
+    return list(filter(changes, assets))
 
 
 def _is_out_of_turn(ours: TableHistory, served: TableHistory) -> bool:
@@ -99,13 +232,22 @@ def _is_out_of_turn(ours: TableHistory, served: TableHistory) -> bool:
     return was_in_served != (ours.refreshed_at > served.refreshed_at)
 
 
-def _readings(asset: Extent, history: TableHistory) -> set[str | None]:
-    """Returns an asset's digests as bare tokens, after the reserved rows, and without counts."""
+def _fits(asset: Extent, rows: int) -> bool:
+    """Returns whether an asset is text with a line for most of so many rows, and no more."""
+    if _digest(asset) is None:
+        return False
+    lines = sum(block.count(b"\n") for block in Vocabulary(asset.file_name, asset=asset).blocks())
+    return rows // 2 < lines <= rows
+
+
+def _readings(asset: Extent, *reserved: int) -> set[str | None]:
+    """Returns an asset's digests as bare tokens, after `reserved` rows, and without counts."""
     plain = _digest(asset)
     if plain is None:
         return set()
     formats = Vocabulary(asset.file_name, asset=asset).formats_with_counts()
-    return {plain, _digest(asset, skipped=history.reserved), *(_digest(asset, f) for f in formats)}
+    after_reserved = (_digest(asset, skipped=count) for count in reserved if count)
+    return {plain, *after_reserved, *(_digest(asset, format) for format in formats)}
 
 
 @functools.lru_cache(maxsize=256)

@@ -16,8 +16,9 @@ from reshard.engine.run import Resources
 from reshard.errors import RefusedError
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, Table
+from reshard.model.history import History
 from reshard.model.keys import KeyList
-from reshard.model.names import pair_up
+from reshard.model.names import Names, pair_up
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Array, numpy_dtype
 from reshard.remarks import Remarks
@@ -37,7 +38,12 @@ def read_earlier(request: Request, source: Checkpoint) -> Checkpoint | None:
 
 
 def changed_keys(
-    table: EditedTable, keys: KeyList, earlier: Checkpoint, request: Request, remarks: Remarks
+    table: EditedTable,
+    keys: KeyList,
+    source: Checkpoint,
+    earlier: Checkpoint,
+    request: Request,
+    remarks: Remarks,
 ) -> KeyList:
     """Returns those of the table's keys that `earlier` lacks, or has with other values."""
     old = table.source
@@ -50,10 +56,12 @@ def changed_keys(
             code="tables-differ",
         )
     theirs = earlier.tables[pairs[0]]
+    has_tokens = old in map(Names(source.tables).get, request.edits.tokens)
+    is_reordered = has_tokens and _order(source, old) not in (None, _order(earlier, theirs))
     if theirs.keys or old.keys:
         their_rows = rows_of(keys, keys_of(theirs))
         gone = len(keys_of(theirs)) - int(np.count_nonzero(their_rows >= 0))
-    elif table.row_map:
+    elif table.row_map or is_reordered:
         raise RefusedError(
             f"--changed-since: {earlier.path} has no ids, so after --row-map or --vocab nothing "
             f"says which of its rows of table {old.name!r} to compare. Give its export instead."
@@ -70,6 +78,12 @@ def changed_keys(
     if gone > 0:
         remarks.add(kinds.IDS_GONE(count=gone, **facts))
     return keys.where(differs)
+
+
+def _order(checkpoint: Checkpoint, table: Table) -> object:
+    """Returns what our note says of the order of a table's rows, or None if it says nothing."""
+    noted = History.of(checkpoint).of_table(table)
+    return noted and (noted.vocabulary, noted.row_maps)
 
 
 def _differing_rows(sides: Sequence[tuple[Table, Array]], request: Request) -> Array:

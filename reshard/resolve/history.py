@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -42,22 +43,45 @@ def check_edits(
                 f"converted. {advice}",
                 code="wrong-vocabulary",
             )
+        _require_noted_reserved(known, refresh.reserved, label, source.path)
+    by_table = refreshes(tables, edits)
     for label, tokens in edits.tokens.items():
         known = history.of_table(table := names.find(label, "--tokens"))
-        is_moved = label in edits.vocab or label in edits.row_map
-        if table.keys or is_moved or not (known and known.vocabulary):
+        if table.keys or table in map(names.get, [*edits.row_map, *edits.resize]):
             continue
-        if known.vocabulary != tokens.vocabulary.digest():
-            raise RefusedError(
-                f"--tokens: table {label!r} of {source.path} is not in the vocabulary of "
-                f"{tokens.vocabulary.name}, but in that which {known.vocabulary_file} had when it "
-                "was converted. Give that one.",
-                code="wrong-vocabulary",
-            )
+        if table in by_table:
+            if tokens.vocabulary.digest() != by_table[table].digests[1]:
+                raise RefusedError(
+                    f"--tokens: after --vocab, table {label!r} is in the vocabulary of "
+                    f"{by_table[table].new.name}, and {tokens.vocabulary.name} has other tokens. "
+                    "Give that one.",
+                    code="wrong-vocabulary",
+                )
+        elif known and known.vocabulary:
+            if known.vocabulary != tokens.vocabulary.digest():
+                raise RefusedError(
+                    f"--tokens: table {label!r} of {source.path} is not in the vocabulary of "
+                    f"{tokens.vocabulary.name}, but in that which {known.vocabulary_file} had when "
+                    "it was converted. Give that one.",
+                    code="wrong-vocabulary",
+                )
+            _require_noted_reserved(known, tokens.reserved, label, source.path)
     for label, row_map in edits.row_map.items():
         known = history.of_table(names.find(label, "--row-map"))
         if known and known.row_maps and _digest(row_map) in known.row_maps:
             remarks.add(vocabularies.ROW_MAP_AGAIN(table=label, path=source.path))
+
+
+def _require_noted_reserved(
+    known: TableHistory | None, reserved: int | None, label: str, path: str
+) -> None:
+    if known and known.vocabulary and reserved not in (None, known.reserved):
+        flag = shlex.quote(f"{label}={known.reserved}")
+        raise RefusedError(
+            f"Table {label!r} of {path} was converted with its first token in row "
+            f"{known.reserved:,}, and not in row {reserved:,}. Pass --reserved {flag}.",
+            code="wrong-vocabulary",
+        )
 
 
 def refreshes(tables: Sequence[Table], edits: Edits) -> dict[Table, Refresh]:

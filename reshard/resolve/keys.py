@@ -234,7 +234,9 @@ class Rekeyer:
         keys = keys_of(old) if has_keys else self._keys_of_plain(table, old)
         counts = self._count(old, keys.rows, len(keys) if has_keys else old.shape[0])
         if self._earlier:
-            keys = changed_keys(table, keys, self._earlier, self._request, self._remarks)
+            keys = changed_keys(
+                table, keys, self._source, self._earlier, self._request, self._remarks
+            )
         if place.stored is None:
             row_map, rows = keys.rows, np.arange(len(keys))
         else:

@@ -105,6 +105,15 @@ class LookAlikes:
         if mapped and lookups:
             self._remarks.add(state.HASH_TABLE(tables=mapped, tensors=lookups))
 
+    def check_new_vocabulary(self, tables: Iterable[Table]) -> None:
+        """Warns of what may go by the old ids of these tables, whose lookup gets other tokens."""
+        for table in tables:
+            if keys := [tensor.key for tensor in self._by_length.get(table.shape[0], ())]:
+                rows, label = table.shape[0], self._label([table])
+                self._remarks.add(
+                    state.IN_OLD_ORDER(table=table.name, tensors=keys, rows=rows, label=label)
+                )
+
     def check_stale_state(self, fates: Mapping[Table, str]) -> None:
         """Warns of state that outlives its table's values. `fates` says what happens to each."""
         for table in {table.tensors[PARAMETERS]: table for table in fates}.values():

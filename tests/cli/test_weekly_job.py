@@ -36,9 +36,9 @@ class Served(tf.Module):
         return tf.gather(self.item, self.ids.lookup(tokens))
 
 
-def start(folder, checkpoint, last, week):
+def start(folder, checkpoint, week):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    variables = {"PATH": path, "CKPT": checkpoint, "LAST": str(last), "WEEK": str(week)}
+    variables = {"PATH": path, "CKPT": checkpoint, "WEEK": str(week)}
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(
         ["sh", "-c", SCRIPT],
@@ -85,7 +85,7 @@ def first_week(tmp_path_factory):
     tf.saved_model.save(Served(folder / "items.txt"), str(folder / "serving/0"))
     BIGGER.save(folder / "runs/job/ckpt", seed=1)
     trained = Job().save(folder / "runs/model/ckpt-1000")
-    assert run(folder, "runs/model/ckpt-1000", 0, 1)[1] == 0
+    assert run(folder, "runs/model/ckpt-1000", 1)[1] == 0
     staged = assert_right(folder, 1, trained)
     trained = {
         name: {slot: rows + 1 for slot, rows in slots.items()} for name, slots in staged.items()
@@ -101,20 +101,20 @@ def folder(first_week, tmp_path):
 
 def test_it_may_run_twice(folder, first_week):
     for _ in range(2):
-        errors, status = run(folder, "runs/model/ckpt-2000", 1, 2)
+        errors, status = run(folder, "runs/model/ckpt-2000", 2)
         assert status == 0, errors
         assert_right(folder, 2, first_week[1])
 
 
 @pytest.mark.parametrize("sign", ["staged/2", "serving/.2.reshard"])
 def test_it_may_be_killed_part_way(folder, first_week, sign):
-    process = start(folder, "runs/model/ckpt-2000", 1, 2)
+    process = start(folder, "runs/model/ckpt-2000", 2)
     while not (folder / sign).exists() and process.poll() is None:
         time.sleep(0.0005)
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
     assert process.returncode == -signal.SIGKILL
-    errors, status = run(folder, "runs/model/ckpt-2000", 1, 2)
+    errors, status = run(folder, "runs/model/ckpt-2000", 2)
     assert status == 0, errors
     assert_right(folder, 2, first_week[1])
 
@@ -125,7 +125,7 @@ def test_a_nan_is_not_shipped(folder, first_week):
     }
     values["user"]["parameters"][5, 1] = np.nan
     train(values, folder / "runs/model/ckpt-2001")
-    errors, status = run(folder, "runs/model/ckpt-2001", 1, 2)
+    errors, status = run(folder, "runs/model/ckpt-2001", 2)
     assert status == 1 and "not-finite" in errors and not (folder / "serving/2").exists()
 
 
@@ -140,5 +140,13 @@ def test_a_nan_is_not_shipped(folder, first_week):
 def test_last_weeks_files_are_not_shipped(folder, checkpoint, vocabularies, cause):
     for name, week in zip(("1.txt", "2.txt"), vocabularies, strict=True):
         (folder / "vocab" / name).write_text("\n".join(VOCABULARIES[week]))
-    errors, status = run(folder, checkpoint, 1, 2)
+    errors, status = run(folder, checkpoint, 2)
     assert status == 2 and cause in " ".join(errors.split()) and not (folder / "serving/2").exists()
+
+
+def test_it_runs_again_once_a_failed_week_is_deleted(folder, first_week):
+    assert run(folder, "runs/model/ckpt-1000", 2)[1] == 2
+    shutil.rmtree(folder / "staged/2")
+    errors, status = run(folder, "runs/model/ckpt-2000", 2)
+    assert status == 0, errors
+    assert_right(folder, 2, first_week[1])

@@ -3,6 +3,7 @@
 import shlex
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
@@ -97,7 +98,71 @@ def test_shipping_a_refreshed_table_is_refused_until_the_asset_matches(tmp_path,
     assert_serves_each_token_its_row(tmp_path / "out")
 
 
+def test_an_equal_asset_of_another_table_stays_as_advised(tmp_path, files, export):
+    model = Served(files[0])
+    model.other = Served(write(tmp_path / "other.txt", TOKENS))
+    tf.saved_model.save(model, str(tmp_path / "two"))
+    source, flags = export[0], export[1] | {"into": tmp_path / "two", "keep": "other/rows"}
+    reshard.convert(source, tmp_path / "refreshed", table="w=rows", vocab={"w": files[:2]})
+    paths, asset = (tmp_path / "refreshed", tmp_path / "out"), {"week0.txt": files[1]}
+    with pytest.raises(reshard.RefusedError, match="If it serves only other tables"):
+        reshard.convert(*paths, asset=asset, **flags)
+    reshard.convert(*paths, asset=asset | {"other.txt": files[0]}, strict=True, **flags)
+    assert_serves_each_token_its_row(tmp_path / "out")
+    served = tf.saved_model.load(str(tmp_path / "out")).other(tf.constant(TOKENS))
+    np.testing.assert_array_equal(served, model.other.rows)
+
+
+def test_changed_rows_are_not_compared_across_a_refresh(saved, tmp_path, files):
+    reshard.convert(saved[0], now := tmp_path / "now", vocab={"user": files[:2]})
+    flags = {"only": "user", "tokens": {"user": files[1]}}
+    with pytest.raises(reshard.RefusedError, match="Give its export instead"):
+        reshard.convert(now, tmp_path / "new.parquet", changed_since=saved[0], **flags)
+    reshard.convert(
+        saved[0], old := tmp_path / "old.parquet", **flags | {"tokens": {"user": files[0]}}
+    )
+    for name, since in ("a.parquet", old), ("b.parquet", now):
+        reshard.convert(now, tmp_path / name, changed_since=since, **flags)
+        assert pq.read_table(tmp_path / name).num_rows == 0
+
+
 def test_an_asset_that_the_model_lacks_is_refused(tmp_path, files, export):
     source, flags = export
     with pytest.raises(reshard.RefusedError, match=r"Did you mean 'week0\.txt'"):
         reshard.convert(source, tmp_path / "out", asset={"week.txt": files[1]}, **flags)
+
+
+@pytest.mark.parametrize("flag", ["vocab", "tokens"])
+def test_other_reserved_rows_than_the_noted_ones_are_refused(saved, tmp_path, flag):
+    old, new = write(tmp_path / "a.txt", TOKENS[2:]), write(tmp_path / "b.txt", TOKENS[:1:-1])
+    reshard.convert(saved[0], tmp_path / "a", vocab={"user": (old, new)}, reserved="user=2")
+    paths = tmp_path / "a", tmp_path / "out.parquet"
+    flags = {flag: {"user": (new, old) if flag == "vocab" else new}, "only": "user"}
+    with pytest.raises(reshard.RefusedError, match="Pass --reserved user=2"):
+        reshard.convert(*paths, reserved="user=1", **flags)
+    assert reshard.convert(*paths, reserved="user=2", verify=True, **flags).verification.ok
+
+
+def test_tokens_after_a_refresh_must_be_the_new_ones(saved, tmp_path, files):
+    out, flags = tmp_path / "out.parquet", {"only": "user", "vocab": {"user": files[:2]}}
+    with pytest.raises(reshard.RefusedError, match=r"vocabulary of .*week1\.txt"):
+        reshard.convert(saved[0], out, tokens={"user": files[0]}, **flags)
+    reshard.convert(saved[0], out, tokens={"user": files[1]}, **flags)
+    rows = dict(zip(*pq.read_table(out).to_pydict().values(), strict=True))
+    np.testing.assert_array_equal([rows[t] for t in TOKENS], saved[1]["user"]["parameters"])
+
+
+def test_a_rollback_to_before_a_refresh_is_warned_of(saved, tmp_path, files):
+    steps = [tmp_path / f"ckpt-{step}" for step in (5, 9, 12)]
+    for path in steps:
+        reshard.convert(saved[0], path, to="v6e-4")
+    refresh, host = {"vocab": {"user": files[:2]}}, tmp_path / "new/ckpt-9"
+    reshard.convert(steps[1], host, **refresh)
+
+    def codes(source, **flags):
+        report = reshard.convert(source, tmp_path / "out/ckpt", into=host, dry_run=True, **flags)
+        return [remark.code for remark in report.remarks if remark.level == "warning"]
+
+    assert codes(steps[0], only="user") == ["refresh-out-of-turn"]
+    assert not codes(steps[0], only="user", **refresh)
+    assert not codes(steps[0], only="item") and not codes(steps[2], only="user")

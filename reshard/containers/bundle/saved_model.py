@@ -15,6 +15,7 @@ PROGRAM_FILES = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 VARIABLES = "variables/variables"
 ASSETS = "assets"
 FINGERPRINT = "fingerprint.pb"
+_LOOKUP_OP = b"LookupTableFind"
 _FOLDERS = ("variables", ASSETS, "assets.extra", "debug")
 ENTRIES = (*PROGRAM_FILES, FINGERPRINT, "keras_metadata.pb", *_FOLDERS)
 """All that TensorFlow puts at the top of the folder."""
@@ -36,6 +37,12 @@ def assets_beside(prefix: str) -> dict[str, Extent]:
     folder = folder_of(prefix)
     found = storage.walk(f"{folder}/{ASSETS}") if folder else {}
     return {name: Extent(f"{folder}/{ASSETS}/{name}", 0, info.size) for name, info in found.items()}
+
+
+def has_lookup(prefix: str) -> bool:
+    """Returns whether a bundle is the variables of a program that looks keys up in a hash table."""
+    folder = folder_of(prefix)
+    return bool(folder and _LOOKUP_OP in storage.read_file(f"{folder}/{program_file(folder)}"))
 
 
 def read_fingerprint(folder: str) -> Fingerprint:

@@ -138,4 +138,9 @@ def _layers(others: Mapping[str, Tensor], graph: Graph) -> dict[str, str]:
                 if _POSITION.fullmatch(layer):
                     layer = graph.full_name(child).rpartition("/")[0].rpartition("/")[2]
                 layers.setdefault(key, layer)
+            elif _POSITION.fullmatch(name) and (key := graph.value_key(child) or "") in others:
+                # A Keras 3 export lists all variables, and only their own names tell the layers.
+                owner, _, own_name = graph.full_name(child).rpartition("/")
+                if own_name in _MATRIX_NAMES and key.startswith("variables/"):
+                    layers.setdefault(key, owner.rpartition("/")[2])
     return layers

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import posixpath
+import shlex
 import zlib
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,7 @@ from reshard.conventions.keras.config import LookupLayer, ModelConfig, as_asset
 from reshard.conventions.keras_rs.config import edited_config
 from reshard.engine.reader import Reader
 from reshard.errors import RefusedError
-from reshard.formats.keras.reader import KerasCheckpoint
+from reshard.formats.keras.reader import KerasCheckpoint, lookups_of
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.followers import Role
 from reshard.model.output import WriteRequest
@@ -19,8 +19,6 @@ from reshard.model.target import Stack, tables_in
 from reshard.model.tensor import Extent
 from reshard.remarks import keras as kinds
 from reshard.remarks.core import Listed
-
-_VOCABULARY = "vocabulary.txt"
 
 
 class ConfigEditor:
@@ -81,8 +79,8 @@ class ConfigEditor:
             for table in mapped
             if table.replaces
         }
-        stale = []
-        for lookup, assets in self._lookups() if mapped or self._request.assets else ():
+        stale, may_change = [], mapped or self._request.assets
+        for lookup, assets in lookups_of(self._base.stored, self._model) if may_change else ():
             # Without the names of the tables' layers, the config cannot rule any lookup out.
             fed = set() if "" in layers else self._model.embeddings_fed_by(lookup.name)
             tables = {layers[layer] for layer in fed & layers.keys()}
@@ -94,19 +92,6 @@ class ConfigEditor:
         if stale:
             names = [table.name for table in mapped]
             self._remarks.add(kinds.LOOKUPS_STAY(tables=names, layers=Listed(stale)))
-
-    def _lookups(self) -> list[tuple[LookupLayer, list[str]]]:
-        """Returns each lookup layer with the assets that hold its vocabulary."""
-        assets: dict[str, list[str]] = {}
-        for asset in self._base.stored.assets:
-            path, name = posixpath.split(asset)
-            if name == _VOCABULARY:
-                # A TextVectorization stores it again for the lookup layer inside it.
-                path = path.removesuffix("/_lookup_layer")
-                assets.setdefault(self._base.stored.tree.layer_name(path) or path, []).append(asset)
-        listed = [(lookup, assets.get(lookup.name, [])) for lookup in self._model.lookups()]
-        unlisted = assets.keys() - {lookup.name for lookup, _ in listed}
-        return listed + [(LookupLayer.unlisted(name), assets[name]) for name in sorted(unlisted)]
 
     def _take_given_asset(self, lookup: LookupLayer, assets: Sequence[str]) -> bool:
         """Gives a lookup layer the file that `--asset` names for it. Returns whether one does."""
@@ -140,7 +125,7 @@ class ConfigEditor:
         tokens = lookup.tokens(texts.pop() if len(texts) == 1 else None)
         changes = [c for c in self._request.vocabularies if c.table in tables or not tables]
         results = {
-            tuple(new): change.table
+            tuple(new): change
             for change in changes
             if (new := lookup.successor(tokens, list(change.old()), change.new()))
         }
@@ -148,7 +133,16 @@ class ConfigEditor:
             # The model of --into may have been built with NEW.
             is_new = (lookup.successor(tokens, list(c.new()), c.new()) for c in changes)
             return self._request.into and any(is_new)
-        ((new_tokens, table),) = results.items()
+        ((new_tokens, change),) = results.items()
+        table, reserved = change.table, len(tokens) - sum(1 for _ in change.old())
+        if reserved != change.reserved:
+            flag = shlex.quote(f"{table}={reserved}")
+            remark = kinds.RESERVED_DIFFERS(
+                layer=lookup.name, table=table, rows=reserved, flag=flag
+            )
+            if tables:
+                raise RefusedError(remark.message, code="vocabulary-size")
+            self._remarks.add(remark)
         self._set_tokens(lookup, assets, new_tokens)
         self._remarks.add(kinds.LOOKUP_REPLACED(layer=lookup.name, table=table))
         return True

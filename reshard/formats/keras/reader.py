@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +12,7 @@ from dataclasses import dataclass, replace
 from reshard.containers.hdf5.files import CONFIG, MODEL_WEIGHTS, SHARD, ModelFiles, open_model
 from reshard.containers.hdf5.tree import VARS, join, layer_of
 from reshard.containers.parsing import opaque, parsing
-from reshard.conventions.keras.config import ModelConfig
+from reshard.conventions.keras.config import LookupLayer, ModelConfig
 from reshard.conventions.keras.variables import ModelVariables
 from reshard.conventions.keras_rs.config import KIND, layer_configs
 from reshard.conventions.keras_rs.names import ITERATION
@@ -27,6 +28,7 @@ from reshard.remarks import keras as kinds
 from reshard.remarks.core import Listed, Remark
 from reshard.remarks.requests import LATEST_CHOSEN
 
+_VOCABULARY = "vocabulary.txt"
 _TPU_LAYER = re.compile(r"(distributed|(partial_)?tpu)_embedding(_\d+)?")
 _TPU_CLASSES = ("DistributedEmbedding", "TPUEmbedding", "PartialTPUEmbedding")
 
@@ -54,6 +56,7 @@ def read(path: str, options: ReadOptions) -> KerasCheckpoint:
         model = ModelConfig(stored.config)
         variables = ModelVariables(tree, stored.tensors, stored.variables(), model)
         assets = stored.assets | model.listed_vocabularies()
+        asset_feeds = _asset_feeds(stored, variables) if assets else {}
     found = itertools.starmap(find_stacked_layer, variables.layers.items())
     possible = {layer.path: layer for layer in found if layer}
     layers = _stacked_layers(stored, variables, possible, configs, note, options)
@@ -82,6 +85,7 @@ def read(path: str, options: ReadOptions) -> KerasCheckpoint:
         claims=[claim for claim in claims if claim.part.tensor.key in others],
         files=stored.files,
         assets=assets,
+        asset_feeds=asset_feeds,
         history=tree.attribute("", HISTORY),
         bookkeeping=[opaque(name, extent) for name, extent in stored.companions.items()],
         step_counters=frozenset(join(layer, ITERATION) for layer in layers),
@@ -108,6 +112,34 @@ def _how_chosen(path: str, stored: ModelFiles) -> list[Remark]:
     if path in stored.files and SHARD.fullmatch(path):
         return [kinds.WHOLE_SET_READ(path=path)]
     return [LATEST_CHOSEN(path=stored.path, folder=path)]
+
+
+def lookups_of(stored: ModelFiles, model: ModelConfig) -> list[tuple[LookupLayer, list[str]]]:
+    """Returns each lookup layer with the files that hold its vocabulary."""
+    assets: dict[str, list[str]] = {}
+    for asset in stored.assets:
+        path, name = posixpath.split(asset)
+        if name == _VOCABULARY:
+            # A TextVectorization stores it again for the lookup layer inside it.
+            path = path.removesuffix("/_lookup_layer")
+            assets.setdefault(stored.tree.layer_name(path) or path, []).append(asset)
+    listed = [(lookup, assets.get(lookup.name, [])) for lookup in model.lookups()]
+    unlisted = assets.keys() - {lookup.name for lookup, _ in listed}
+    return listed + [(LookupLayer.unlisted(name), assets[name]) for name in sorted(unlisted)]
+
+
+def _asset_feeds(stored: ModelFiles, variables: ModelVariables) -> dict[str, frozenset[str]]:
+    """Returns the keys of the tables that each vocabulary feeds, where the config shows them."""
+    by_layer: dict[str, list[str]] = {}
+    for key in filter(variables.is_weight, stored.tensors):
+        by_layer.setdefault(variables.layer_name(key), []).append(key)
+    feeds: dict[str, frozenset[str]] = {}
+    for lookup, assets in lookups_of(stored, variables.config):
+        layers = variables.config.embeddings_fed_by(lookup.name)
+        if not lookup.gives_ids or (layers and layers <= by_layer.keys()):
+            keys = frozenset(key for layer in layers for key in by_layer.get(layer, ()))
+            feeds |= dict.fromkeys(filter(None, [lookup.listed_asset, *assets]), keys)
+    return feeds
 
 
 def _stacked_layers(

@@ -35,7 +35,7 @@ def refresh(folder, file, reserved, old=OLD, new=NEW, **flags):
     out = folder / "out" / file
     report = reshard.convert(folder / file, out, reserved={"item": reserved}, verify=True, **flags)
     assert report.verification.ok
-    return [each.code for each in report.remarks if each.level == "warning"], out
+    return warnings_of(report), out
 
 
 def tensor_of(tokens, dtype="string"):
@@ -122,6 +122,83 @@ def test_an_equal_vocabulary_of_something_else_stays(tmp_path):
         np.testing.assert_array_equal(new, old)
 
 
+def warnings_of(report):
+    return [each.code for each in report.remarks if each.level == "warning"]
+
+
+def assert_same_outputs(path, model):
+    outputs = (each(tensor_of(KEPT)) for each in (keras.saving.load_model(path), model))
+    for new, old in zip(*outputs, strict=True):
+        np.testing.assert_array_equal(new, old)
+
+
+def refreshed_with_a_peer(folder, shares_lookup, **flags):
+    """Returns a model with a second table of as many rows, and the flags that ship into it."""
+    tokens = keras.Input((1,), dtype="string")
+    ids = layers.StringLookup(vocabulary=OLD, name="ids")(tokens)
+    other_ids = ids if shares_lookup else layers.StringLookup(vocabulary=OLD, name="more")(tokens)
+    outputs = [
+        layers.Embedding(5, 16, name="item")(ids),
+        layers.Embedding(5, 1, name="peer")(other_ids),
+    ]
+    (model := keras.Model(tokens, outputs)).save(host := folder / "m.keras")
+    _, refreshed = refresh(folder, "m.keras", 1, new=OLD[::-1], **flags)
+    asset = {"config/ids": folder / "new.txt"}
+    return model, refreshed, {"into": host, "table": "item=item", "asset": asset}
+
+
+def test_the_lookup_of_another_table_does_not_hinder_shipping(tmp_path):
+    model, refreshed, flags = refreshed_with_a_peer(tmp_path, shares_lookup=False)
+    reshard.convert(refreshed, tmp_path / "shipped.keras", strict=True, **flags)
+    assert_same_outputs(tmp_path / "shipped.keras", model)
+
+
+PEER = "layers/embedding_1/vars/0"
+
+
+@pytest.mark.parametrize("advice", [{"with_dense": True}, {"follow": {"item": PEER}}])
+def test_a_bias_of_the_host_is_not_left_in_the_old_order_unsaid(tmp_path, advice):
+    model, refreshed, flags = refreshed_with_a_peer(tmp_path, True, follow={"item": PEER})
+    report = reshard.convert(refreshed, tmp_path / "wrong.keras", **flags)
+    assert [each.tensors for each in report.remarks if each.level == "warning"] == [(PEER,)]
+    reshard.convert(refreshed, tmp_path / "shipped.keras", strict=True, **flags, **advice)
+    assert_same_outputs(tmp_path / "shipped.keras", model)
+
+
+def test_a_table_that_shares_the_replaced_vocabulary_is_warned_of(tmp_path):
+    _, refreshed, flags = refreshed_with_a_peer(tmp_path, shares_lookup=True)
+    flags["table"] = ["item=item", "peer=peer"]
+    report = reshard.convert(refreshed, tmp_path / "shipped.keras", **flags)
+    assert warnings_of(report) == ["shared-vocabulary"]
+
+
+@pytest.mark.parametrize("kind", ["strings", "asset"])
+def test_models_with_no_note_are_compared_by_their_own_vocabularies(tmp_path, kind):
+    model, _ = lookup_model(lookup := LOOKUPS[kind]())
+    model.save(host := tmp_path / "m.keras")
+    _, refreshed = refresh(tmp_path, "m.keras", lookup.vocabulary_size() - len(OLD), new=OLD[::-1])
+    keras.saving.load_model(refreshed).save(trained := tmp_path / "trained.keras")
+    flags = {"into": host, "table": "item=item"}
+    (warning,) = reshard.convert(trained, tmp_path / "wrong.keras", **flags).warnings
+    asset = {warning.split("'")[1]: tmp_path / "new.txt"}
+    reshard.convert(trained, tmp_path / "shipped.keras", strict=True, asset=asset, **flags)
+    assert_same_outputs(tmp_path / "shipped.keras", model)
+    reshard.convert(trained, tmp_path / "same.keras", strict=True, **flags | {"into": refreshed})
+
+
+def test_an_export_whose_program_holds_the_vocabulary_is_warned_of(tmp_path):
+    model, _ = lookup_model(layers.StringLookup(vocabulary=OLD))
+    model.save(tmp_path / "m.keras")
+    model.export(export := tmp_path / "export", verbose=False)
+    keras.Sequential([keras.Input((1,)), model.layers[1]]).export(tmp_path / "ids", verbose=False)
+    _, refreshed = refresh(tmp_path, "m.keras", 1, new=OLD[::-1])
+    assert reshard.inspect(export).table_flags == ["--table item=variables/0"]
+    flags = {"table": "item=item", "format": "savedmodel", "key": "variables/0"}
+    report = reshard.convert(refreshed, tmp_path / "a", into=export, **flags)
+    assert warnings_of(report) == ["stale-vocabulary"]
+    assert not reshard.convert(refreshed, tmp_path / "b", into=tmp_path / "ids", **flags).warnings
+
+
 def test_an_asset_that_is_replaced_by_hand_reaches_its_second_copy(tmp_path):
     model, _ = lookup_model(adapted(layers.TextVectorization(max_tokens=6)))
     model.save(tmp_path / "m.keras")
@@ -154,3 +231,25 @@ def test_the_asset_of_a_subclassed_model(tmp_path):
     moved = keras.saving.load_model(out)
     assert moved.lookup.get_vocabulary() == ["[UNK]", *OLD[::-1]]
     np.testing.assert_array_equal(moved(tensor_of(KEPT)), model(tensor_of(KEPT)))
+
+
+def test_a_table_that_shares_the_refreshed_lookup_is_warned_of(tmp_path):
+    model, _, flags = refreshed_with_a_peer(tmp_path, shares_lookup=True)
+    files, out = (tmp_path / "old.txt", tmp_path / "new.txt"), tmp_path / "both.keras"
+    tables = {"table": ["item=item", "peer=peer"], "reserved": {"item": 1}}
+    report = reshard.convert(flags["into"], tmp_path / "one.keras", vocab={"item": files}, **tables)
+    assert warnings_of(report) == ["shared-vocabulary"]
+    tables["reserved"]["peer"] = 1
+    reshard.convert(flags["into"], out, vocab={"item": files, "peer": files}, strict=True, **tables)
+    assert_same_outputs(out, model)
+
+
+@pytest.mark.parametrize("wrong", [0, 2])
+def test_reserved_rows_that_the_lookup_contradicts_are_refused(tmp_path, wrong):
+    chain = layers.StringLookup(vocabulary=OLD), layers.Embedding(len(OLD) + 2, 16, name="item")
+    (model := keras.Sequential([keras.Input((1,), dtype="string"), *chain])).save(
+        tmp_path / "m.keras"
+    )
+    with pytest.raises(RefusedError, match=r"pass --reserved item=1\.$"):
+        refresh(tmp_path, "m.keras", wrong)
+    assert_same_outputs(refresh(tmp_path, "m.keras", 1)[1], model)
