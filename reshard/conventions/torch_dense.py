@@ -27,6 +27,8 @@ _PROGRESS = (
     "num_updates",
 )
 """Other counts that a training loop saves beside its model. Deeper down they may be settings."""
+_LOOPS = "loops."
+"""Lightning keeps its progress below this key."""
 _SCHEDULER = "last_epoch"
 # A key of state has the optimizer, a parameter's number or name, and the state's own name.
 _NUMBERED = re.compile(r"((?:.*[./])?state[./])(\d+)[./][^./]+", re.DOTALL)
@@ -89,7 +91,7 @@ def describe(
 
 
 def counts_steps(key: str) -> bool:
-    return _name(key) in (*_COUNTERS, _SCHEDULER) or key in _PROGRESS
+    return _name(key) in (*_COUNTERS, _SCHEDULER) or key in _PROGRESS or key.startswith(_LOOPS)
 
 
 def _owners_by_name(

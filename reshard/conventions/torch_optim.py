@@ -12,6 +12,7 @@ from typing import Any
 
 from reshard.errors import DamagedError
 from reshard.layout.optimizers import ACCUMULATORS
+from reshard.model.dense import layer_path
 from reshard.model.followers import Follower, Role, Slot
 from reshard.model.tensor import FLOAT_DTYPES, Tensor
 
@@ -19,6 +20,7 @@ NUMBERED = re.compile(r"(?P<entry>(?:.*[./])?state[./]\d+)[./](?P<name>[^./]+)",
 STATE_NAMES = {ACCUMULATORS: "sum", "momenta": "exp_avg", "velocities": "exp_avg_sq"}
 """What torch.optim calls the slots of SparseCore's optimizers."""
 
+_AVERAGE = re.compile(r"(\w*_)?(ema|swa)(_\w*)?\.")
 _STATE = r"(?:.*?[./])??state[./]"
 _NAMED = [
     # A fused optimizer repeats the table's name, which may itself be "weight".
@@ -218,3 +220,23 @@ def is_found_by_name(state_key: str, parameter_key: str) -> bool:
 
 def _words(key: str) -> tuple[str, ...]:
     return tuple(re.split(r"[./]", key))
+
+
+def averages(
+    weights: Mapping[str, Tensor], others: Mapping[str, Tensor]
+) -> dict[str, list[Tensor]]:
+    """Returns the moving averages of each of these weights, as in `ema.module.emb.weight`."""
+    by_path: dict[str, list[Tensor]] = {}
+    for tensor in weights.values():
+        if not _AVERAGE.match(tensor.key):
+            by_path.setdefault(layer_path(tensor.key.split(".")), []).append(tensor)
+    found: dict[str, list[Tensor]] = {}
+    for key, tensor in others.items():
+        if match := _AVERAGE.match(key):
+            owners = by_path.get(layer_path(key[match.end() :].split(".")), [])
+            if len(owners) == 1 and (owners[0].shape, owners[0].dtype) == (
+                tensor.shape,
+                tensor.dtype,
+            ):
+                found.setdefault(owners[0].key, []).append(tensor)
+    return found

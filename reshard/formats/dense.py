@@ -12,6 +12,7 @@ from reshard.containers.parsing import parsing
 from reshard.conventions import torch_dense
 from reshard.conventions.keras import dense as keras
 from reshard.conventions.keras_rs.names import ITERATION
+from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.dense import MEAN, VARIANCE, Description, State, Weight, layer_path
 from reshard.model.tensor import Chunk, Tensor
@@ -131,8 +132,17 @@ def _orbax(checkpoint: Checkpoint) -> Description:
     places = {key: place for key, place in places.items() if key in tensors}
     item = next((item for item, path in places.values() if orbax_trees.is_keras(path[:1])), None)
     if item is None:
-        arrays = {(each.name, *path): tensors[key] for key, (each, path) in places.items() if path}
-        return flax.describe(arrays)
+        # The state of a plain table is found by the path of its weights.
+        plain = (table.tensors[PARAMETERS] for table in checkpoint.tables if table.plain)
+        tensors |= {tensor.key: tensor for tensor in plain}
+        stored = checkpoint.stored.places.items()
+        return flax.describe(
+            {
+                (each.name, *path): tensors[key]
+                for key, (each, path) in stored
+                if path and key in tensors
+            }
+        )
     keys = {path: key for key, (each, path) in places.items() if each is item}
     counters = {path[1:-1]: key for path, key in keys.items() if path[-1] == ITERATION}
     rates = {

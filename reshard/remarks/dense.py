@@ -34,6 +34,11 @@ UNFILLED = warning(
     "dense-unfilled",
     "These have no match in the source, and keep their values from {path}: {names}.{advice}",
 )
+TWO_MODELS = warning(
+    "two-models",
+    "Table {table} comes from {key!r}, but {tensors} from the copy of the model that has "
+    "{twin!r}. If one copy is a moving average, the result mixes it with the trained weights.",
+)
 STATE_UNFILLED = warning(
     "dense-state-unfilled",
     "The optimizer state {tensors} has no match in the source, and keeps its values from {path}. "

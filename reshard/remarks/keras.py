@@ -70,6 +70,16 @@ RESERVED_DIFFERS = warning(
     "Lookup layer {layer!r} gives the first token the id {rows}, and --reserved says otherwise of "
     "table {table}. If that table takes those ids as they are, pass --reserved {flag}.",
 )
+ALSO_ENCODED = warning(
+    "shared-vocabulary",
+    "Lookup layer {layer!r} gets other tokens, and it also feeds {layers}. The weights that read "
+    "those keep their old order, unless --follow moves them.",
+)
+FIELDS_STAY = warning(
+    "stale-vocabulary",
+    "The config's {fields} keeps the old tokens of table {table}, so load_model may give tokens "
+    f"the wrong rows. {_BUILD_IN_CODE}, with the new vocabulary.",
+)
 LOOKUPS_STAY = warning(
     "stale-vocabulary",
     "The ids of {tables} change, but the model's lookup layers {layers} keep their old "

@@ -89,6 +89,11 @@ def check_vocabularies(
             _require_noted_vocabulary(table, noted, served, assets, replaced, target)
         elif table.source in ours and not table.ids_change:
             after = {name: replaced.get(name, extent) for name, extent in assets.items()}
+            after = {
+                name: extent
+                for name, extent in after.items()
+                if name in base.asset_feeds or not _is_anothers(extent, histories)
+            }
             _compare_models(table, source.assets_for(table.source), after, target)
             if names := _getting_other_tokens(assets, replaced, None):
                 renumbered[theirs] = names
@@ -125,6 +130,12 @@ def _warn_of_old_order(
     settled = {tensor for key, tensor in host.others.items() if key in keys}
     settled |= kept_tensors([target.source, host], request.reading.keep)
     LookAlikes(host, settled, target.remarks).check_new_vocabulary(renumbered)
+
+
+def _is_anothers(asset: Extent, histories: Mapping[EditedTable, TableHistory]) -> bool:
+    """Returns whether an asset has the vocabulary that the result notes for some table."""
+    noted = (history for history in histories.values() if history.vocabulary)
+    return any(history.vocabulary in _readings(asset, history.reserved) for history in noted)
 
 
 def _predates(
@@ -166,9 +177,10 @@ def _require_noted_vocabulary(
     before = {name: _readings(extent, history.reserved) for name, extent in assets.items()}
     after = before | {n: _readings(replaced[n], history.reserved) for n in assets if n in replaced}
     matching = [name for name in assets if history.vocabulary in after[name]]
+    has_own = any(before[name] & {*wrong, history.vocabulary} for name in matching)
     for name in (name for name in assets if name not in matching):
-        # Beside one that matches, an asset that is given by hand serves another table.
-        if wrong & (before[name] | after[name]) and not (matching and name in replaced):
+        # Once the table has its own asset, one that is given by hand serves another table.
+        if wrong & (before[name] | after[name]) and not (has_own and name in replaced):
             advice = "Replace it with that vocabulary"
             if matching or assets.keys() - {name} - target.base.asset_feeds.keys():
                 advice = (

@@ -165,7 +165,7 @@ def _implied_cases(
     old, subject = table.source, f"table {table.name!r}"
     if old is None:
         if table.name not in (*edits.add, *edits.drop):
-            yield restores.TABLE_FRESH, f"{subject} takes no stored rows"
+            yield restores.TABLE_FRESH, f"{subject} is not stored"
         return
     if table.shape[0] != asked_rows:
         kind = restores.TABLE_GROWN if table.shape[0] > old.shape[0] else restores.TABLE_SHRUNK

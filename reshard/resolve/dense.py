@@ -6,11 +6,14 @@ Optimizer state pairs when its weights do. Nothing pairs by its position or its 
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from reshard.errors import RefusedError, listing
 from reshard.formats import dense as formats
+from reshard.layout.optimizers import PARAMETERS
 from reshard.model import dense
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.dense import Description, State, Weight
@@ -61,7 +64,8 @@ def bring(
     counters.follow_tables(tables, request.with_dense)
     if not request.with_dense:
         return Brought(counters.moves, counters=frozenset(counters.used))
-    matcher = _Matcher(source, ours, host, theirs, tables)
+    keeps_state = not (serves or request.edits.drop_slots or request.edits.optimizer)
+    matcher = _Matcher(source, ours, host, theirs, tables, keeps_state)
     matcher.pair(request.dense)
     trains_on = not (serves or request.edits.drop_slots)
     matcher.report(remarks, trains_on)
@@ -87,10 +91,12 @@ class _Matcher:
         host: Checkpoint,
         theirs: Description,
         tables: Sequence[EditedTable],
+        keeps_state: bool,
     ) -> None:
         self._source, self._ours, self._host, self._theirs = source, ours, host, theirs
         self._is_one_framework = ours.framework == theirs.framework
         self._tables = [(t.source, t.replaces) for t in tables if t.source and t.replaces]
+        self._with_state = [t for t in tables if keeps_state and t.source and t.replaces]
         self._leaders = {
             follower.tensor.key: (table, follower)
             for table in tables
@@ -130,6 +136,7 @@ class _Matcher:
         self._pair_weights(layers.pairs(flagged=False))
         self._pair_keys((key, old) for key, old in free.items() if key in numbered)
         self._pair_state(same)
+        self._pair_state_of_tables()
 
     def _spare_weights(self) -> list[Weight]:
         return [weight for weight in self._ours.weights if weight.key in self._spare]
@@ -176,6 +183,20 @@ class _Matcher:
                     self._fill(theirs.key, same[theirs.key])
                 elif all(unlisted) and in_order and self._fill(theirs.key, same[theirs.key]):
                     self._by_number.append(theirs.key)
+
+    def _pair_state_of_tables(self) -> None:
+        """Pairs the state that follows a plain table without being a slot, as momentum does."""
+        ours, theirs = (
+            {s.key: s.name for s in side.state if s.name in _COMMON_STATE and not s.rate}
+            for side in (self._ours, self._theirs)
+        )
+        for table in self._with_state:
+            assert table.source and table.replaces
+            for old, new in itertools.product(table.source.followers, table.replaces.followers):
+                name = ours.get(old.tensor.key)
+                is_same = name and name == theirs.get(new.tensor.key) and old.role is new.role
+                if is_same and table.shape_of(old) == new.tensor.shape:
+                    self.followers.setdefault(table.replaces, {})[new.tensor.key] = old
 
     def _list_weights_alike(self) -> bool:
         """Tells whether the weights that have paired come in the same order in both models."""
@@ -262,6 +283,7 @@ class _Matcher:
             key for key in left if key not in of_optimizer and not self._is_setting(key)
         ]:
             self._report_unfilled(weights, remarks)
+        self._warn_of_two_models(remarks)
         remarks.add(kinds.TAKEN(count=len(self.pairs), path=self._source.path))
         with_state = {self.pairs.get(each.owner or "") for each in theirs.state}
         stateless = set(self.pairs.values()) - with_state if wants_state and not state else set()
@@ -291,6 +313,22 @@ class _Matcher:
                     their_defaults=theirs.defaults,
                 )
             )
+
+    def _warn_of_two_models(self, remarks: Remarks) -> None:
+        """Warns where a table comes from one copy of the model, and dense weights from another."""
+        state = {each.key for each in self._theirs.state}
+        taken = [old for key, old in self.pairs.items() if key not in state]
+        stored = self._source.outside_stacks
+        for table in (table for table, _ in self._tables if table.plain):
+            own = table.tensors[PARAMETERS]
+            for twin in (key for key, tensor in stored.items() if tensor.shape == own.shape):
+                here, there = _without_common_ending(own.key, twin)
+                theirs = (key for key in taken if key.startswith(there))
+                if mixed := [k for k in theirs if here + k.removeprefix(there) in self._spare]:
+                    remarks.add(
+                        kinds.TWO_MODELS(table=table.name, key=own.key, tensors=mixed, twin=twin)
+                    )
+                    return
 
     def _is_setting(self, key: str) -> bool:
         """Tells whether a tensor of the host is none that training could have given the source."""
@@ -324,6 +362,14 @@ class _Matcher:
             )
         labels = Listed(_labels(self._theirs, keys), most=None)
         remarks.add(kinds.UNFILLED(tensors=keys, names=labels, path=self._host.path, advice=advice))
+
+
+def _without_common_ending(first: str, second: str) -> tuple[str, str]:
+    """Returns `ema.` and `model.` for `ema.emb.weight` and `model.emb.weight`."""
+    ours, theirs = (re.split(r"(?<=[./])", key) for key in (first, second))
+    while ours and theirs and ours[-1] == theirs[-1]:
+        del ours[-1], theirs[-1]
+    return "".join(ours), "".join(theirs)
 
 
 def _lie_differently(ours: Weight, theirs: Weight) -> bool:

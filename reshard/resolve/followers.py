@@ -77,7 +77,9 @@ def leave_behind(table: EditedTable, edits: Edits, remarks: Remarks) -> EditedTa
     return table
 
 
-def leave_optional_slots(table: EditedTable, theirs: Table | None, remarks: Remarks) -> EditedTable:
+def leave_optional_slots(
+    table: EditedTable, theirs: Table | None, remarks: Remarks | None
+) -> EditedTable:
     """Exports a plain table without the optional slots that its counterpart `theirs` lacks."""
     optional = (
         table.source.optional_slots - set(theirs.slots if theirs else ()) if table.source else ()
@@ -89,7 +91,8 @@ def leave_optional_slots(table: EditedTable, theirs: Table | None, remarks: Rema
     }
     if not lost:
         return table
-    remarks.add(state.STATE_STAYS(table=table.name, tensors=lost.values()))
+    if remarks is not None:
+        remarks.add(state.STATE_STAYS(table=table.name, tensors=lost.values()))
     return replace(table, contents={s: c for s, c in table.contents.items() if s not in lost})
 
 

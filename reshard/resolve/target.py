@@ -181,7 +181,8 @@ class _Resolver:
             filled = _filled(table, peers, self._edits_of(table), rules, remarks)
             takes_any_slots = self._base is source or (is_sharded and index not in known)
             if not (takes_any_slots or edits.optimizer):
-                filled = followers.leave_optional_slots(filled, known.get(index), remarks)
+                heard = None if self._format.serves else remarks
+                filled = followers.leave_optional_slots(filled, known.get(index), heard)
             tables.append(filled)
         return tables
 
@@ -298,7 +299,8 @@ def _for_job(request: Request, source: Checkpoint, job: Job) -> Target:
     written = [table for table, _ in placed]
     _require_known_slots(edits, [*written, *job.stored])
     stacks = make_stacks(placed)
-    remarks.extend(implied_by_job(edited, written, edits, source.path))
+    wanted = [table for table in written if table.source or not request.only]
+    remarks.extend(implied_by_job(edited, wanted, edits, source.path))
     by_name = {table.layout.name: table for table in job.tables}
     self_initializing = {
         table.name

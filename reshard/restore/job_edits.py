@@ -92,15 +92,18 @@ def for_embedding(
     )
 
 
-def repeat_warnings(edits: Edits, tables: Sequence[EditedTable], step: int | None) -> list[Remark]:
+def repeat_warnings(
+    request: Request, tables: Sequence[EditedTable], step: int | None
+) -> list[Remark]:
     """Returns a warning if an edit of these tables would harm the job's own next checkpoint."""
-    fresh = {table.name for table in tables if table.source is None}
+    edits = request.edits
     harmful = {
         "row_map=": edits.row_map,
         "vocab=": edits.vocab,
-        "drop=": any(label in fresh or label.partition(":")[2] in fresh for label in edits.drop),
+        "drop=": edits.drop,
         "add=": edits.add,
         "drop_slots=": edits.drop_slots and any(table.slots for table in tables),
+        "only=": request.only and any(table.source is None for table in tables),
     }
     keywords = " and ".join(keyword for keyword, is_given in harmful.items() if is_given)
     if not keywords:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from reshard import formats, storage
-from reshard.errors import RefusedError
+from reshard.errors import RefusedError, listing
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.job import Job, JobTable
@@ -121,8 +121,11 @@ class Restoration:
         target = resolve(request, self.source, job=Job(job, stored, frozenset(loads)))
         self.remarks.extend(target.remarks)
         if request.edits_until is None:
-            self.remarks.extend(job_edits.repeat_warnings(edits, target.written, self.source.step))
+            self.remarks.extend(
+                job_edits.repeat_warnings(request, target.written, self.source.step)
+            )
         self._warn_of_old_layouts(target.stacks)
+        self._require_no_state_of_others(target, loads)
         target = replace(target, stacks=with_means(target.stacks))
         self._add_followers(target, loads)
         self._loads.update(loads)
@@ -154,6 +157,22 @@ class Restoration:
             each for table in target.selected for each in table.followers if each.role.is_state
         )
         self.withheld |= {each.tensor.key for each in state if each.tensor.key in loads} - carried
+
+    def _require_no_state_of_others(self, target: Target, loads: Collection[str]) -> None:
+        """Raises if the framework would load the state of a table that `only=` leaves alone."""
+        if not self.request.only:
+            return
+        chosen = set(select(self.source, self.request))
+        left_alone = {table.name for table in target.written if table.source is None}
+        for table in (t for t in self.source.tables if t.name in left_alone and t not in chosen):
+            state = [table.tensors[slot] for slot in table.external_slots]
+            state += [each.tensor for each in table.followers if each.role.is_state]
+            if loaded := [tensor.key for tensor in state if tensor.key in loads]:
+                raise RefusedError(
+                    f"only= leaves table {table.name!r} as it is, but this restore would load its "
+                    f"optimizer state {listing(sorted(loaded))}. reshard.restore_tables restores "
+                    "some tables and nothing else."
+                )
 
     def _warn_of_old_layouts(self, stacks: Sequence[Stack]) -> None:
         if self.source.used_given_layouts and job_edits.is_past_edits(self.source, self.request):

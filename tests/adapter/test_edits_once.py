@@ -61,6 +61,26 @@ def test_the_warning_names_a_keyword_that_makes_the_line_safe(tmp_path, way, war
     assert "edits_until=40," in warnings()
 
 
+@pytest.mark.parametrize(
+    ("keyword", "tables"), [("only", TABLES), ("drop", {"user": TABLES["user"]})]
+)
+def test_leaving_tables_out_is_warned_of_until_it_has_an_end(tmp_path, keyword, tables):
+    Job().save(path := tmp_path / "ckpt-40")
+    edit = {keyword: ["item", "zip", "wide"]}
+    (warning,) = reshard.restore_tables(Job(tables=tables).embedding(), path, **edit).warnings
+    assert f"{keyword}= would be applied again" in warning
+    reshard.restore_tables(
+        Job(tables=tables).embedding(), path, edits_until=40, strict=True, **edit
+    )
+
+
+def test_a_row_map_that_grows_a_table_consumes_the_checkpoint(tmp_path):
+    Job().save(path := tmp_path / "ckpt-40")
+    embedding = build(Job(3, 2, TABLES | {"item": (120, 8)}).embedding())
+    with reshard.register(row_map={"item": [*ORDER, *[-1] * 20]}):
+        tf.train.Checkpoint(embedding=embedding).read(str(path)).assert_consumed()
+
+
 @WAYS
 def test_a_checkpoint_with_no_step_is_refused(tmp_path, way):
     Job().save(tmp_path / "best")

@@ -1,5 +1,7 @@
 """Tensors that go by a table's ids, in a restore under `register()`."""
 
+import gc
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -99,3 +101,12 @@ def test_a_copy_of_a_table_is_treated_as_in_convert(tmp_path, caplog, holder, ex
     np.testing.assert_array_equal(restored_copy(strict=True, keep=key), copy)
     for advice in ({"follow": {"item": key}}, {"slot": {"item:average": key}}):
         np.testing.assert_array_equal(restored_copy(strict=True, **advice), copy[::-1])
+
+
+def test_a_follower_outlives_a_checkpoint_object_that_nothing_keeps(saved):
+    bias, embedding = tf.Variable(tf.ones(4)), Job(3, 2, SMALL).embedding()
+    with reshard.register(follow={"item": "bias"}, **MAPPED):
+        tf.train.Checkpoint(bias=bias, embedding=embedding).read(saved[0]).expect_partial()
+    gc.collect()
+    build(embedding)
+    np.testing.assert_array_equal(bias, BIAS[ROWS] * (np.array(ROWS) >= 0))

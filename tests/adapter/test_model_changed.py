@@ -72,7 +72,7 @@ def test_an_added_table_starts_fresh(checkpoint_of, shape, built, warnings):
     embedding = with_initializer(Job(tables=TABLES | {"new": shape}), SEVENS).embedding()
     status = restore(embedding, prefix, built)
     assert_same(values_of(embedding), values | {"new": fresh(shape)})
-    assert "'new' takes no stored rows" in warnings()
+    assert "'new' is not stored" in warnings()
     with pytest.raises(AssertionError, match=r"(?s)not bound.*new"):
         status.assert_consumed()
 

@@ -97,7 +97,7 @@ def test_an_asynchronous_checkpoint_without_tables_is_refused(tmp_path, register
 def test_a_checkpoint_from_before_the_build_warns(tmp_path, registered, warnings):
     prefix = tf.train.Checkpoint(embedding=Job().embedding()).write(str(tmp_path / "ckpt"))
     tf.train.Checkpoint(embedding=Job(2).embedding()).read(prefix)
-    assert "'user' takes no stored rows" in warnings()
+    assert "'user' is not stored" in warnings()
 
 
 def test_the_older_embedding_class_is_refused_sharded_tables(checkpoint_of, registered):

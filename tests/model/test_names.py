@@ -29,7 +29,16 @@ def test_a_star_too_many_is_refused():
 
 @pytest.mark.parametrize(
     ("name", "step"),
-    [("m-1000.weights.h5", 1000), ("m-7.h5", 7), ("ckpt-12", 12), ("model.h5", None), ("3", 3)],
+    [
+        ("m-1000.weights.h5", 1000),
+        ("m-7.h5", 7),
+        ("ckpt-12", 12),
+        ("model.h5", None),
+        ("3", 3),
+        ("step_2000_epoch_2.keras", 2000),
+        ("epoch=2-step=70.ckpt", 70),
+        ("twostep2-9", 9),
+    ],
 )
 def test_the_step_in_a_name(name, step):
     assert step_of(f"run/{name}") == step

@@ -166,3 +166,21 @@ def test_a_rollback_to_before_a_refresh_is_warned_of(saved, tmp_path, files):
     assert codes(steps[0], only="user") == ["refresh-out-of-turn"]
     assert not codes(steps[0], only="user", **refresh)
     assert not codes(steps[0], only="item") and not codes(steps[2], only="user")
+
+
+def test_two_tables_assets_cannot_be_swapped(tmp_path, files):
+    model, others = Served(files[0]), [f"other{n}" for n in range(150)]
+    theirs = [
+        write(tmp_path / f"other{n}.txt", each) for n, each in enumerate([others, others[::-1]])
+    ]
+    model.other = Served(theirs[0])
+    tf.saved_model.save(model, str(export := tmp_path / "two"))
+    tables, refreshed = {"table": ["w=rows", "v=other/rows"]}, tmp_path / "refreshed"
+    reshard.convert(export, refreshed, vocab={"w": files[:2], "v": theirs}, **tables)
+    flags = {"format": "savedmodel", "into": export, "strict": True, **tables}
+    with pytest.raises(reshard.RefusedError, match="would serve wrong vectors"):
+        swapped = {"week0.txt": theirs[1], "other0.txt": files[1]}
+        reshard.convert(refreshed, tmp_path / "out", asset=swapped, **flags)
+    right = {"week0.txt": files[1], "other0.txt": theirs[1]}
+    reshard.convert(refreshed, tmp_path / "out", asset=right, **flags)
+    assert_serves_each_token_its_row(tmp_path / "out")

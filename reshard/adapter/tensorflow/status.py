@@ -45,8 +45,9 @@ class Status:
             if number in self._restore.object_by_proto_id:
                 raise RefusedError(
                     f"{key!r} must be resharded, but the model also tracks that variable outside "
-                    "its embedding, where TensorFlow would restore it as it is stored. Restore "
-                    "without that reference, or convert the checkpoint first."
+                    "its embedding, where TensorFlow has restored it as it is stored. Restore "
+                    "without that reference or, for a follower, with the embedding already in the "
+                    "model. Or convert the checkpoint first."
                 )
         names = self._unlink(set(self._stored.values()))
         internals.forget_slots(self._restore, names.keys())

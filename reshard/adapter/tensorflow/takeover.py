@@ -100,6 +100,8 @@ class _Takeover:
                 restoration.require_shape(key, (), tuple(variable.shape))
         restoration.begin(promised=moved)
         self._position, self._checkpoint, self._restoration = position, checkpoint, restoration
+        # The restore holds its root only weakly, and followers are looked up from there later.
+        self._root = outside.object_at("") if restoration.followers else None
         self._bookkeeping, self._outside = found.bookkeeping, outside
         self._callbacks = [Callback(each, restoration, checkpoint, delivery) for each in moved]
         self._unused = Counter(tensor for table in stored for tensor in table.tensors.values())
@@ -179,7 +181,7 @@ class _Takeover:
             tensor = table.contents[callback.variable.slot].source
             if tensor is None:
                 self._status.unrestored(f"{callback.variable.slot} of table {table.name!r}")
-            elif table.source and table.kept_rows == table.source.shape[0]:
+            elif table.source and (table.row_map or table.kept_rows == table.source.shape[0]):
                 self._unused[tensor] -= 1
                 if not self._unused[tensor]:
                     self._status.used(tensor.key)

@@ -16,6 +16,7 @@ _OPTIMIZERS = (
     {"sum_of_squares": dense.SUM_OF_SQUARES},
     {"trace": dense.MOMENTUM},
 )
+_SETTINGS = {"hyperparams", "rngs"}
 _DEFAULTS = "1e-6 in LayerNorm, 1e-5 in BatchNorm, 1e-8 in Adam and 1e-7 in Adagrad"
 
 
@@ -30,7 +31,7 @@ def describe(arrays: Mapping[TreePath, Tensor]) -> Description:
         elif not in_optimizer:
             layers = [dense.layer_path(layer), dense.layer_path([item, *layer])]
             weights.append(Weight(tensor.key, layers, _ROLES.get(name, name)))
-    settings = {tensor.key for path, tensor in arrays.items() if "hyperparams" in path}
+    settings = {tensor.key for path, tensor in arrays.items() if not _SETTINGS.isdisjoint(path)}
     statistics = {weight.key for weight in weights if weight.role in _ROLES.values()}
     for path, mirrors in find_mirrors(arrays).items():
         if arrays[path].key in statistics:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -115,6 +116,27 @@ class ModelConfig:
         """
         fed = self._callers.get(name, set())
         return fed if all(map(self.is_embedding, fed)) else set()
+
+    def encodings_fed_by(self, name: str) -> list[str]:
+        """Returns the layers that make a vector with a place for each of a layer's ids."""
+        reached = [name]
+        for source in reached:
+            callers = self._callers.get(source, set()) - set(reached)
+            reached += sorted(each for each in callers if each and not self.is_embedding(each))
+        return [each for each in reached if self.classes_of(each) == ["CategoryEncoding"]]
+
+    def own_fields_with(self, tokens: Callable[[], Iterator[str]]) -> list[str]:
+        """Returns the fields that list just these tokens, outside any lookup layer.
+
+        A subclassed model or layer may keep a vocabulary there, for a lookup that it makes itself.
+        """
+        return [
+            field
+            for kind, settings in self._classes
+            for field, value in (() if kind in _LOOKUPS else settings.items())
+            if isinstance(value, list) and value
+            if all(str(a) == b for a, b in itertools.zip_longest(value, tokens(), fillvalue=()))
+        ]
 
     @cached_property
     def _callers(self) -> dict[object, set[str]]:

@@ -14,7 +14,7 @@ from reshard.errors import RefusedError
 from reshard.formats.keras.reader import KerasCheckpoint, lookups_of
 from reshard.layout.optimizers import PARAMETERS
 from reshard.model.followers import Role
-from reshard.model.output import WriteRequest
+from reshard.model.output import VocabularyChange, WriteRequest
 from reshard.model.target import Stack, tables_in
 from reshard.model.tensor import Extent
 from reshard.remarks import keras as kinds
@@ -79,19 +79,25 @@ class ConfigEditor:
             for table in mapped
             if table.replaces
         }
-        stale, may_change = [], mapped or self._request.assets
+        may_change, served = mapped or self._request.assets, set[str]()
+        stale: dict[str, set[str]] = {}
         for lookup, assets in lookups_of(self._base.stored, self._model) if may_change else ():
             # Without the names of the tables' layers, the config cannot rule any lookup out.
             fed = set() if "" in layers else self._model.embeddings_fed_by(lookup.name)
             tables = {layers[layer] for layer in fed & layers.keys()}
             if self._take_given_asset(lookup, assets):
                 continue
-            may_feed_them = mapped and lookup.gives_ids and (tables or not fed)
-            if may_feed_them and not self._replace_vocabulary(lookup, assets, tables):
-                stale.append(lookup.name)
-        if stale:
-            names = [table.name for table in mapped]
-            self._remarks.add(kinds.LOOKUPS_STAY(tables=names, layers=Listed(stale)))
+            if mapped and lookup.gives_ids and (tables or not fed):
+                served |= (found := self._replace_vocabulary(lookup, assets, tables))
+                stale |= {} if found else {lookup.name: tables}
+        names = [table.name for table in mapped]
+        # Once each table has found its lookup, one that is not known to feed them is another's.
+        lookups = [name for name, fed in stale.items() if fed or not served.issuperset(names)]
+        if lookups:
+            self._remarks.add(kinds.LOOKUPS_STAY(tables=names, layers=Listed(lookups)))
+        for change in self._request.vocabularies:
+            if fields := self._model.own_fields_with(change.old):
+                self._remarks.add(kinds.FIELDS_STAY(table=change.table, fields=Listed(fields)))
 
     def _take_given_asset(self, lookup: LookupLayer, assets: Sequence[str]) -> bool:
         """Gives a lookup layer the file that `--asset` names for it. Returns whether one does."""
@@ -110,42 +116,59 @@ class ConfigEditor:
     def _set_tokens(
         self, lookup: LookupLayer, assets: Sequence[str], tokens: Sequence[str]
     ) -> None:
+        is_changed = self._tokens(lookup, assets) != tokens
+        if is_changed and (encodings := self._model.encodings_fed_by(lookup.name)):
+            self._remarks.add(kinds.ALSO_ENCODED(layer=lookup.name, layers=Listed(encodings)))
         lookup.replace(tokens)
         self.assets |= dict.fromkeys(assets, as_asset(tokens))
 
+    def _tokens(self, lookup: LookupLayer, assets: Sequence[str]) -> list[str]:
+        texts = {_read(self._base.assets[asset]) for asset in assets}
+        # Copies that differ, or a file outside the model, leave the vocabulary unknown.
+        return lookup.tokens(texts.pop() if len(texts) == 1 else None)
+
     def _replace_vocabulary(
         self, lookup: LookupLayer, assets: Sequence[str], tables: set[str]
-    ) -> bool:
-        """Gives a lookup layer NEW if it has OLD. Returns whether it now has NEW.
+    ) -> set[str]:
+        """Gives a lookup layer NEW if it has OLD. Returns the tables whose NEW it now has.
 
         `tables` are those that the layer is known to feed, if any.
         """
-        texts = {_read(self._base.assets[asset]) for asset in assets}
-        # Copies that differ, or a file outside the model, leave the vocabulary unknown.
-        tokens = lookup.tokens(texts.pop() if len(texts) == 1 else None)
+        tokens = self._tokens(lookup, assets)
         changes = [c for c in self._request.vocabularies if c.table in tables or not tables]
         results = {
-            tuple(new): change
+            change: tuple(new)
             for change in changes
             if (new := lookup.successor(tokens, list(change.old()), change.new()))
         }
-        if len(results) != 1:
+        if len(set(results.values())) == 1:
+            first, new_tokens = next(iter(results.items()))
+            self._set_tokens(lookup, assets, list(new_tokens))
+            self._remarks.add(kinds.LOOKUP_REPLACED(layer=lookup.name, table=first.table))
+        else:
             # The model of --into may have been built with NEW.
-            is_new = (lookup.successor(tokens, list(c.new()), c.new()) for c in changes)
-            return self._request.into and any(is_new)
-        ((new_tokens, change),) = results.items()
-        table, reserved = change.table, len(tokens) - sum(1 for _ in change.old())
+            results = {
+                change: tuple(tokens)
+                for change in changes
+                if self._request.into and lookup.successor(tokens, list(change.new()), change.new())
+            }
+        for change, result in results.items():
+            self._check_reserved(lookup, change, len(result), is_fed=bool(tables))
+        return {change.table for change in results}
+
+    def _check_reserved(
+        self, lookup: LookupLayer, change: VocabularyChange, ids: int, is_fed: bool
+    ) -> None:
+        """Holds `--reserved` against a layer that has NEW, and that gives so many ids."""
+        reserved = ids - sum(1 for _ in change.new())
         if reserved != change.reserved:
-            flag = shlex.quote(f"{table}={reserved}")
+            flag = shlex.quote(f"{change.table}={reserved}")
             remark = kinds.RESERVED_DIFFERS(
-                layer=lookup.name, table=table, rows=reserved, flag=flag
+                layer=lookup.name, table=change.table, rows=reserved, flag=flag
             )
-            if tables:
+            if is_fed:
                 raise RefusedError(remark.message, code="vocabulary-size")
             self._remarks.add(remark)
-        self._set_tokens(lookup, assets, new_tokens)
-        self._remarks.add(kinds.LOOKUP_REPLACED(layer=lookup.name, table=table))
-        return True
 
 
 def _read(asset: Extent) -> bytes:

@@ -350,9 +350,10 @@ def _claims(
         doubtful |= owners if len(owners) > 1 else set()
         for owner in owners:
             state.setdefault(owner, []).append(tensors[key])
-    claims = []
+    claims, averages = [], torch_optim.averages({key: tensors[key] for key in tables}, others)
     for key, table in tables.items():
         known = [Follower(tensors[copy], Role.COPY) for copy in copies[key]]
+        known += [Follower(t, Role.AVERAGE) for t in averages.get(key, ()) if t.key not in tied_to]
         known += (
             [f for f in recorded[key].followers if f.role is not Role.COPY]
             if key in recorded

@@ -5,6 +5,7 @@ import shlex
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import reshard
@@ -252,4 +253,57 @@ def test_reserved_rows_that_the_lookup_contradicts_are_refused(tmp_path, wrong):
     )
     with pytest.raises(RefusedError, match=r"pass --reserved item=1\.$"):
         refresh(tmp_path, "m.keras", wrong)
-    assert_same_outputs(refresh(tmp_path, "m.keras", 1)[1], model)
+    host = refresh(tmp_path, "m.keras", 1)[1].rename(tmp_path / "host.keras")
+    assert_same_outputs(host, model)
+    with pytest.raises(RefusedError, match=r"pass --reserved item=1\.$"):
+        refresh(tmp_path, "m.keras", wrong, into=host)
+
+
+def test_a_lookup_that_also_feeds_the_wide_part_is_warned_of(tmp_path):
+    ids = layers.StringLookup(vocabulary=OLD)(tokens := keras.Input((1,), dtype="string"))
+    deep = layers.Flatten()(layers.Embedding(5, 16, name="item")(ids))
+    wide = layers.CategoryEncoding(5)(layers.Flatten()(ids))
+    keras.Model(tokens, layers.Dense(1)(layers.Concatenate()([deep, wide]))).save(
+        tmp_path / "m.keras"
+    )
+    assert refresh(tmp_path, "m.keras", 1, new=OLD[::-1])[0] == ["shared-vocabulary"]
+
+
+@keras.saving.register_keras_serializable()
+class ListedTower(keras.Model):
+    """It keeps its tokens in a field of its own."""
+
+    def __init__(self, tokens):
+        super().__init__()
+        self.lookup = layers.StringLookup(vocabulary=tokens)
+        self.table = layers.Embedding(len(tokens) + 1, 16, name="item")
+        self.table.build()
+        self.built = True
+
+    def get_config(self):
+        return {"tokens": self.lookup.input_vocabulary}
+
+
+def test_old_tokens_in_a_models_own_field_are_warned_of(tmp_path):
+    ListedTower(OLD).save(tmp_path / "m.keras")
+    assert refresh(tmp_path, "m.keras", 1, new=OLD[::-1])[0] == ["stale-vocabulary"]
+
+
+def test_the_other_lookup_of_a_subclassed_model_is_not_warned_of(tmp_path):
+    adapted((model := Tower()).lookup)
+    model.users = layers.StringLookup()
+    model.users.set_vocabulary(["ann", "bo"])
+    model.save(tmp_path / "m.keras")
+    assert not refresh(tmp_path, "m.keras", 1, new=OLD[::-1])[0]
+
+
+def test_a_trained_model_ships_with_no_word_of_its_state(tmp_path):
+    model = keras.Sequential([keras.Input((1,)), layers.Embedding(5, 16, name="item")])
+    model.compile("adam", "mse")
+    model.export(export := tmp_path / "export", verbose=False)
+    model.train_on_batch(ids := np.arange(5, dtype="float32")[:, None], np.ones((5, 1, 16)))
+    model.save(tmp_path / "m.keras")
+    flags = {"table": "item=item", "format": "savedmodel", "key": "variables/0", "strict": True}
+    reshard.convert(tmp_path / "m.keras", tmp_path / "out", into=export, **flags)
+    shipped = tf.saved_model.load(str(tmp_path / "out"))
+    np.testing.assert_array_equal(shipped.serve(ids), model(ids))

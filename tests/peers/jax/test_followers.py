@@ -262,3 +262,36 @@ def test_keras_trains_on_after_a_new_vocabulary(tmp_path, name, kind):
     unmoved = fit(load(build(ROWS), tmp_path / "in", kind), ids)
     np.testing.assert_allclose(trained[:ROWS], unmoved[::-1], rtol=1e-5)
     np.testing.assert_allclose(trained[ROWS:], new_rows, rtol=1e-5)
+
+
+def test_a_plain_tables_momentum_crosses_from_linen_to_nnx(tmp_path):
+    """NNX's Dropout has variables that Linen's has not, and that are no weights."""
+    optimizer = optax.sgd(0.1, momentum=0.9)
+    params = {"words": {"embedding": distinct((ROWS, WIDTH), "words")}}
+    params["head"] = {"kernel": distinct((WIDTH, 2), "kernel"), "bias": distinct((1, 2), "bias")[0]}
+    _, state = optimizer.update(jax.tree.map(lambda p: p * 3, params), optimizer.init(params))
+    rngs = nnx.Rngs(0)
+    model = nnx.Dict(
+        words=nnx.Embed(ROWS, WIDTH, rngs=rngs),
+        drop=nnx.Dropout(0.1, rngs=rngs),
+        head=nnx.Linear(WIDTH, 2, rngs=rngs),
+    )
+    host = {"model": nnx.state(model)}
+    host["optimizer"] = nnx.state(nnx.Optimizer(model, optimizer, wrt=nnx.Param))
+    with ocp.StandardCheckpointer() as saver:
+        saver.save(tmp_path / "linen", {"params": params, "opt_state": state, "step": jnp.array(1)})
+        saver.save(tmp_path / "nnx", host)
+    flags = {"table": TABLE["table"], "key": "model.words.embedding.value", "with_dense": True}
+    report = reshard.convert(
+        tmp_path / "linen",
+        tmp_path / "out",
+        into=tmp_path / "nnx",
+        verify=True,
+        strict=True,
+        **flags,
+    )
+    assert report.verification.ok
+    trace = restore(report.destination, host)["optimizer"]["opt_state"][0]["trace"]
+    np.testing.assert_array_equal(
+        trace["words"]["embedding"][...], state[0].trace["words"]["embedding"]
+    )

@@ -37,6 +37,7 @@ class Job(torch.nn.Module):
 
     def save(self, path):
         counts = {"epoch": self.steps, "args": {"steps": self.steps}}
+        counts["loops"] = {"fit_loop": {"epoch_progress": {"total": {"completed": self.steps}}}}
         torch.save(
             {"model": self.state_dict(), "optim": self.optimizer.state_dict()} | counts, path
         )
@@ -60,6 +61,7 @@ def test_the_same_groups_train_on_alike_with_the_loops_own_counts(tmp_path):
     assert "optimizer-order" in codes and "dense-state-unfilled" not in codes
     assert host.losses(4) == source.losses(4)
     assert (result["epoch"], result["args"]) == (5, {"steps": 1})
+    assert result["loops"]["fit_loop"]["epoch_progress"]["total"] == {"completed": 5}
 
 
 def right_first(model):
@@ -83,3 +85,44 @@ def test_state_does_not_pair_by_numbers_that_may_mean_other_weights(tmp_path, ou
     assert "dense-state-unfilled" in cross(source, host, tmp_path)[0]
     assert torch.equal(host.optimizer.state[host.left.weight]["exp_avg"], before)
     assert torch.equal(host.left.weight, source.left.weight)
+
+
+@pytest.fixture
+def averaged(tmp_path):
+    """A file with a model and its moving average, and both of those."""
+    model = torch.nn.ModuleDict({"emb": torch.nn.Embedding(13, 4), "out": torch.nn.Linear(4, 1)})
+    average = torch.optim.swa_utils.AveragedModel(model)
+    for parameter in average.parameters():
+        torch.nn.init.normal_(parameter)
+    torch.save({"model": model.state_dict(), "ema": average.state_dict()}, tmp_path / "both.pt")
+    return tmp_path / "both.pt", model, average.module
+
+
+def test_an_average_moves_with_its_table_and_gets_its_new_rows(averaged, tmp_path):
+    flags = {"table": "t=model.emb.weight", "row_map": {"t": [5, -1, 0]}, "strict": True}
+    flags["allow"] = "few-rows-kept"
+    assert reshard.convert(averaged[0], tmp_path / "out.pt", verify=True, **flags).verification.ok
+    result = torch.load(tmp_path / "out.pt")
+    table, average = result["model"]["emb.weight"], result["ema"]["module.emb.weight"]
+    assert torch.equal(average[[0, 2]], averaged[2].emb.weight[[5, 0]])
+    assert torch.equal(average[1], table[1]) and table[1].all()
+
+
+@pytest.mark.parametrize(
+    ("key", "dense", "warnings"),
+    [("ema.module", None, 1), ("ema.module", "ema.module.*=*", 0), ("model", None, 0)],
+)
+def test_a_table_of_one_copy_beside_weights_of_another_is_warned_of(
+    averaged, tmp_path, key, dense, warnings
+):
+    torch.save(averaged[1].state_dict(), host := tmp_path / "host.pt")
+    flags = {
+        "table": f"t={key}.emb.weight",
+        "key": "emb.weight",
+        "dense": dense,
+        "drop_slots": True,
+    }
+    report = reshard.convert(averaged[0], tmp_path / "out.pt", into=host, with_dense=True, **flags)
+    assert [remark.code for remark in report.remarks].count("two-models") == warnings
+    source = averaged[2] if dense else averaged[1]
+    assert torch.equal(torch.load(tmp_path / "out.pt")["out.weight"], source.out.weight)

@@ -192,3 +192,20 @@ def test_row_wise_state_grows_and_goes_to_other_column_shards(unmoved):
     assert (no_codes, codes) == ([], ["table-grown", "column-shards-differ"])
     assert (two[0] != two[1]).any()
     np.testing.assert_array_equal(four, np.pad(two[[0, 0, 1, 1]], ((0, 0), (0, 7))))
+
+
+def test_a_rollback_of_one_table_takes_no_state_of_another(tmp_path):
+    def work():
+        run = Run("adam", seed=0)
+        run.train(0, 2)
+        dcp.save(run.state(), checkpoint_id=tmp_path / "step_2")
+        weights = {name: bag.weight for name, bag in run.model.ebc.embedding_bags.items()}
+        before = weights["zip"].detach().clone()
+        run.train(2, 2)
+        later = weights["user"].detach().clone()
+        with pytest.raises(reshard.RefusedError, match=r"exp_avg.*reshard\.restore_tables"):
+            load(run.state(), tmp_path / "step_2", run.model, only="zip")
+        reshard.restore_tables(run.model, tmp_path / "step_2", only="zip")
+        return torch.equal(weights["zip"], before), torch.equal(weights["user"], later)
+
+    assert on_ranks(1, work) == [(True, True)]
