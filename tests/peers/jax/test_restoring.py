@@ -171,6 +171,27 @@ def test_a_linen_state(source, tmp_path):
         assert_same(found, wanted)
 
 
+def test_one_line_serves_a_linen_job_before_and_after_it_saves_with_its_spec(tmp_path):
+    target, rows = Job(8, 2), np.arange(100)[::-1]
+    keywords = {"source_layouts": Job().spec(), "row_map": {"item": rows}, "edits_until": 7}
+
+    def start():
+        blank = {"embedding": stacks_of(target.build()[0])}
+        return restore_state(tmp_path, blank, target.features(), item="state", **keywords)
+
+    def save(step, **items):
+        with ocp.CheckpointManager(tmp_path) as manager:
+            manager.save(step, args=ocp.args.Composite(**items))
+
+    stacks = stacks_of(Job().filled()[0])
+    save(7, state=ocp.args.PyTreeSave({"embedding": stacks}))
+    first, expected = start(), Job().values_of(stacks)
+    expected["item"] = {slot: cells[rows] for slot, cells in expected["item"].items()}
+    save(8, state=ocp.args.PyTreeSave(first), embedding_spec=ocp.args.ProtoSave(target.spec()))
+    for state in (first, start()):
+        assert_same(target.values_of(state["embedding"]), expected)
+
+
 def test_a_linen_layer_is_sent_to_load_tables(source):
     job = Job(8, 2)
     layer = linen_embed.SparseCoreEmbed(job.features(), "device", job.mesh())
