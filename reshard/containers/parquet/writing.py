@@ -25,7 +25,8 @@ _LEAST_GROUP_BYTES, _MOST_GROUP_BYTES = 256 * KIB, 64 * MIB
 # pyarrow needs a few times a row group's size for the levels of its lists and for its pages.
 _GROUPS_IN_MEMORY = 8
 _ID_BYTES = 8
-_BATCH_CELLS = 1 << 16
+# A page stays in the cache while it is encoded, and a few pages make one write.
+_BATCH_CELLS, _PAGE_BYTES, _WRITE_BYTES = 1 << 14, 256 * KIB, MIB
 
 _Group = tuple[Array | list[str], Array]
 """The ids of some rows, and their cells."""
@@ -58,7 +59,9 @@ class Encoding:
 
     def _encode_to(self, write: Callable[[bytes], object], memory: int) -> None:
         with ThreadPoolExecutor(1) as behind:
-            self._encode(sink := _WritingBehind(write, behind), memory)
+            sink = _WritingBehind(write, behind)
+            with libraries()[0].output_stream(sink, buffer_size=_WRITE_BYTES) as buffered:
+                self._encode(buffered, memory)
             sink.wait()
 
     def _encode(self, sink: Any, memory: int) -> None:
@@ -78,6 +81,7 @@ class Encoding:
             write_statistics=[ID],
             write_page_checksum=True,
             write_batch_size=_BATCH_CELLS,
+            data_page_size=_PAGE_BYTES,
         )
         with writer:
             for ids, cells in self._groups(memory):
@@ -109,7 +113,7 @@ class Encoding:
 
 
 class _WritingBehind(io.RawIOBase):
-    """A file object that writes each page on another thread, while the next is being encoded."""
+    """A file object that writes on another thread, while the next pages are being encoded."""
 
     def __init__(self, write: Callable[[bytes], object], thread: Executor) -> None:
         self._write, self._thread = write, thread
