@@ -37,7 +37,7 @@ def test_a_star_too_many_is_refused():
         ("3", 3),
         ("step_2000_epoch_2.keras", 2000),
         ("epoch=2-step=70.ckpt", 70),
-        ("twostep2-9", 9),
+        ("step1_ckpt-500", 500),
     ],
 )
 def test_the_step_in_a_name(name, step):
