@@ -47,10 +47,11 @@ def check_edits(
     by_table = refreshes(tables, edits)
     for label, tokens in edits.tokens.items():
         known = history.of_table(table := names.find(label, "--tokens"))
-        if table.keys or table in map(names.get, [*edits.row_map, *edits.resize]):
+        if table.keys or table in map(names.get, edits.row_map):
             continue
         if table in by_table:
-            if tokens.vocabulary.digest() != by_table[table].digests[1]:
+            is_resized = table in map(names.get, edits.resize)
+            if not is_resized and tokens.vocabulary.digest() != by_table[table].digests[1]:
                 raise RefusedError(
                     f"--tokens: after --vocab, table {label!r} is in the vocabulary of "
                     f"{by_table[table].new.name}, and {tokens.vocabulary.name} has other tokens. "

@@ -184,3 +184,11 @@ def test_two_tables_assets_cannot_be_swapped(tmp_path, files):
     right = {"week0.txt": files[1], "other0.txt": theirs[1]}
     reshard.convert(refreshed, tmp_path / "out", asset=right, **flags)
     assert_serves_each_token_its_row(tmp_path / "out")
+
+
+def test_a_resize_does_not_excuse_other_tokens_than_the_noted_ones(saved, tmp_path, files):
+    reshard.convert(saved[0], tmp_path / "a", vocab={"user": files[:2]})
+    stale = write(tmp_path / "stale.txt", [*TOKENS, "added"])
+    flags = {"only": "user", "resize": "user=151", "tokens": {"user": stale}}
+    with pytest.raises(reshard.RefusedError, match="not in the vocabulary"):
+        reshard.convert(tmp_path / "a", tmp_path / "out.parquet", **flags)
