@@ -234,9 +234,7 @@ def averages(
     for key, tensor in others.items():
         if match := _AVERAGE.match(key):
             owners = by_path.get(layer_path(key[match.end() :].split(".")), [])
-            if len(owners) == 1 and (owners[0].shape, owners[0].dtype) == (
-                tensor.shape,
-                tensor.dtype,
-            ):
+            kinds = [(owner.shape, owner.dtype) for owner in owners]
+            if kinds == [(tensor.shape, tensor.dtype)]:
                 found.setdefault(owners[0].key, []).append(tensor)
     return found

@@ -52,6 +52,10 @@ class Format(ABC):
     def write(self, request: WriteRequest) -> Output:
         """Describes the files. Changes nothing, so that a dry run can call it."""
 
+    def looks_up_tokens(self, checkpoint: Checkpoint) -> bool:
+        """Returns whether a checkpoint is a whole model that may turn tokens into ids itself."""
+        return bool(checkpoint.assets)
+
     def rehome(
         self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
     ) -> Sequence[EditedTable]:

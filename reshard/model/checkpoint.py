@@ -238,10 +238,6 @@ class Checkpoint:
         key, feeds = table.tensors[PARAMETERS].key, self.asset_feeds
         return {name: each for name, each in self.assets.items() if key in feeds.get(name, [key])}
 
-    def looks_up_tokens(self) -> bool:
-        """Returns whether it is a whole model that may turn tokens into ids itself."""
-        return bool(self.assets)
-
     @property
     def optimizer_is_closed(self) -> bool:
         """Whether the slots belong to an optimizer that has no place for those of a new table."""

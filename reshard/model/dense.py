@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from reshard.model.checkpoint import Table
 
@@ -69,6 +70,16 @@ class Description:
     """The keys of the counts that cannot be set alone, since the rate they gave is stored too."""
     settings: Collection[str] = ()
     """The keys of what is neither learned nor counted, such as a learning rate or a metric."""
+
+    @cached_property
+    def job_counters(self) -> list[str]:
+        """Those of the `counters` that no table has to itself."""
+        return [key for key in self.counters if key not in self.table_counters.values()]
+
+    def counters_of(self, table: Table | None) -> list[str]:
+        """Returns the keys of the counters that go with a table's slots."""
+        own = self.table_counters.get(table) if table else None
+        return [own] if own else self.job_counters
 
 
 def layer_path(words: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from reshard import formats
 from reshard.errors import RefusedError, suggestion
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.history import History, TableHistory
@@ -63,7 +64,7 @@ def check_vocabularies(
     if not base:
         return
     base_history, ours = History.of(base), set(source.tables)
-    is_served = bool(request.into) and base.looks_up_tokens()
+    is_served = bool(request.into) and formats.named(base.format).looks_up_tokens(base)
     renumbered: dict[Table, list[str]] = {}
     unrefreshed: list[Table] = []
     for table in target.tables:
@@ -89,12 +90,7 @@ def check_vocabularies(
             _require_noted_vocabulary(table, noted, served, assets, replaced, target)
         elif table.source in ours and not table.ids_change:
             after = {name: replaced.get(name, extent) for name, extent in assets.items()}
-            after = {
-                name: extent
-                for name, extent in after.items()
-                if name in base.asset_feeds or not _is_anothers(extent, histories)
-            }
-            _compare_models(table, source.assets_for(table.source), after, target)
+            _compare_models(table, after, histories, target)
             if names := _getting_other_tokens(assets, replaced, None):
                 renumbered[theirs] = names
     _warn_of_sharing(renumbered, unrefreshed, base, target.remarks)
@@ -198,20 +194,27 @@ def _require_noted_vocabulary(
 
 
 def _compare_models(
-    table: EditedTable, ours: Mapping[str, Extent], theirs: Mapping[str, Extent], target: Target
+    table: EditedTable,
+    assets: Mapping[str, Extent],
+    histories: Mapping[EditedTable, TableHistory],
+    target: Target,
 ) -> None:
-    """Warns where the source and the host each store a vocabulary for a table, and those differ."""
-    assert target.base
+    """Warns where the source stores a vocabulary for a table, and the host's `assets` differ."""
+    assert target.base and table.source
     rows = table.shape[0]
-    own, others = (
-        {name: _readings(a, *_USUAL_RESERVED) for name, a in assets.items() if _fits(a, rows)}
-        for assets in (ours, theirs if ours else {})
-    )
+    own = _fitting(target.source.assets_for(table.source), rows)
+    if not own:
+        return
+    others = {
+        name: digests
+        for name, digests in _fitting(assets, rows).items()
+        if name in target.base.asset_feeds or not _is_anothers(assets[name], histories)
+    }
     strangers = [name for name in others if not any(others[name] & each for each in own.values())]
-    if own and len(strangers) < len(others):
+    if len(strangers) < len(others):
         # Some of them match, so only an asset with a namesake in the source is known to be amiss.
         strangers = [name for name in strangers if name in own]
-    if own and strangers:
+    if strangers:
         paths = {"source": target.source.path, "path": target.base.path}
         target.remarks.add(
             vocabularies.VOCABULARIES_DIFFER(table=table.name, names=Listed(strangers), **paths)
@@ -244,22 +247,29 @@ def _is_out_of_turn(ours: TableHistory, served: TableHistory) -> bool:
     return was_in_served != (ours.refreshed_at > served.refreshed_at)
 
 
-def _fits(asset: Extent, rows: int) -> bool:
-    """Returns whether an asset is text with a line for most of so many rows, and no more."""
-    if _digest(asset) is None:
-        return False
-    lines = sum(block.count(b"\n") for block in Vocabulary(asset.file_name, asset=asset).blocks())
-    return rows // 2 < lines <= rows
+def _fitting(assets: Mapping[str, Extent], rows: int) -> dict[str, frozenset[str | None]]:
+    """Returns the digests of each asset that has a line for most of so many rows, and no more."""
+    return {
+        name: _readings(asset, *_USUAL_RESERVED)
+        for name, asset in assets.items()
+        if _digest(asset) and rows // 2 < _lines(asset) <= rows
+    }
 
 
-def _readings(asset: Extent, *reserved: int) -> set[str | None]:
+@functools.lru_cache(maxsize=256)
+def _lines(asset: Extent) -> int:
+    return sum(block.count(b"\n") for block in Vocabulary(asset.file_name, asset=asset).blocks())
+
+
+@functools.lru_cache(maxsize=256)
+def _readings(asset: Extent, *reserved: int) -> frozenset[str | None]:
     """Returns an asset's digests as bare tokens, after `reserved` rows, and without counts."""
     plain = _digest(asset)
     if plain is None:
-        return set()
-    formats = Vocabulary(asset.file_name, asset=asset).formats_with_counts()
+        return frozenset()
+    counted = Vocabulary(asset.file_name, asset=asset).formats_with_counts()
     after_reserved = (_digest(asset, skipped=count) for count in reserved if count)
-    return {plain, *after_reserved, *(_digest(asset, format) for format in formats)}
+    return frozenset([plain, *after_reserved, *(_digest(asset, format) for format in counted)])
 
 
 @functools.lru_cache(maxsize=256)

@@ -18,7 +18,7 @@ from reshard.layout.optimizers import PARAMETERS
 from reshard.model.checkpoint import Checkpoint, Table
 from reshard.model.history import History
 from reshard.model.keys import KeyList
-from reshard.model.names import Names, pair_up
+from reshard.model.names import pair_up
 from reshard.model.target import EditedTable
 from reshard.model.tensor import Array, numpy_dtype
 from reshard.remarks import Remarks
@@ -40,12 +40,15 @@ def read_earlier(request: Request, source: Checkpoint) -> Checkpoint | None:
 def changed_keys(
     table: EditedTable,
     keys: KeyList,
-    source: Checkpoint,
+    order: object,
     earlier: Checkpoint,
     request: Request,
     remarks: Remarks,
 ) -> KeyList:
-    """Returns those of the table's keys that `earlier` lacks, or has with other values."""
+    """Returns those of the table's keys that `earlier` lacks, or has with other values.
+
+    `order` is the `noted_order` of a table whose rows `--tokens` names, and otherwise None.
+    """
     old = table.source
     assert old
     pairs = pair_up([old], earlier.tables) or pair_up([table], earlier.tables)
@@ -56,12 +59,10 @@ def changed_keys(
             code="tables-differ",
         )
     theirs = earlier.tables[pairs[0]]
-    has_tokens = old in map(Names(source.tables).get, request.edits.tokens)
-    is_reordered = has_tokens and _order(source, old) not in (None, _order(earlier, theirs))
     if theirs.keys or old.keys:
         their_rows = rows_of(keys, keys_of(theirs))
         gone = len(keys_of(theirs)) - int(np.count_nonzero(their_rows >= 0))
-    elif table.row_map or is_reordered:
+    elif table.row_map or (order and order != noted_order(earlier, theirs)):
         raise RefusedError(
             f"--changed-since: {earlier.path} has no ids, so after --row-map or --vocab nothing "
             f"says which of its rows of table {old.name!r} to compare. Give its export instead."
@@ -80,7 +81,7 @@ def changed_keys(
     return keys.where(differs)
 
 
-def _order(checkpoint: Checkpoint, table: Table) -> object:
+def noted_order(checkpoint: Checkpoint, table: Table) -> object:
     """Returns what our note says of the order of a table's rows, or None if it says nothing."""
     noted = History.of(checkpoint).of_table(table)
     return noted and (noted.vocabulary, noted.row_maps)

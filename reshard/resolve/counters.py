@@ -37,7 +37,7 @@ class Counters:
         self.used: set[str] = set()
         """The keys of the source's counters that gave those their value."""
         # A job that counts only in its tables' optimizers has its step there.
-        self._step_sources = _job_counters(ours) or ours.counters
+        self._step_sources = ours.job_counters or ours.counters
 
     @property
     def job_steps(self) -> int | None:
@@ -54,7 +54,9 @@ class Counters:
             news = [successors[old] for old in olds if old in successors]
             if not news or not (with_dense or any(old.slots for old in olds)):
                 continue
-            sources = [counter for table in news for counter in _counters_of(table, self._ours)]
+            sources = [
+                counter for table in news for counter in self._ours.counters_of(table.source)
+            ]
             if not (sources or any(_ADAM.issubset(old.slots) for old in olds)):
                 continue
             if len(news) == len(olds) and all(map(_brings_slots, news)):
@@ -66,7 +68,7 @@ class Counters:
         shared = [k for k in self._theirs.counters if k not in counted]
         if sharing and shared and not with_dense:
             steps = _values(
-                self._source, (key for t in sharing for key in _counters_of(t, self._ours))
+                self._source, (key for t in sharing for key in self._ours.counters_of(t.source))
             )
             if steps and steps != _values(self._host, shared):
                 self.warn(shared, "the dense weights share it, and --with-dense is not given")
@@ -104,7 +106,7 @@ def count_for_layer(
         return None
     source = formats.with_numbers(source)
     ours = formats.describe(source)
-    sources = [key for table in tables for key in _counters_of(table, ours)]
+    sources = [key for table in tables for key in ours.counters_of(table.source)]
     steps, reason = _agreed(source, sources), _DIFFER if sources else _NONE
     if not all(map(_brings_slots, tables)):
         steps, reason = None, _SOME_SLOTS
@@ -113,16 +115,6 @@ def count_for_layer(
     elif sources or any(_ADAM.issubset(table.slots) for table in tables):
         remarks.add(kinds.COUNTER_STAYED(tensors=[counter], path="the job", reason=reason))
     return steps
-
-
-def _job_counters(description: Description) -> list[str]:
-    return [key for key in description.counters if key not in description.table_counters.values()]
-
-
-def _counters_of(table: EditedTable, description: Description) -> list[str]:
-    """Returns the keys of the source's counters that go with a table's slots."""
-    own = description.table_counters.get(table.source) if table.source else None
-    return [own] if own else _job_counters(description)
 
 
 def _brings_slots(table: EditedTable) -> bool:

@@ -64,10 +64,11 @@ def bring(
     counters.follow_tables(tables, request.with_dense)
     if not request.with_dense:
         return Brought(counters.moves, counters=frozenset(counters.used))
-    keeps_state = not (serves or request.edits.drop_slots or request.edits.optimizer)
-    matcher = _Matcher(source, ours, host, theirs, tables, keeps_state)
+    matcher = _Matcher(source, ours, host, theirs, tables)
     matcher.pair(request.dense)
     trains_on = not (serves or request.edits.drop_slots)
+    if trains_on and not request.edits.optimizer:
+        matcher.pair_state_of(tables)
     matcher.report(remarks, trains_on)
     if trains_on:
         counters.warn(theirs.schedules, "only the job can step a PyTorch scheduler")
@@ -91,12 +92,10 @@ class _Matcher:
         host: Checkpoint,
         theirs: Description,
         tables: Sequence[EditedTable],
-        keeps_state: bool,
     ) -> None:
         self._source, self._ours, self._host, self._theirs = source, ours, host, theirs
         self._is_one_framework = ours.framework == theirs.framework
         self._tables = [(t.source, t.replaces) for t in tables if t.source and t.replaces]
-        self._with_state = [t for t in tables if keeps_state and t.source and t.replaces]
         self._leaders = {
             follower.tensor.key: (table, follower)
             for table in tables
@@ -136,7 +135,6 @@ class _Matcher:
         self._pair_weights(layers.pairs(flagged=False))
         self._pair_keys((key, old) for key, old in free.items() if key in numbered)
         self._pair_state(same)
-        self._pair_state_of_tables()
 
     def _spare_weights(self) -> list[Weight]:
         return [weight for weight in self._ours.weights if weight.key in self._spare]
@@ -184,14 +182,15 @@ class _Matcher:
                 elif all(unlisted) and in_order and self._fill(theirs.key, same[theirs.key]):
                     self._by_number.append(theirs.key)
 
-    def _pair_state_of_tables(self) -> None:
+    def pair_state_of(self, tables: Iterable[EditedTable]) -> None:
         """Pairs the state that follows a plain table without being a slot, as momentum does."""
         ours, theirs = (
             {s.key: s.name for s in side.state if s.name in _COMMON_STATE and not s.rate}
             for side in (self._ours, self._theirs)
         )
-        for table in self._with_state:
-            assert table.source and table.replaces
+        for table in tables:
+            if not (table.source and table.replaces):
+                continue
             for old, new in itertools.product(table.source.followers, table.replaces.followers):
                 name = ours.get(old.tensor.key)
                 is_same = name and name == theirs.get(new.tensor.key) and old.role is new.role

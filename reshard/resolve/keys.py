@@ -24,7 +24,7 @@ from reshard.model.target import EditedTable, Rekeying, RowCounts
 from reshard.model.tensor import Array
 from reshard.remarks import Remarks
 from reshard.remarks import keys as kinds
-from reshard.resolve.changed_rows import changed_keys
+from reshard.resolve.changed_rows import changed_keys, noted_order
 from reshard.resolve.dealing import Dealer
 from reshard.resolve.edits import rekeyed
 from reshard.resolve.request import Request
@@ -234,9 +234,8 @@ class Rekeyer:
         keys = keys_of(old) if has_keys else self._keys_of_plain(table, old)
         counts = self._count(old, keys.rows, len(keys) if has_keys else old.shape[0])
         if self._earlier:
-            keys = changed_keys(
-                table, keys, self._source, self._earlier, self._request, self._remarks
-            )
+            order = noted_order(self._source, old) if old in self._tokens else None
+            keys = changed_keys(table, keys, order, self._earlier, self._request, self._remarks)
         if place.stored is None:
             row_map, rows = keys.rows, np.arange(len(keys))
         else:

@@ -11,7 +11,7 @@ import keras
 import keras_rs
 
 from reshard.adapter.layers import adapter_for
-from reshard.conventions.keras_rs.names import ITERATION, parse_variable
+from reshard.conventions.keras_rs.names import parse_variable
 from reshard.errors import RefusedError
 from reshard.layout import optimizers
 from reshard.layout.optimizers import PARAMETERS
@@ -126,16 +126,15 @@ def restore_tables(layer: Any, path: str, request: Request) -> Restored:
         return adapter_for(inner).restore_tables(inner, path, request)
     restoration = Restoration(read_for([tables], path, request), request)
     variables = restoration.resolve(tables.job)
-    counter, steps = next((v for v in layer.weights if v.name == ITERATION), None), None
-    if counter is not None:
-        stacks = {each.stack for each in variables if each.stack.topology}
+    steps = None
+    if stacks := {each.stack for each in variables if each.stack.topology}:
         steps = count_for_layer(
-            restoration.source, tables_in(stacks), counter.path, restoration.remarks
+            restoration.source, tables_in(stacks), layer._iterations.path, restoration.remarks
         )
     restoration.begin(checks=tables.is_all_here)
     tables.fill(restoration, variables)
-    if counter is not None and steps is not None:
-        counter.assign(steps)
+    if steps is not None:
+        layer._iterations.assign(steps)
     return restoration.finish()
 
 

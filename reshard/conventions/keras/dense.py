@@ -159,9 +159,8 @@ def _in_model_order(layers: Sequence[ListedLayer]) -> list[ListedLayer]:
     if not all(layer.path.startswith("layers/") for layer in layers):
         labelings.append([layer.name for layer in layers])
     for labels in labelings:
-        if len({_NUMBER.sub("", label) for label in labels}) == 1 and len(set(labels)) == len(
-            labels
-        ):
+        stems = {_NUMBER.sub("", label) for label in labels}
+        if len(stems) == 1 and len(set(labels)) == len(labels):
             numbers = [[_number(word) for word in label.split("/")] for label in labels]
             return [layers[index] for index in sorted(range(len(layers)), key=numbers.__getitem__)]
     return []

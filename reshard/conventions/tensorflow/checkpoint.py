@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from reshard.containers.bundle import saved_model
 from reshard.containers.bundle.reader import Bundle
 from reshard.conventions.tensorflow.embeddings import EmbeddingObject
 from reshard.conventions.tensorflow.slots import OptimizerState
@@ -21,7 +20,3 @@ class BundleCheckpoint(Checkpoint):
     not_understood: Mapping[str, str]
     """Why an embedding is stored in no known way, by its path."""
     optimizer_state: OptimizerState
-
-    def looks_up_tokens(self) -> bool:
-        # A vocabulary that was given as a list lies in the program, and in no asset.
-        return bool(self.assets) or saved_model.has_lookup(self.path)

@@ -88,8 +88,10 @@ class ConfigEditor:
             if self._take_given_asset(lookup, assets):
                 continue
             if mapped and lookup.gives_ids and (tables or not fed):
-                served |= (found := self._replace_vocabulary(lookup, assets, tables))
-                stale |= {} if found else {lookup.name: tables}
+                if found := self._replace_vocabulary(lookup, assets, tables):
+                    served |= found
+                else:
+                    stale[lookup.name] = tables
         names = [table.name for table in mapped]
         # Once each table has found its lookup, one that is not known to feed them is another's.
         lookups = [name for name, fed in stale.items() if fed or not served.issuperset(names)]
@@ -116,8 +118,8 @@ class ConfigEditor:
     def _set_tokens(
         self, lookup: LookupLayer, assets: Sequence[str], tokens: Sequence[str]
     ) -> None:
-        is_changed = self._tokens(lookup, assets) != tokens
-        if is_changed and (encodings := self._model.encodings_fed_by(lookup.name)):
+        encodings = self._model.encodings_fed_by(lookup.name)
+        if encodings and self._tokens(lookup, assets) != tokens:
             self._remarks.add(kinds.ALSO_ENCODED(layer=lookup.name, layers=Listed(encodings)))
         lookup.replace(tokens)
         self.assets |= dict.fromkeys(assets, as_asset(tokens))

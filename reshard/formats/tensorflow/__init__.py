@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from reshard.containers.bundle import paths
+from reshard.containers.bundle import paths, saved_model
 from reshard.conventions.tensorflow.slots import plain_name
 from reshard.formats.base import Format
 from reshard.formats.tensorflow import reader
@@ -34,6 +34,10 @@ class TensorFlow(Format):
 
     def initial_value(self, slot: str, slots: Iterable[str]) -> float:
         return tensorflow_initial_value(plain_name(slot), slots)
+
+    def looks_up_tokens(self, checkpoint: Checkpoint) -> bool:
+        # A vocabulary that was given as a list lies in the program, and in no asset.
+        return bool(checkpoint.assets) or saved_model.has_lookup(checkpoint.path)
 
     def rehome(
         self, tables: Sequence[EditedTable], source: Checkpoint, key: str | None
